@@ -1,0 +1,29 @@
+"""Few-shot learning that detects, and adapts to, out-of-distribution tasks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ebml_jax.data import register_data
+    from ebml_jax.errors import UserError
+    from ebml_jax.learners import register_learner
+    from ebml_jax.model import Model, Prediction, load
+
+__version__ = "0.1.0"
+__all__ = ["Model", "Prediction", "UserError", "load", "register_data", "register_learner"]
+
+_HOMES = {
+    "Model": "model",
+    "Prediction": "model",
+    "load": "model",
+    "UserError": "errors",
+    "register_data": "data",
+    "register_learner": "learners",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` does not wait for JAX.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ebml_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ebml_jax.{_HOMES[name]}"), name)

@@ -1,0 +1,82 @@
+"""Prediction from the data energy: its minimum over y (EBML Eq. 10), and its normalised density."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ebml_jax.distributions import Gaussian, mixture_std
+from ebml_jax.energy.ebml import EBML, Params
+from ebml_jax.learners import Learner, TaskState
+
+GRID_HALF_WIDTH = 5.0
+"""The energy is integrated this many of the head's standard deviations to each side of its mean."""
+GRID_NODES = 65
+SEARCH_NODES = 17
+DESCENT_STEPS = 12
+
+Targets = Float[Array, "points targets"]
+
+
+@dataclasses.dataclass(frozen=True)
+class EnergyPredictor:
+    """The data energy as a function of y, at the inputs `x` of one task. It needs continuous targets."""
+
+    learner: Learner
+    ebml: EBML
+    params: Params
+    states: TaskState
+    x: Float[Array, "points inputs"]
+
+    def _heads(self) -> Gaussian:
+        predicted = self.learner.predict_each(self.params.learner, self.states, self.x)
+        return Gaussian(predicted.mean, predicted.std)
+
+    def _energy(self, latent: Array, head: Gaussian, y: Targets) -> Float[Array, " points"]:
+        return self.ebml.data(self.params.data_energy, latent, head, self.x, y)
+
+    def nll(self, y: Float[Array, "*batch points targets"]) -> Float[Array, "*batch points"]:
+        """−log p(y | x), where p ∝ exp(−E_ω) is normalised for each x and averaged over solutions."""
+        nodes, log_weights = _quadrature(y.shape[-1], GRID_NODES)
+
+        def log_density(solution: tuple[Array, Gaussian]) -> Array:
+            latent, head = solution
+            energy = jnp.vectorize(lambda y: self._energy(latent, head, y), signature="(p,t)->(p)")
+            at_nodes = energy(head.mean + head.std * nodes[:, None])
+            log_z = jax.nn.logsumexp(log_weights[:, None] - at_nodes, axis=0) + jnp.log(head.std).sum(-1)
+            return -energy(y) - log_z
+
+        each = jax.lax.map(log_density, (self.states.latent, self._heads()))
+        return jnp.log(len(each)) - jax.nn.logsumexp(each, axis=0)
+
+    def minimum(self) -> Targets:
+        """argmin_y E_q[E_ω(x, y, φ)] (Eq. 10): gradient descent from the best of a few starts."""
+        heads = self._heads()
+        centre, width = heads.mean.mean(0), mixture_std(heads)
+
+        def energy(u: Targets) -> Float[Array, " points"]:
+            each = jax.vmap(self._energy, (0, 0, None))(self.states.latent, heads, centre + width * u)
+            return each.mean(0)
+
+        def descend(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            u, lowest, rate = carry
+            trial = u - rate[:, None] * jax.grad(lambda u: energy(u).sum())(u)
+            value = energy(trial)
+            better = value < lowest
+            return jnp.where(better[:, None], trial, u), jnp.fmin(value, lowest), rate * jnp.where(better, 1.2, 0.3)
+
+        starts = 0.5 * _quadrature(centre.shape[-1], SEARCH_NODES)[0]
+        values = jax.lax.map(lambda start: energy(jnp.broadcast_to(start, centre.shape)), starts)
+        first = starts[values.argmin(0)], values.min(0), jnp.full(len(centre), 0.5)
+        return centre + width * jax.lax.fori_loop(0, DESCENT_STEPS, descend, first)[0]
+
+
+def _quadrature(targets: int, count: int) -> tuple[Float[Array, "nodes targets"], Float[Array, " nodes"]]:
+    """Nodes and log weights for an integral over whitened y: a grid, or importance samples above 1-D."""
+    if targets == 1:
+        grid = jnp.linspace(-GRID_HALF_WIDTH, GRID_HALF_WIDTH, count)
+        return grid[:, None], jnp.full(count, jnp.log(grid[1] - grid[0]))
+    proposal = Gaussian(jnp.zeros((8 * count, targets)), jnp.full((8 * count, targets), 1.2))
+    nodes = proposal.sample(jax.random.key(0))
+    return nodes, proposal.nll(nodes) - jnp.log(len(nodes))

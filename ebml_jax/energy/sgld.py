@@ -1,0 +1,51 @@
+"""Stochastic gradient Langevin dynamics (EBML Eq. 3)."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.errors import require_range
+
+
+@dataclasses.dataclass(frozen=True)
+class SGLD:
+    """x ← x − (η²/2)·∇E(x) + η·z, with z ~ N(0, I) (Welling and Teh, 2011).
+
+    Attributes:
+        steps: K.
+        step_size: η.
+        noise: A factor on the noise alone. The chain samples exp(−E) at 1, and a sharper density below 1.
+
+    Example:
+        >>> start = jax.numpy.zeros(4000)
+        >>> samples = SGLD(steps=200, step_size=0.3).sample(jax.random.key(0), lambda x: (x - 2) ** 2 / 2, start)
+        >>> round(float(samples.mean()), 1)
+        2.0
+    """
+
+    steps: int = 5
+    step_size: float = 0.3
+    noise: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_range("sgld", 0, steps=self.steps, step_size=self.step_size, noise=self.noise)
+
+    def sample(self, key: PRNGKeyArray, energy: Callable[[Array], Array], start: Array) -> Array:
+        """Runs independent chains from `start`. `energy` gives one value for each chain.
+
+        No gradient flows back through the samples (Eq. 4).
+        """
+        slope = jax.grad(lambda x: energy(x).sum())
+
+        def step(x: Array, z: Array) -> tuple[Array, None]:
+            return x - 0.5 * self.step_size**2 * slope(x) + self.noise * self.step_size * z, None
+
+        noise = jax.random.normal(key, (self.steps, *start.shape), start.dtype)
+        return jax.lax.stop_gradient(jax.lax.scan(step, jax.lax.stop_gradient(start), noise)[0])
+
+
+def contrast(real: Array, sampled: Array, penalty: float) -> Array:
+    """The loss whose gradient is Eq. 4's, negated. The penalty on squared energies keeps them near zero."""
+    return real - sampled + penalty * (real**2 + sampled**2)

@@ -1,0 +1,21 @@
+"""Errors that a user can cure, and checks of settings that raise them."""
+
+import math
+from collections.abc import Collection
+
+
+class UserError(ValueError):
+    """Names a cause and its cure. The command line prints it without a traceback and exits with 2."""
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")
+
+
+def require_range(section: str, low: float, high: float = math.inf, **settings: float) -> None:
+    """Checks that each of the named settings of a config section is finite and lies in [low, high]."""
+    allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:,.10g}"
+    for name, value in settings.items():
+        if not (low <= value <= high and math.isfinite(value)):
+            raise UserError(f"{section}{'.' if section else ''}{name} is {value}; it must be {allowed}.")

@@ -1,0 +1,83 @@
+"""Conditional neural processes (Garnelo et al., 2018): φ is an embedding of the support set."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.distributions import Distribution
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
+from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CNP(Learner):
+    """An encoder from the support set to φ, and a decoder from (x, φ) to the distribution of y.
+
+    Attributes:
+        latent_size: The length of φ.
+        point_hidden: The encoder's layers before the mean over points.
+        set_hidden: The encoder's layers after it.
+        hidden: The decoder's layers.
+        octaves: Fourier features of x for both networks; 0 for none.
+    """
+
+    latent_size: int = 8
+    point_hidden: tuple[int, ...] = (64, 64)
+    set_hidden: tuple[int, ...] = (64, 64)
+    hidden: tuple[int, ...] = (64, 64)
+    octaves: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("learner", 1, 4096, latent_size=self.latent_size)
+        require_range("learner", 0, 16, octaves=self.octaves)
+        require_layers("learner", point_hidden=self.point_hidden, set_hidden=self.set_hidden)
+        require_layers("learner", hidden=self.hidden)
+
+    @property
+    def encoder(self) -> SetEncoder:
+        return SetEncoder(self.point_hidden, self.set_hidden, self.latent_size)
+
+    @property
+    def decoder(self) -> MLP:
+        return MLP(self.hidden, self.likelihood.outputs, output_gain=0.3)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        encoder_key, decoder_key = jax.random.split(key)
+        x = fourier_features(task.support.x, self.octaves)
+        return {
+            "encoder": initialize(self.encoder, encoder_key, x, task.support.y, task.support.mask),
+            "decoder": initialize(self.decoder, decoder_key, x, jnp.zeros(self.latent_size)),
+        }
+
+    def encode(self, params: PyTree, points: Points, subsets: Array) -> Array:
+        x = fourier_features(points.x, self.octaves)
+        return apply(self.encoder, params["encoder"], x, points.y, subsets)
+
+    def infer(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
+    ) -> TaskState:
+        return self.moved(TaskState(self.encode(params, support, support.mask)), offsets)
+
+    def moved(self, state: TaskState, offsets: Offsets | None) -> TaskState:
+        if offsets is None:
+            return state
+        return state._replace(latent=state.latent + offsets.latent, weights=offsets.weights)
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
+        x = fourier_features(x, self.octaves)
+        outputs = apply(self.decoder, params["decoder"], x, state.latent, film=state.weights)
+        return self.likelihood.distribution(outputs)
+
+    def zero_offsets(self, params: PyTree) -> Offsets:
+        """φ itself, and a scale and a shift for each of the decoder's hidden units."""
+        film = [(jnp.zeros(width), jnp.zeros(width)) for width in self.hidden]
+        return Offsets(jnp.zeros(self.latent_size), film)
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        state = self.infer(params, key, task.support)
+        return self.fit_loss(params, state, task.points), state

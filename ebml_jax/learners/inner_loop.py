@@ -1,0 +1,71 @@
+"""The one inner loop of every gradient-based learner."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from ebml_jax.errors import require_range
+from ebml_jax.task import PyTree, Scalar
+
+LONGEST_UNROLLED = 5
+"""Short loops run faster unrolled; long ones would take too long to compile."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InnerLoop:
+    """Gradient descent on one task, θ ← θ − α·∇L(θ) (config section `learner.inner`).
+
+    Attributes:
+        steps: Steps during meta-training.
+        test_steps: Steps at test time; -1 for as many as in training.
+        rate: α.
+        clip: Each element of a gradient is clipped to ±clip; 0 for no clipping.
+        first_order: Treat the inner gradients as constants in the meta-gradient.
+        remat: Recompute each step during the backward pass, so that only its weights are kept.
+    """
+
+    steps: int = 3
+    test_steps: int = -1
+    rate: float = 0.01
+    clip: float = 10.0
+    first_order: bool = False
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("learner.inner", 0, steps=self.steps, rate=self.rate, clip=self.clip)
+        require_range("learner.inner", -1, test_steps=self.test_steps)
+
+    def length(self, training: bool) -> int:
+        return self.steps if training or self.test_steps < 0 else self.test_steps
+
+    def descend(
+        self, loss: Callable[[PyTree], Scalar], weights: PyTree, steps: int, rates: PyTree = None
+    ) -> PyTree:
+        """Takes `steps` steps down `loss`. `rates`, shaped like `weights`, replaces the shared rate."""
+        return self.follow(jax.grad(loss), weights, steps, rates)
+
+    def follow(
+        self, gradient: Callable[[PyTree], PyTree], weights: PyTree, steps: int, rates: PyTree = None
+    ) -> PyTree:
+        """`descend` along any vector field, such as SVGD's."""
+        if rates is None:
+            rates = jax.tree.map(lambda _: self.rate, weights)
+
+        def step(weights: PyTree) -> PyTree:
+            slope = gradient(jax.lax.stop_gradient(weights) if self.first_order else weights)
+            if self.first_order:
+                slope = jax.lax.stop_gradient(slope)
+            if self.clip:
+                slope = jax.tree.map(lambda part: jnp.clip(part, -self.clip, self.clip), slope)
+            return jax.tree.map(lambda w, g, rate: (w - rate * g).astype(w.dtype), weights, slope, rates)
+
+        if self.remat:
+            step = jax.checkpoint(step)
+        if steps > LONGEST_UNROLLED:
+            return jax.lax.fori_loop(0, steps, lambda _, weights: step(weights), weights)
+        # Under vmap a Python loop also lets all tasks share the first step's weights.
+        for _ in range(steps):
+            weights = step(weights)
+        return weights

@@ -1,0 +1,106 @@
+"""MAML (Finn et al., 2017), and the network and inner loss that its relatives share."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.distributions import Distribution
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.learners.inner_loop import InnerLoop
+from ebml_jax.networks.mlp import MLP, Dense, apply, fourier_features, initialize
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MAML(Learner):
+    """Learns the weights θ from which a few gradient steps solve a task. φ is the adapted head.
+
+    θ is {"body", "head"}. A task's weights may also hold "context", a vector that joins one of the body's
+    layers, and "film", a scale and shift for each of them.
+
+    Attributes:
+        hidden: The body's layers.
+        octaves: Fourier features of x; 0 for none.
+        inner: The inner loop.
+    """
+
+    hidden: tuple[int, ...] = (40, 40)
+    octaves: int = 0
+    inner: InnerLoop = InnerLoop()
+
+    def __post_init__(self) -> None:
+        require_layers("learner", hidden=self.hidden)
+        require_range("learner", 0, 16, octaves=self.octaves)
+
+    @property
+    def body(self) -> MLP:
+        return MLP(self.hidden)
+
+    @property
+    def head(self) -> Dense:
+        return Dense(self.likelihood.outputs, gain=0.3)
+
+    def features(self, x: Array) -> Array:
+        return fourier_features(x, self.octaves)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        return {"start": self.init_weights(key, task)}
+
+    def init_weights(self, key: PRNGKeyArray, task: Task, context: Array | None = None) -> PyTree:
+        body_key, head_key = jax.random.split(key)
+        return {
+            "body": initialize(self.body, body_key, self.features(task.support.x), context),
+            "head": initialize(self.head, head_key, jnp.zeros(self.hidden[-1])),
+        }
+
+    def forward(self, weights: PyTree, x: Array) -> Distribution:
+        hidden = apply(
+            self.body, weights["body"], self.features(x), weights.get("context"), weights.get("film")
+        )
+        return self.likelihood.distribution(apply(self.head, weights["head"], hidden))
+
+    def inner_loss(self, weights: PyTree, points: Points) -> Scalar:
+        """The mean squared error, or cross-entropy, on `points` (ST-MAML Eq. 17)."""
+        return points.mean(self.forward(weights, points.x).error(points.y))
+
+    def fine_tune(self, weights: PyTree, support: Points, training: bool, rates: PyTree = None) -> PyTree:
+        steps = self.inner.length(training)
+        return self.inner.descend(lambda weights: self.inner_loss(weights, support), weights, steps, rates)
+
+    def solve(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+    ) -> TaskState:
+        """`infer`, with the training or the test number of inner steps. Relatives override this."""
+        return self.head_state(self.fine_tune(params["start"], support, training), offsets)
+
+    def head_state(self, weights: PyTree, offsets: Offsets | None) -> TaskState:
+        """The state whose φ is the head of `weights`."""
+        if offsets is not None:
+            head = jax.tree.map(jnp.add, weights["head"], offsets.latent)
+            weights = {**weights, "head": head, "film": offsets.weights}
+        # The inner loss never moves the columns that give a Gaussian's width, so φ leaves them out.
+        adapted = jax.tree.map(lambda part: part[..., : self.likelihood.targets], weights["head"])
+        return TaskState(ravel_pytree(adapted)[0].astype(jnp.float32), weights)
+
+    def infer(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
+    ) -> TaskState:
+        return self.solve(params, key, support, offsets, training=False)
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
+        return self.forward(state.weights, x)
+
+    def zero_film(self) -> PyTree:
+        return [(jnp.zeros(width), jnp.zeros(width)) for width in self.hidden]
+
+    def zero_offsets(self, params: PyTree) -> Offsets:
+        """The head, and a scale and a shift for each hidden unit."""
+        return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), self.zero_film())
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        state = self.solve(params, key, task.support, None, training=True)
+        return self.fit_loss(params, state, task.query), state

@@ -1,0 +1,141 @@
+"""ST-MAML (Wang et al., 2022): MAML that starts from a stochastic task variable z, which is its φ."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.distributions import Gaussian
+from ebml_jax.errors import UserError, require_range
+from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, require_layers, support_and_all
+from ebml_jax.learners.maml import MAML
+from ebml_jax.networks.mlp import MLP, Dense, apply, initialize
+from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class STMAML(MAML):
+    """Algorithm 1 of the paper.
+
+    Attributes:
+        latent_size: The length of z.
+        point_hidden: The layers of g (Eq. 7).
+        set_hidden: The layers that give μ and σ (Eq. 6).
+        context_size: The length of h (Eq. 13).
+        context_layer: The layer that h joins; 0 is the input, as in Eq. 13.
+        kl_weight: 1 gives the ELBO (Eq. 16).
+        latent_min_std: The floor of σ.
+        augment: False removes h (the ablation "w/o aug").
+        tailor: False removes the gate (the ablation "w/o tailor").
+        deterministic: True takes z = μ(support set), with no posterior and no KL term.
+    """
+
+    latent_size: int = 16
+    point_hidden: tuple[int, ...] = (64, 64)
+    set_hidden: tuple[int, ...] = (64, 64)
+    context_size: int = 16
+    context_layer: int = 0
+    kl_weight: float = 1.0
+    latent_min_std: float = 0.01
+    augment: bool = True
+    tailor: bool = True
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_layers("learner", point_hidden=self.point_hidden, set_hidden=self.set_hidden)
+        require_range("learner", 1, 4096, latent_size=self.latent_size, context_size=self.context_size)
+        require_range("learner", 0, len(self.hidden) - 1, context_layer=self.context_layer)
+        require_range("learner", 0, kl_weight=self.kl_weight)
+        require_range("learner", 0, 0.99, latent_min_std=self.latent_min_std)
+        if not (self.augment or self.tailor):
+            raise UserError("Without learner.augment and learner.tailor z has no effect; use `:maml`.")
+
+    @property
+    def stochastic(self) -> bool:
+        return not self.deterministic
+
+    @property
+    def body(self) -> MLP:
+        return MLP(self.hidden, context_layer=self.context_layer)
+
+    @property
+    def encoder(self) -> SetEncoder:
+        return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        start_key, encoder_key, gate_key, context_key = jax.random.split(key, 4)
+        x, y, mask = task.support
+        z = jnp.zeros(self.latent_size)
+        params = {
+            "start": self.init_weights(start_key, task, jnp.zeros(self.context_size) if self.augment else None),
+            "encoder": initialize(self.encoder, encoder_key, self.features(x), y, mask),
+        }
+        if self.tailor:
+            params["gate"] = initialize(Dense(self.hidden[-1]), gate_key, z)
+        if self.augment:
+            params["context"] = initialize(Dense(self.context_size), context_key, z)
+        return params
+
+    def task_variable(self, params: PyTree, points: Points, subsets: Array) -> Gaussian:
+        """The distribution of z given each subset of the points (Eqs. 6 to 10)."""
+        statistics = apply(self.encoder, params["encoder"], self.features(points.x), points.y, subsets)
+        return latent_gaussian(statistics, self.latent_min_std)
+
+    def gate(self, params: PyTree, z: Array) -> Array:
+        """sigmoid(w₁z + w₀), one factor for each input of the head (Eq. 11)."""
+        return jax.nn.sigmoid(apply(Dense(self.hidden[-1]), params["gate"], z))
+
+    def initial_weights(self, params: PyTree, z: Array) -> PyTree:
+        """Θ⁰ = [θ⁰, h⁰]: the tailored weights (Eq. 12) and the augmented input (Eq. 13)."""
+        weights = dict(params["start"])
+        if self.tailor:
+            kernel = weights["head"]["kernel"]
+            gated = (self.gate(params, z)[:, None] * kernel).astype(kernel.dtype)
+            weights["head"] = {**weights["head"], "kernel": gated}
+        if self.augment:
+            weights["context"] = apply(Dense(self.context_size), params["context"], z)
+        return weights
+
+    def solve_from(
+        self,
+        params: PyTree,
+        key: PRNGKeyArray,
+        variable: Gaussian,
+        support: Points,
+        offsets: Offsets | None,
+        training: bool,
+    ) -> TaskState:
+        """Draws z, then runs the inner loop over θ and h (Eq. 18)."""
+        z = variable.sample(key) if self.stochastic else variable.mean
+        if offsets is not None:
+            z += offsets.latent
+        weights = self.fine_tune(self.initial_weights(params, z), support, training)
+        if offsets is not None:
+            weights = {**weights, "film": offsets.weights}
+        return TaskState(z, weights, variable.entropy() if self.stochastic else 0.0)
+
+    def solve(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+    ) -> TaskState:
+        prior = self.task_variable(params, support, support.mask)
+        return self.solve_from(params, key, prior, support, offsets, training)
+
+    def zero_offsets(self, params: PyTree) -> Offsets:
+        """z, and a scale and a shift for each hidden unit."""
+        return Offsets(jnp.zeros(self.latent_size), self.zero_film())
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        """The negative ELBO (Eq. 16), per query point."""
+        if self.deterministic:
+            return super().loss(params, key, task)
+        prior_key, posterior_key = jax.random.split(key)
+        both = self.task_variable(params, task.points, support_and_all(task))
+        prior, posterior = map(Gaussian, both.mean, both.std)
+        fitted = self.solve_from(params, posterior_key, posterior, task.support, None, training=True)
+        kl = posterior.kl(prior) / jnp.maximum(task.query.size, 1)
+        # Only the energies read this second solution; without them the compiler drops it.
+        from_support = self.solve_from(params, prior_key, prior, task.support, None, training=True)
+        return self.fit_loss(params, fitted, task.query) + self.kl_weight * kl, from_support

@@ -1,0 +1,112 @@
+"""A learner with or without the energies, as the pure functions of one task that all other code calls."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.distributions import mixture_std
+from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
+from ebml_jax.energy.ebml import EBML, Params
+from ebml_jax.energy.prediction import EnergyPredictor
+from ebml_jax.learners import Learner
+from ebml_jax.task import Points, Scalar, Task
+
+
+class Trained(NamedTuple):
+    """All that prediction needs from meta-training."""
+
+    params: Params
+    margin: Scalar
+    """m of Eq. 11: the mean prior energy of training tasks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A learner, the energies around it if there are any, and the way it adapts.
+
+    Attributes:
+        samples: Solutions that a stochastic learner draws for a task at test time.
+    """
+
+    learner: Learner
+    ebml: EBML | None = None
+    adaptation: Adaptation = Adaptation()
+    samples: int = 16
+
+    @property
+    def main_score(self) -> str:
+        return "snll" if self.ebml is None else "energy_sum"
+
+    @property
+    def has_energy_density(self) -> bool:
+        return self.ebml is not None and self.learner.likelihood.continuous
+
+    def init(self, key: PRNGKeyArray, task: Task) -> Params:
+        learner_key, energy_key = jax.random.split(key)
+        learner_params = self.learner.init(learner_key, task)
+        if self.ebml is None:
+            return Params(learner_params, {}, {})
+        return self.ebml.init(energy_key, self.learner, learner_params, task)
+
+    def losses(
+        self, params: Params, key: PRNGKeyArray, task: Task, chain: Array | None = None
+    ) -> tuple[dict[str, Scalar], Array | None]:
+        """The terms whose sum meta-training minimises, and the next position of a persistent `chain`."""
+        learner_key, energy_key = jax.random.split(key)
+        loss, state = self.learner.loss(params.learner, learner_key, task)
+        if self.ebml is None:
+            return {"learner": loss}, None
+        terms, moved = self.ebml.objective(self.learner, params, energy_key, task, state, chain)
+        return {"learner": loss, **terms}, None if chain is None else moved
+
+    def solve(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
+        """The learner's own solutions."""
+        states = self.learner.solutions(params.learner, key, support, self.samples)
+        return Solution(states, Warp.identity(support))
+
+    def adapt(
+        self, trained: Trained, key: PRNGKeyArray, support: Points, rule: Adaptation | None = None
+    ) -> Solution:
+        """The solutions after Eq. 11."""
+        offsets, warp = (rule or self.adaptation).fit(self.learner, self.ebml, *trained, key, support)
+        states = self.learner.solutions(trained.params.learner, key, warp.points(support), self.samples, offsets)
+        return Solution(states, warp)
+
+    def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:
+        """OOD scores of a task from its support set: the higher, the stranger."""
+        solution = self.solve(trained.params, key, support)
+        predicted = solution.predict(self.learner, trained.params, support.x)
+        scores = {
+            "std": support.mean(mixture_std(predicted).mean(-1)),
+            "snll": support.mean(predicted.nll(support.y).mean(0)),
+        }
+        if self.ebml is None:
+            return scores
+        energies = self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
+        if self.ebml.refine_steps:
+            scores["energy_sum_unrefined"] = energies.total
+            refined = self.adapt(trained, key, support, self.adaptation.latent_only(self.ebml.refine_steps))
+            energies = self.ebml.energy_sum(self.learner, trained.params, refined.states, support)
+        return scores | {
+            "data_energy": support.mean(energies.data),
+            "prior_energy": energies.prior,
+            "energy_sum": energies.total,
+        }
+
+    def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
+        if self.ebml is None:
+            return jnp.zeros(())
+        return self.ebml.prior_energy(params, self.learner.solutions(params.learner, key, support, 1))
+
+    def energy_predictor(self, params: Params, solution: Solution, x: Array) -> EnergyPredictor:
+        """Works in the solution's warped columns."""
+        assert self.ebml is not None
+        return EnergyPredictor(self.learner, self.ebml, params, solution.states, solution.warp.inputs(x))
+
+    def query_error(self, params: Params, solution: Solution, query: Points) -> Scalar:
+        """The MSE, or the cross-entropy, of the mean prediction of all solutions."""
+        mean = solution.predict(self.learner, params, query.x).mean.mean(0)
+        return query.mean(self.learner.likelihood.error_of_mean(mean, query.y))

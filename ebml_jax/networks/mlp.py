@@ -1,0 +1,90 @@
+"""Multilayer perceptrons."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Film = Sequence[tuple[Array, Array]]
+"""One (γ, β) per hidden layer, applied as h·(1 + γ) + β."""
+
+
+@jax.custom_jvp
+def silu(x: Array) -> Array:
+    """x·sigmoid(x), written with tanh and a hand-made derivative, which is cheaper on a CPU."""
+    return x * _sigmoid(x)
+
+
+@silu.defjvp
+def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    gate = _sigmoid(x)
+    return x * gate, tangent * (gate * (1 + x * (1 - gate)))
+
+
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * jnp.tanh(0.5 * x)
+
+
+def apply(module: nn.Module, params: Any, *inputs: Any, **options: Any) -> Array:
+    """Calls a module that has only parameters and returns one array."""
+    return cast(Array, module.apply({"params": params}, *inputs, **options))
+
+
+def initialize(module: nn.Module, key: Array, *inputs: Any, **options: Any) -> Any:
+    return module.init(key, *inputs, **options).get("params", {})
+
+
+class Dense(nn.Module):
+    """An affine layer that multiplies in its parameters' precision and returns its input's."""
+
+    features: int
+    gain: float = 1.0
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel_init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "uniform")
+        kernel = self.param("kernel", kernel_init, (x.shape[-1], self.features), jnp.float32)
+        product = jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=x.dtype)
+        if not self.use_bias:
+            return product
+        return product + self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+
+
+class MLP(nn.Module):
+    """Hidden SiLU layers and, unless `outputs` is None, a linear output layer.
+
+    `context` is one vector for all rows of `x`. It joins the input of layer `context_layer`, where its
+    share of the product is computed once and not for each row.
+    """
+
+    hidden: Sequence[int]
+    outputs: int | None = None
+    context_layer: int = 0
+    output_gain: float = 1.0
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "*rows inputs"],
+        context: Float[Array, " context"] | None = None,
+        film: Film | None = None,
+    ) -> Float[Array, "*rows outputs"]:
+        for index, width in enumerate(self.hidden):
+            x = Dense(width, gain=1.5, name=f"layer_{index}")(x)
+            if context is not None and index == self.context_layer:
+                x += Dense(width, use_bias=False, name="context")(context)
+            if film is not None:
+                x = x * (1 + film[index][0]) + film[index][1]
+            x = silu(x)
+        return x if self.outputs is None else Dense(self.outputs, self.output_gain, name="output")(x)
+
+
+def fourier_features(x: Float[Array, "*rows inputs"], octaves: int) -> Float[Array, "*rows features"]:
+    """x beside its sines and cosines at frequencies 1, 2, 4, ..., which let an MLP draw fine detail."""
+    angles = [x * 2.0**octave for octave in range(octaves)]
+    return jnp.concatenate([x, *map(jnp.sin, angles), *map(jnp.cos, angles)], axis=-1)

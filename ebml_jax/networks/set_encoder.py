@@ -1,0 +1,39 @@
+"""A permutation-invariant encoder of (x, y) pairs: ρ(mean of g(x, y)), after Zaheer et al., 2017."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ebml_jax.networks.mlp import MLP, Dense
+
+
+class SetEncoder(nn.Module):
+    """Encodes one or more subsets of the same rows; g runs once for all of them.
+
+    With `products`, g also multiplies features of x by y. Their means are the sufficient statistics of
+    a linear regression, which a plain MLP learns only slowly.
+    """
+
+    point_hidden: Sequence[int]
+    set_hidden: Sequence[int]
+    outputs: int
+    products: bool = True
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "rows inputs"],
+        y: Float[Array, "rows targets"],
+        subsets: Bool[Array, "*subsets rows"],
+    ) -> Float[Array, "*subsets outputs"]:
+        pairs = jnp.concatenate([x, y], axis=-1)
+        features = MLP(self.point_hidden, name="point")(pairs)
+        if self.products:
+            features *= 1 + Dense(features.shape[-1], name="product")(y)
+        size = jnp.maximum(subsets.sum(-1, keepdims=True), 1)
+        mean = (subsets / size).astype(features.dtype) @ features
+        # A mean hides how many rows it stands on, and the uncertainty depends on that.
+        summary = jnp.concatenate([mean, (size**-0.5).astype(mean.dtype)], axis=-1)
+        return MLP(self.set_hidden, self.outputs, name="set")(summary)
