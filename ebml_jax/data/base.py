@@ -1,0 +1,133 @@
+"""The protocol that every kind of data follows."""
+
+import abc
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ebml_jax.data.schema import Schema
+from ebml_jax.errors import UserError, require_range
+from ebml_jax.task import Points, Scalar, Task
+
+MOST_POINTS = 65_536
+"""The limit on a task's support points, and on its query points."""
+
+Reference = Callable[[Points, Array], tuple[Float[Array, "queries targets"], Scalar]]
+"""A simple model to compare with: (support set, query inputs) → (predictions, OOD score)."""
+
+
+def static(**options: Any) -> Any:
+    """Declares a field of a `Source` that is a setting and not an array."""
+    return struct.field(pytree_node=False, **options)
+
+
+class Source(struct.PyTreeNode):
+    """A distribution of tasks. As a pytree, it carries its arrays to the devices that draw from it."""
+
+    def sample(self, key: PRNGKeyArray) -> Task:
+        """One task, in the schema's encoded units. It must be traceable, with the same shapes for any key."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """A data set, ready for training.
+
+    Attributes:
+        ood: Tasks unlike the training tasks, if the benchmark has any.
+        ood_validation: Other such tasks, which are logged during training and may be used for tuning.
+        families: The names that `Task.family` indexes.
+        references: Simple models that are evaluated on the same test tasks.
+        notes: Sentences about the data for the log and the report.
+        image_shape: Set if a test task's queries are all the pixels of one image, row by row.
+    """
+
+    train: Source
+    validation: Source
+    test: Source
+    schema: Schema
+    ood: Source | None = None
+    ood_validation: Source | None = None
+    families: tuple[str, ...] = ("all",)
+    references: Mapping[str, Reference] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    image_shape: tuple[int, int] | None = None
+
+    def fingerprint(self) -> str:
+        """Changes when the training data do."""
+        digest = hashlib.sha256()
+        for array in jax.tree.leaves(self.train):
+            # Half precision hides the last bits, in which two machines' sines may differ.
+            values = np.asarray(array)
+            digest.update((values.astype(np.float16) if values.dtype.kind == "f" else values).tobytes())
+        return digest.hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Data(abc.ABC):
+    """A recipe for a data set. Its fields are the keys of the config section `data`."""
+
+    @abc.abstractmethod
+    def load(self) -> Splits:
+        """Reads or defines the tasks. The same settings must give the same splits."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FewShotData(Data):
+    """Data whose tasks have a set number of points.
+
+    Attributes:
+        shots: Support points of a test task, and the most that a training task has.
+        min_shots: A training task has from `min_shots` to `shots` support points; 0 for always `shots`.
+        queries: Query points of a training task.
+        test_queries: Query points of a validation or test task.
+    """
+
+    shots: int = 10
+    min_shots: int = 0
+    queries: int = 40
+    test_queries: int = 100
+
+    def __post_init__(self) -> None:
+        require_range("data", 1, MOST_POINTS, shots=self.shots, queries=self.queries)
+        require_range("data", 1, MOST_POINTS, test_queries=self.test_queries)
+        if not 0 <= self.min_shots <= self.shots:
+            raise UserError(f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}.")
+
+    def sizes(self, training: bool) -> "Sizes":
+        if training:
+            return Sizes(self.shots, self.min_shots or self.shots, self.queries)
+        return Sizes(self.shots, self.shots, self.test_queries)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """How many points a source's tasks have."""
+
+    shots: int
+    min_shots: int
+    queries: int
+
+    @property
+    def points(self) -> int:
+        return self.shots + self.queries
+
+    def support_mask(self, key: PRNGKeyArray) -> Bool[Array, " shots"]:
+        if self.min_shots == self.shots:
+            return jnp.ones(self.shots, bool)
+        # One uniform number compiles and runs faster than `randint`.
+        choices = self.shots - self.min_shots + 1
+        return jnp.arange(self.shots) < self.min_shots + jnp.floor(choices * jax.random.uniform(key))
+
+    def task(self, key: PRNGKeyArray, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1) -> Task:
+        """Makes the first `shots` rows the support set, and the others the queries."""
+        support = Points(x[: self.shots], y[: self.shots], self.support_mask(key))
+        query = Points(x[self.shots :], y[self.shots :], jnp.ones(len(x) - self.shots, bool))
+        return Task(support, query, family, group)

@@ -1,0 +1,92 @@
+"""Tasks cut at random from stored sets of rows, such as the days of a weather station."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ebml_jax.data.base import Sizes, Source, static
+from ebml_jax.task import Task
+
+
+class RowTasks(Source):
+    """Picks a set of rows, then support and query rows from it, without replacement.
+
+    Each set needs more rows than `sizes.shots`. Queries that a small set cannot fill are masked.
+    """
+
+    x: Float[Array | np.ndarray, "rows inputs"]
+    y: Float[Array | np.ndarray, "rows targets"]
+    starts: Int[Array | np.ndarray, " sets"]
+    lengths: Int[Array | np.ndarray, " sets"]
+    groups: Int[Array | np.ndarray, " sets"]
+    sizes: Sizes = static()
+    family: int = static(default=0)
+    input_jitter: float = static(default=0.0)
+    target_jitter: float = static(default=0.0)
+
+    @staticmethod
+    def gather(
+        x: np.ndarray, y: np.ndarray, sets: Sequence[np.ndarray], groups: Sequence[int], sizes: Sizes
+    ) -> "RowTasks":
+        """Stores the rows that each of `sets` indexes, shuffled, which `draw_rows` relies on."""
+        generator = np.random.default_rng(0)
+        order = np.concatenate([generator.permutation(rows) for rows in sets])
+        lengths = np.array([len(rows) for rows in sets], np.int32)
+        starts = np.cumsum(lengths, dtype=np.int32) - lengths
+        return RowTasks(x[order], y[order], starts, lengths, np.array(groups, np.int32), sizes)
+
+    def sample(self, key: PRNGKeyArray) -> Task:
+        set_key, rows_key, size_key, jitter_key = jax.random.split(key, 4)
+        chosen = jax.random.randint(set_key, (), 0, len(self.starts))
+        start, length, group = (jnp.asarray(part)[chosen] for part in (self.starts, self.lengths, self.groups))
+        rows = start + draw_rows(rows_key, length, self.sizes.shots, self.sizes.queries)
+        x, y = self.jitter(jitter_key, jnp.asarray(self.x)[rows], jnp.asarray(self.y)[rows])
+        task = self.sizes.task(size_key, x, y, self.family, group)
+        filled = jnp.arange(self.sizes.queries) < length - self.sizes.shots
+        return task._replace(query=task.query._replace(mask=filled))
+
+    def jitter(self, key: PRNGKeyArray, x: Array, y: Array) -> tuple[Array, Array]:
+        """Moves a whole task a little, so that a learner cannot recognise it and recall its targets."""
+        if not (self.input_jitter or self.target_jitter):
+            return x, y
+        inputs, targets = x.shape[-1], y.shape[-1]
+        noise = jax.random.normal(key, (inputs + 2 * targets,))
+        x_shift, y_shift, y_log_scale = jnp.split(noise, [inputs, inputs + targets])
+        centred = y - y.mean(0)
+        moved = y + self.target_jitter * y_shift + jnp.expm1(self.target_jitter * y_log_scale) * centred
+        return x + self.input_jitter * x_shift, moved
+
+
+def draw_rows(key: PRNGKeyArray, length: Array, shots: int, queries: int) -> Int[Array, " rows"]:
+    """`shots` + `queries` distinct places below `length`; if there are too few, the last ones repeat.
+
+    One place is drawn from each of as many even strata. On shuffled rows that is a uniform sample, and it
+    needs no sort, so its cost does not grow with `length`.
+    """
+    turn, support_shares, query_shares = jnp.split(jax.random.uniform(key, (1 + shots + queries,)), [1, 1 + shots])
+    support = _one_per_stratum(support_shares, length)
+    ranks = _one_per_stratum(query_shares, length - shots)
+    query = ranks + (ranks[:, None] >= support - jnp.arange(shots)).sum(-1)
+    return (jnp.concatenate([support, query]) + (turn * length).astype(int)) % length
+
+
+def _one_per_stratum(shares: Array, length: Array) -> Array:
+    strata = jnp.minimum(len(shares), length)
+    index = jnp.minimum(jnp.arange(len(shares)), strata - 1)
+    width = length // strata + (index < length % strata)
+    first = index * (length // strata) + jnp.minimum(index, length % strata)
+    return first + jnp.minimum((shares * width).astype(int), width - 1)
+
+
+def deal(names: Iterable[str], shares: Sequence[float], seed: int) -> list[set[str]]:
+    """Splits names at random: one part for each share, of at least one name, then the rest.
+
+    The order comes from a hash of each name, so that it does not depend on the order of files or rows.
+    """
+    order = sorted(set(names), key=lambda name: hashlib.sha256(f"{seed}/{name}".encode()).digest())
+    ends = np.cumsum([max(1, round(share * len(order))) for share in shares])
+    return [set(order[start:end]) for start, end in zip([0, *ends], [*ends, len(order)], strict=True)]

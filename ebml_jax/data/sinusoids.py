@@ -1,0 +1,90 @@
+"""The EBML paper's sinusoids, y = A·sin(B·(x + C)), and its two-valued multi-sinusoids."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
+from ebml_jax.data.schema import Numeric, Schema
+from ebml_jax.errors import require_range
+from ebml_jax.task import Points, Task
+
+X_LIMIT = 5.0
+X_SCALE = 2.0
+Y_SCALE = 2.0
+SECOND_CURVE_SHIFT = 0.3 * math.pi
+FAMILIES = ("sinusoid", "phase", "low amplitude", "high amplitude", "frequency")
+
+
+class SinusoidTasks(Source):
+    sizes: Sizes = static()
+    noise: float = static()
+    two_curves: bool = static()
+    ood: bool = static(default=False)
+    grid: bool = static(default=False)
+
+    def coefficients(self, key: PRNGKeyArray) -> tuple[Array, Array, Array, Array]:
+        """A, B, C and the family. An OOD task moves one of the three out of its range."""
+        first, second, which, amount = jax.random.uniform(key, (4,))
+        amplitude, phase = 1 + 0.1 * jnp.floor(31 * first), 0.1 * jnp.floor(16 * second)
+        family = (1 + 4 * which).astype(int) if self.ood else jnp.zeros((), int)
+        phase = jnp.where(family == 1, math.pi * (0.6 + 0.15 * amount), phase)
+        amplitude = jnp.select([family == 2, family == 3], [0.1 + 0.7 * amount, 4.2 + 0.8 * amount], amplitude)
+        frequency = jnp.where(family == 4, 1.1 + 0.15 * amount, 1.0)
+        return amplitude, frequency, phase, family
+
+    def sample(self, key: PRNGKeyArray) -> Task:
+        curve_key, x_key, noise_key, size_key = jax.random.split(key, 4)
+        amplitude, frequency, phase, family = self.coefficients(curve_key)
+        x = jax.random.uniform(x_key, (self.sizes.points, 1), minval=-X_LIMIT, maxval=X_LIMIT)
+        if self.grid:
+            x = x.at[self.sizes.shots :, 0].set(jnp.linspace(-X_LIMIT, X_LIMIT, self.sizes.queries))
+        shifts = jnp.array([0, SECOND_CURVE_SHIFT] if self.two_curves else [0.0])
+        y = amplitude * jnp.sin(frequency * (x + phase + shifts))
+        y += self.noise * jax.random.normal(noise_key, y.shape)
+        task = self.sizes.task(size_key, x / X_SCALE, y / Y_SCALE, family)
+
+        def row_per_curve(points: Points) -> Points:
+            x, y, mask = points
+            return Points(x.repeat(len(shifts), 0), y.reshape(-1, 1), mask.repeat(len(shifts)))
+
+        return task._replace(support=row_per_curve(task.support), query=row_per_curve(task.query))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sinusoids(FewShotData):
+    """Section 5.1 of the EBML paper. Test queries are an even grid over [-5, 5].
+
+    Attributes:
+        noise: The standard deviation of training targets.
+        test_noise: The same for validation and test tasks.
+        two_curves: Give each x a second point, on the same curve shifted by 0.3π.
+    """
+
+    shots: int = 5
+    min_shots: int = 2
+    queries: int = 10
+    test_queries: int = 512
+    noise: float = 0.2
+    test_noise: float = 0.0
+    two_curves: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("data", 0, noise=self.noise, test_noise=self.test_noise)
+
+    def load(self) -> Splits:
+        test = SinusoidTasks(self.sizes(training=False), self.test_noise, self.two_curves, grid=True)
+        ood = test.replace(ood=True)
+        return Splits(
+            train=SinusoidTasks(self.sizes(training=True), self.noise, self.two_curves),
+            validation=test,
+            test=test,
+            ood=ood,
+            ood_validation=ood,
+            schema=Schema((Numeric("x", scale=X_SCALE),), (Numeric("y", scale=Y_SCALE),)),
+            families=FAMILIES,
+        )

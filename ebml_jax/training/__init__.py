@@ -1,0 +1,1 @@
+"""Meta-training: the pure step, the loop around it, devices and checkpoints."""

@@ -1,0 +1,67 @@
+"""The device mesh, which has one axis: tasks."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ebml_jax.task import PyTree
+
+TASKS = "tasks"
+
+
+def task_mesh(devices: int | None = None) -> Mesh:
+    """A mesh over all devices of all processes, or over the first few."""
+    return Mesh(np.array(jax.devices()[:devices]), (TASKS,))
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that writes logs and reports."""
+    return jax.process_index() == 0
+
+
+def largest_anywhere(*values: int) -> list[int]:
+    """The maximum of each value over processes. Every process must call it."""
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+
+
+def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:
+    """Puts host arrays on the mesh: whole on each device, or split along `axes`."""
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+
+    def put(leaf: np.ndarray) -> jax.Array:
+        if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
+            return leaf
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(put, tree)
+
+
+class TaskMap:
+    """Applies `function(shared, item)` to many items, `at_once` on each device, with one compilation."""
+
+    def __init__(self, mesh: Mesh, function: Callable[[PyTree, PyTree], PyTree], at_once: int) -> None:
+        whole, split = PartitionSpec(), PartitionSpec(TASKS)
+        each = jax.vmap(function, (None, 0))
+        sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
+        self._run = jax.jit(sharded, out_shardings=NamedSharding(mesh, whole))
+        self._mesh, self._at_once = mesh, at_once
+
+    def __call__(self, shared: PyTree, items: PyTree) -> PyTree:
+        """`items` and the result are trees of NumPy arrays with a leading axis. Every process gets it all."""
+        count, devices = len(jax.tree.leaves(items)[0]), self._mesh.size
+        chunk = devices * min(self._at_once, -(-count // devices))
+        shared = place(self._mesh, shared)
+
+        def run(start: int) -> PyTree:
+            rows = np.minimum(np.arange(start, start + chunk), count - 1)
+            part = place(self._mesh, jax.tree.map(lambda leaf: leaf[rows], items), TASKS)
+            return jax.device_get(self._run(shared, part))
+
+        results = [run(start) for start in range(0, count, chunk)]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)

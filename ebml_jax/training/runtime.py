@@ -1,0 +1,79 @@
+"""Where and how a run computes: devices, processes, precision and the compilation cache."""
+
+import dataclasses
+import os
+
+import jax
+import platformdirs
+
+from ebml_jax.errors import UserError, require_choice, require_range
+
+MOST_CPU_DEVICES = 8
+"""At the configs' batch sizes, more devices would spend longer waiting for each other than working."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """The config section `runtime`. Its settings may change when a run resumes.
+
+    Attributes:
+        micro_batch: The most tasks that a device works on at once, which bounds its memory. 0 picks
+            a number that suits the device.
+        precision: "float32", or "bfloat16" for the learner's matrix products during training.
+        profile: Write a profiler trace of a few steps to `profile/` in the work directory.
+        compilation_cache: Keep compiled programs in the user's cache folder.
+        cluster: Join the other processes of a Slurm job or a TPU pod, which JAX finds by itself.
+        coordinator: `host:port` of process 0, to join processes by hand.
+        processes: How many processes join by hand.
+        process_id: This process's number among them.
+    """
+
+    micro_batch: int = 0
+    precision: str = "float32"
+    profile: bool = False
+    compilation_cache: bool = True
+    cluster: bool = False
+    coordinator: str = ""
+    processes: int = 1
+    process_id: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("runtime.precision", self.precision, ("float32", "bfloat16"))
+        require_range("runtime", 0, micro_batch=self.micro_batch)
+        require_range("runtime", 1, processes=self.processes)
+        require_range("runtime", 0, self.processes - 1, process_id=self.process_id)
+        if self.processes > 1 and not self.coordinator:
+            raise UserError("runtime.processes needs runtime.coordinator, the host:port of process 0.")
+
+    def tasks_at_once(self) -> int:
+        """On a CPU, a micro-batch whose activations stay in the cache is also the fastest."""
+        return self.micro_batch or (32 if jax.default_backend() == "cpu" else 4096)
+
+    def start(self) -> None:
+        """Sets JAX up for this process. Call it before any computation; the user's own settings win."""
+        if self.compilation_cache and not jax.config.jax_compilation_cache_dir:
+            jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ebml-jax"))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+        if jax.config.jax_num_cpu_devices < 0 and not chosen:
+            # XLA barely spreads small operations over threads, so each core becomes a device of its own.
+            try:
+                jax.config.update("jax_num_cpu_devices", min(_cores(), MOST_CPU_DEVICES))
+            except RuntimeError:
+                pass  # The calling program has already computed something, and keeps its devices.
+        if jax.distributed.is_initialized():
+            return
+        if self.coordinator:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.processes,
+                self.process_id,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=self.coordinator,
+            )
+        elif self.cluster:
+            jax.distributed.initialize()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

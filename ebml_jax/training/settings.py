@@ -1,0 +1,90 @@
+"""The settings of meta-training, and the optimizers that they describe."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from ebml_jax.energy.ebml import Params
+from ebml_jax.errors import require_choice, require_range
+from ebml_jax.task import Scalar
+
+MOST_TASKS = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """How one group of parameters is updated (config sections `train.learner`, `train.data_energy`, ...).
+
+    Attributes:
+        kind: "adam", or "muon", which orthogonalises the update of each matrix and leaves the rest to Adam.
+        rate: The peak learning rate.
+        weight_decay: Decoupled, as in AdamW.
+        clip: The largest norm of the group's gradient; 0 for no clipping.
+    """
+
+    kind: str = "adam"
+    rate: float = 3e-3
+    weight_decay: float = 0.0
+    clip: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_choice("train.*.kind", self.kind, ("adam", "muon"))
+        require_range("train.*", 0, rate=self.rate, weight_decay=self.weight_decay, clip=self.clip)
+
+    def build(self) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()
+        if self.kind == "muon":
+            muon = optax.contrib.muon(self.rate, weight_decay=self.weight_decay, consistent_rms=0.2)
+            return optax.chain(clip, muon)
+        # One flat vector costs a few operations per step, and a tree a few per array.
+        return optax.flatten(optax.chain(clip, optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """The config section `train`.
+
+    Attributes:
+        steps: Updates in all. Raising it continues a finished run.
+        batch_size: Tasks per step, over all devices.
+        checkpoint_every: Steps between checkpoints.
+        validate_every: Steps between validations, which are also the points of the training curves.
+        validation_tasks: Tasks in each validation.
+        keep: Which parameters become the model: the "last", or the "best" by validation error.
+        warmup: Steps over which the rates rise from zero.
+        decay_share: The last share of the steps, over which the rates fall to zero in a straight line.
+        learner: The optimizer of ψ.
+        data_energy: The optimizer of ω.
+        prior_energy: The optimizer of λ.
+    """
+
+    steps: int = 10_000
+    batch_size: int = 32
+    checkpoint_every: int = 5_000
+    validate_every: int = 1_000
+    validation_tasks: int = 256
+    keep: str = "last"
+    warmup: int = 100
+    decay_share: float = 0.7
+    learner: Optimizer = Optimizer()
+    data_energy: Optimizer = Optimizer(rate=1e-3)
+    prior_energy: Optimizer = Optimizer()
+
+    def __post_init__(self) -> None:
+        require_range("train", 1, 2**31 - 1, steps=self.steps, checkpoint_every=self.checkpoint_every)
+        require_range("train", 1, 2**31 - 1, validate_every=self.validate_every)
+        require_range("train", 1, MOST_TASKS, batch_size=self.batch_size, validation_tasks=self.validation_tasks)
+        require_range("train", 0, warmup=self.warmup)
+        require_range("train", 0, 1, decay_share=self.decay_share)
+        require_choice("train.keep", self.keep, ("last", "best"))
+
+    def optimizers(self) -> Params:
+        return Params(self.learner.build(), self.data_energy.build(), self.prior_energy.build())
+
+    def rate_factor(self, step: Array, steps: Array) -> Scalar:
+        """The share of the peak rates at `step` of `steps`."""
+        rising = (step + 1) / (self.warmup + 1)
+        falling = (steps - step) / jnp.maximum(self.decay_share * steps, 1)
+        return jnp.minimum(jnp.minimum(rising, falling), 1)

@@ -1,0 +1,174 @@
+"""The pure training step, and the compiled program that takes many of them on a mesh."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from ebml_jax.data import Source
+from ebml_jax.energy.ebml import Params
+from ebml_jax.method import Method
+from ebml_jax.task import PyTree, Scalar
+from ebml_jax.training.mesh import TASKS
+from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.settings import Training
+
+EXPLODED_LOSS = 1e6
+"""Data are standardised, so a loss of this size is as bad a sign as NaN."""
+PATIENCE = 50
+"""Training has diverged once bad steps outnumber good ones by this many."""
+
+Count = Int[Array, ""]
+Losses = dict[str, Scalar]
+
+
+class TrainState(NamedTuple):
+    """Everything that the next step depends on."""
+
+    step: Count
+    key: UInt32[Array, " key"]
+    params: Params
+    optimizer_states: Params
+    chains: Float[Array, "slots batch latent"] | None
+    """Persistent prior chains. Step t continues slot t mod `slots`."""
+    loss_sums: Losses
+    """Sums over the updates since the last validation, whose number is under "updates"."""
+    skipped: Count
+    """Updates that were not finite."""
+    trouble: Count
+    """Up by one for each bad step, and down by one, as far as zero, for each good one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """Meta-training as pure functions. Task i of step t depends on (key, t, i) alone, on any mesh."""
+
+    method: Method
+    settings: Training
+    mesh: Mesh
+    runtime: Runtime = Runtime()
+
+    def init(self, key: PRNGKeyArray, source: Source) -> TrainState:
+        init_key, steps_key = jax.random.split(key)
+        task = source.sample(init_key)
+        params = self.method.init(init_key, task)
+        optimizers = zip(self.settings.optimizers(), params, strict=True)
+        states = Params(*(optimizer.init(group) if group else () for optimizer, group in optimizers))
+        chains = None
+        if self.method.ebml is not None and self.method.ebml.prior.persistent:
+            latent = self.method.learner.infer(params.learner, init_key, task.support).latent
+            shape = self.method.ebml.prior.persistent, self.settings.batch_size, len(latent)
+            chains = jnp.full(shape, jnp.nan)
+        sums = dict.fromkeys([*self.method.loss_names, "updates"], jnp.zeros(()))
+        zero = jnp.zeros((), int)
+        return TrainState(zero, jax.random.key_data(steps_key), params, states, chains, sums, zero, zero)
+
+    def task_losses(
+        self, params: Params, source: Source, key: PRNGKeyArray, chain: Array | None
+    ) -> tuple[Losses, Array | None]:
+        task_key, loss_key = jax.random.split(key)
+        return self.method.losses(params, loss_key, source.sample(task_key), chain)
+
+    def partial_gradient(
+        self, params: Params, source: Source, key: PRNGKeyArray, chains: Array | None, tasks: Array
+    ) -> tuple[Params, Losses, Array | None]:
+        """What the tasks with these numbers add to the batch's gradient, losses and new chains."""
+        batch_size = self.settings.batch_size
+        real = tasks < batch_size
+        # A number past the batch only fills a device: it repeats the last task, with no weight.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.minimum(tasks, batch_size - 1))
+
+        def loss(params: Params) -> tuple[Scalar, PyTree]:
+            params = params._replace(learner=_cast_kernels(params.learner, self.runtime.precision))
+            own = None if chains is None else chains[tasks]
+            losses, moved = jax.vmap(self.task_losses, (None, None, 0, 0))(params, source, keys, own)
+            means = {name: (values * real).sum() / batch_size for name, values in losses.items()}
+            return jnp.stack(list(means.values())).sum(), (means, moved)
+
+        gradient, (losses, moved) = jax.grad(loss, has_aux=True)(params)
+        return gradient, losses, None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
+
+    def gradient(
+        self, params: Params, source: Source, key: PRNGKeyArray, chains: Array | None
+    ) -> tuple[Params, Losses, Array | None]:
+        """Sums `partial_gradient` over this device's micro-batches, then over devices."""
+        share = -(-self.settings.batch_size // self.mesh.size)
+        rounds = -(-share // self.runtime.tasks_at_once())
+        size = -(-share // rounds)
+        tasks = jnp.arange(rounds * size).reshape(rounds, size) + jax.lax.axis_index(TASKS) * rounds * size
+        part = jax.jit(functools.partial(self.partial_gradient, params, source, key, chains))
+        if rounds == 1:
+            total = part(tasks[0])
+        else:
+            zeros = optax.tree.zeros_like(jax.eval_shape(part, tasks[0]))
+            total, _ = jax.lax.scan(lambda total, row: (optax.tree.add(total, part(row)), None), zeros, tasks)
+        if self.mesh.size == 1:
+            return total
+        flat, unflatten = ravel_pytree(total)
+        return unflatten(jax.lax.psum(flat, TASKS))
+
+    def update(self, state: TrainState, gradient: Params, steps: Count) -> tuple[Params, Params]:
+        """New parameters and optimizer states: each of ψ, ω and λ goes through its own optimizer."""
+        factor = self.settings.rate_factor(state.step, steps)
+
+        def group(optimizer: optax.GradientTransformation, params: PyTree, slope: PyTree, old: PyTree) -> PyTree:
+            if not params:
+                return params, old
+            updates, new = optimizer.update(slope, old, params)
+            return optax.tree.add_scale(params, factor, updates), new
+
+        groups = map(group, self.settings.optimizers(), state.params, gradient, state.optimizer_states)
+        params, states = zip(*groups, strict=True)
+        return Params(*params), Params(*states)
+
+    def step(self, state: TrainState, source: Source, steps: Count) -> TrainState:
+        """One update, out of `steps` in all. One that is not finite changes nothing but the counters."""
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        slot = 0 if state.chains is None else state.step % len(state.chains)
+        chains = None if state.chains is None else state.chains[slot]
+        gradient, losses, chains = self.gradient(state.params, source, key, chains)
+        loss = jnp.abs(jnp.stack(list(losses.values()))).sum()
+        finite = jnp.isfinite(loss + jnp.square(ravel_pytree(gradient)[0]).sum())
+
+        def updated() -> TrainState:
+            params, optimizer_states = self.update(state, gradient, steps)
+            return state._replace(
+                params=params,
+                optimizer_states=optimizer_states,
+                chains=None if state.chains is None else state.chains.at[slot].set(chains),
+                loss_sums=optax.tree.add(state.loss_sums, {**losses, "updates": 1.0}),
+            )
+
+        trouble = jnp.maximum(state.trouble + jnp.where(finite & (loss < EXPLODED_LOSS), -1, 1), 0)
+        new = jax.lax.cond(finite, updated, lambda: state)
+        return new._replace(step=state.step + 1, skipped=state.skipped + ~finite, trouble=trouble)
+
+    @functools.cached_property
+    def advance(self) -> jax.stages.Wrapped:
+        """(state, source, until, steps) → the state at step `until`, or where it diverged, in one dispatch."""
+
+        def run(state: TrainState, source: Source, until: Count, steps: Count) -> TrainState:
+            return jax.lax.while_loop(
+                lambda state: (state.step < until) & (state.trouble < PATIENCE),
+                lambda state: self.step(state, source, steps),
+                state,
+            )
+
+        # With check_vma, JAX would sum each inner-loop gradient over devices, and tasks would mix.
+        whole = PartitionSpec()
+        return jax.jit(jax.shard_map(run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False))
+
+
+def _cast_kernels(params: PyTree, precision: str) -> PyTree:
+    """`Dense` multiplies in its kernel's precision. Biases, losses and the optimizer stay in float32."""
+
+    def cast(path: tuple, leaf: Array) -> Array:
+        return leaf.astype(precision) if getattr(path[-1], "key", None) == "kernel" else leaf
+
+    return jax.tree.map_with_path(cast, params)
