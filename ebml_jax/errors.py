@@ -8,6 +8,14 @@ class UserError(ValueError):
     """Names a cause and its cure. The command line prints it without a traceback and exits with 2."""
 
 
+class Stopped(Exception):
+    """A signal ended training early. The last step is saved."""
+
+    def __init__(self, step: int, signal_number: int) -> None:
+        super().__init__(f"Stopped at step {step:,}. Run the same command to resume.")
+        self.signal_number = signal_number
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise UserError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")

@@ -41,6 +41,10 @@ class Method:
         return "snll" if self.ebml is None else "energy_sum"
 
     @property
+    def loss_names(self) -> tuple[str, ...]:
+        return ("learner",) if self.ebml is None else Params._fields
+
+    @property
     def has_energy_density(self) -> bool:
         return self.ebml is not None and self.learner.likelihood.continuous
 
@@ -72,7 +76,9 @@ class Method:
     ) -> Solution:
         """The solutions after Eq. 11."""
         offsets, warp = (rule or self.adaptation).fit(self.learner, self.ebml, *trained, key, support)
-        states = self.learner.solutions(trained.params.learner, key, warp.points(support), self.samples, offsets)
+        states = self.learner.solutions(
+            trained.params.learner, key, warp.points(support), self.samples, offsets
+        )
         return Solution(states, warp)
 
     def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:

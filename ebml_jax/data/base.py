@@ -99,7 +99,9 @@ class FewShotData(Data):
         require_range("data", 1, MOST_POINTS, shots=self.shots, queries=self.queries)
         require_range("data", 1, MOST_POINTS, test_queries=self.test_queries)
         if not 0 <= self.min_shots <= self.shots:
-            raise UserError(f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}.")
+            raise UserError(
+                f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}."
+            )
 
     def sizes(self, training: bool) -> "Sizes":
         if training:
@@ -126,7 +128,9 @@ class Sizes:
         choices = self.shots - self.min_shots + 1
         return jnp.arange(self.shots) < self.min_shots + jnp.floor(choices * jax.random.uniform(key))
 
-    def task(self, key: PRNGKeyArray, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1) -> Task:
+    def task(
+        self, key: PRNGKeyArray, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1
+    ) -> Task:
         """Makes the first `shots` rows the support set, and the others the queries."""
         support = Points(x[: self.shots], y[: self.shots], self.support_mask(key))
         query = Points(x[self.shots :], y[self.shots :], jnp.ones(len(x) - self.shots, bool))

@@ -49,7 +49,9 @@ class PixelTasks(Source):
         else:
             query = (jax.random.uniform(query_key, (self.sizes.queries,)) * height * width).astype(int)
         rows, columns = jnp.divmod(jnp.concatenate([support, query]), width)
-        row_shift, column_shift = (jnp.round((2 * u - 1) * self.max_shift).astype(int) for u in (down, across))
+        row_shift, column_shift = (
+            jnp.round((2 * u - 1) * self.max_shift).astype(int) for u in (down, across)
+        )
         source = jnp.clip(rows + row_shift, 0, height - 1), jnp.clip(columns + column_shift, 0, width - 1)
         y = jnp.asarray(self.images)[image, *source][:, None] / 255
         axes = (rows, _axis("row", height)), (columns, _axis("column", width))
@@ -109,7 +111,9 @@ class Completion(FewShotData):
         sets = {name: self.split(name) for name in self.sets}
         shapes = {part.shape[1:] for parts in sets.values() for part in parts}
         if len(shapes) > 1:
-            raise UserError(f"The images have different sizes, {sorted(shapes)}; choose data.sets of one size.")
+            raise UserError(
+                f"The images have different sizes, {sorted(shapes)}; choose data.sets of one size."
+            )
         height, width = shapes.pop()
         require_range("data", 1, height * width, shots=self.shots)
 
@@ -117,7 +121,9 @@ class Completion(FewShotData):
             lengths = np.array([len(part) for part in parts], np.int32)
             starts = np.cumsum(lengths, dtype=np.int32) - lengths
             shift = self.max_shift if training else 0
-            return PixelTasks(np.concatenate(parts), starts, lengths, self.sizes(training), not training, shift)
+            return PixelTasks(
+                np.concatenate(parts), starts, lengths, self.sizes(training), not training, shift
+            )
 
         train, validation, test = zip(*sets.values(), strict=True)
         counts = "{}: {:,} training, {:,} validation and {:,} test images."

@@ -34,7 +34,9 @@ def _around_zero(*limits: float) -> tuple[tuple[float, float], ...]:
 
 
 FAMILIES = {
-    "sinusoid": Family(lambda x, _, a, w, b: a * jnp.sin(w * x - b), ((0.1, 5), (0.8, 1.2), (0, 2 * math.pi))),
+    "sinusoid": Family(
+        lambda x, _, a, w, b: a * jnp.sin(w * x - b), ((0.1, 5), (0.8, 1.2), (0, 2 * math.pi))
+    ),
     "line": Family(lambda x, _, a, b: a * x + b, _around_zero(3, 3)),
     "quadratic": Family(lambda x, _, a, b, c: a * x**2 + b * x + c, _around_zero(0.2, 2, 3)),
     "cubic": Family(lambda x, _, a, b, c, d: a * x**3 + b * x**2 + c * x + d, _around_zero(0.1, 0.2, 2, 3)),
@@ -61,7 +63,9 @@ class CurveTasks(Source):
 
         def curve(family: Family) -> Array:
             ranges = enumerate(family.ranges)
-            return family.function(u, v, *(low + (high - low) * shares[index] for index, (low, high) in ranges))
+            return family.function(
+                u, v, *(low + (high - low) * shares[index] for index, (low, high) in ranges)
+            )
 
         y = jax.lax.select_n(chosen, *(curve(FAMILIES[name]) for name in self.families))
         y += self.noise * jax.random.normal(noise_key, y.shape)

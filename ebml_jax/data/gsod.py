@@ -31,12 +31,16 @@ MOST_FILES = 100_000
 def read_folder(folder: Path) -> tuple[pd.DataFrame, int]:
     """The days with a temperature in all CSV files under `folder`, in order, and the number of files."""
     if not folder.is_dir():
-        raise UserError(f"data.path {str(folder)!r} is not a folder; give the folder that holds the GSOD files.")
+        raise UserError(
+            f"data.path {str(folder)!r} is not a folder; give the folder that holds the GSOD files."
+        )
     paths = sorted(path for path in folder.rglob("*.[cC][sS][vV]") if not path.name.startswith("."))
     if not paths:
         raise UserError(f"{folder} holds no .csv file; unpack NOAA's yearly archives into it.")
     if len(paths) > MOST_FILES:
-        raise UserError(f"{folder} holds {len(paths):,} files, above the limit of {MOST_FILES:,}; use fewer years.")
+        raise UserError(
+            f"{folder} holds {len(paths):,} files, above the limit of {MOST_FILES:,}; use fewer years."
+        )
     files = [read_file(path) for path in paths]
     days = pd.DataFrame({name: np.concatenate([file[name] for file in files]) for name in files[0]})
     days["FILE"] = np.repeat(np.arange(len(files)), [len(file["DATE"]) for file in files])
@@ -48,7 +52,9 @@ def read_file(path: Path) -> dict[str, np.ndarray]:
     """One file's columns in NOAA's units, with NaN for its codes of missing values."""
     sheet = read_sheet(path, ["STATION", "DATE", "FRSHTT", *MISSING_CODES])
     columns = {name: sheet.numbers(name) for name in MISSING_CODES}
-    columns = {name: np.where(values == MISSING_CODES[name], np.nan, values) for name, values in columns.items()}
+    columns = {
+        name: np.where(values == MISSING_CODES[name], np.nan, values) for name, values in columns.items()
+    }
     columns["ELEVATION"][columns["ELEVATION"] <= -999] = np.nan
     columns["STP"][columns["STP"] < LOWEST_PRESSURE] += 1000
 

@@ -62,8 +62,12 @@ def _read_tfds(name: str, folder: str) -> tuple[Images | None, Images | None]:
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise UserError("Reading TFDS needs an extra: in the checkout, run `pip install '.[tfds]'`.") from error
-    versions = sorted((Path(folder or "~/tensorflow_datasets").expanduser() / name).glob("*/dataset_info.json"))
+        raise UserError(
+            "Reading TFDS needs an extra: in the checkout, run `pip install '.[tfds]'`."
+        ) from error
+    versions = sorted(
+        (Path(folder or "~/tensorflow_datasets").expanduser() / name).glob("*/dataset_info.json")
+    )
     if not versions:
         raise UserError(
             f"The TFDS data set {name!r} is not prepared under {folder or '~/tensorflow_datasets'}; run "

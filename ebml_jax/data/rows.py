@@ -42,7 +42,9 @@ class RowTasks(Source):
     def sample(self, key: PRNGKeyArray) -> Task:
         set_key, rows_key, size_key, jitter_key = jax.random.split(key, 4)
         chosen = jax.random.randint(set_key, (), 0, len(self.starts))
-        start, length, group = (jnp.asarray(part)[chosen] for part in (self.starts, self.lengths, self.groups))
+        start, length, group = (
+            jnp.asarray(part)[chosen] for part in (self.starts, self.lengths, self.groups)
+        )
         rows = start + draw_rows(rows_key, length, self.sizes.shots, self.sizes.queries)
         x, y = self.jitter(jitter_key, jnp.asarray(self.x)[rows], jnp.asarray(self.y)[rows])
         task = self.sizes.task(size_key, x, y, self.family, group)
@@ -67,7 +69,9 @@ def draw_rows(key: PRNGKeyArray, length: Array, shots: int, queries: int) -> Int
     One place is drawn from each of as many even strata. On shuffled rows that is a uniform sample, and it
     needs no sort, so its cost does not grow with `length`.
     """
-    turn, support_shares, query_shares = jnp.split(jax.random.uniform(key, (1 + shots + queries,)), [1, 1 + shots])
+    turn, support_shares, query_shares = jnp.split(
+        jax.random.uniform(key, (1 + shots + queries,)), [1, 1 + shots]
+    )
     support = _one_per_stratum(support_shares, length)
     ranks = _one_per_stratum(query_shares, length - shots)
     query = ranks + (ranks[:, None] >= support - jnp.arange(shots)).sum(-1)

@@ -40,6 +40,13 @@ class Numeric:
             standard = SQUASH_FROM * np.arcsinh(standard / SQUASH_FROM)
         return np.stack([standard, np.isnan(values)] if self.optional else [standard], axis=-1)
 
+    def decode(self, features: Features) -> Values:
+        """The inverse of `encode`, for features that begin with this column's."""
+        standard = features[..., 0]
+        if self.squash:
+            standard = SQUASH_FROM * np.sinh(standard / SQUASH_FROM)
+        return standard * self.scale + self.center
+
 
 @dataclasses.dataclass(frozen=True)
 class Cyclic:
@@ -53,6 +60,11 @@ class Cyclic:
     def encode(self, values: Values) -> Features:
         angles = 2 * np.pi * values[..., None] / self.period * np.arange(1, self.harmonics + 1)
         return np.nan_to_num(np.sqrt(2) * np.concatenate([np.sin(angles), np.cos(angles)], axis=-1))
+
+    def decode(self, features: Features) -> Values:
+        """The inverse of `encode`, for features that begin with this column's."""
+        turns = np.arctan2(features[..., 0], features[..., self.harmonics]) / (2 * np.pi)
+        return turns % 1 * self.period
 
 
 Column = Numeric | Cyclic

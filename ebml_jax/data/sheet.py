@@ -22,7 +22,11 @@ HEADER_WITHIN_LINES = 50
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-"])
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 DATE_FORMATS = (
-    *(mark.join(order) for mark in "/.-" for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))),
+    *(
+        mark.join(order)
+        for mark in "/.-"
+        for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))
+    ),
     *(mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))),
     *(f"%d{mark}%{month}{mark}%{year}" for mark in " -" for month in "bB" for year in "Yy"),
     *(f"%{month} %d{comma} %Y" for month in "bB" for comma in (",", "")),
@@ -66,7 +70,9 @@ class Sheet:
             elif _matches(cells, r"\.|,.*,").any():
                 cells = pc.replace_substring(cells, ",", "")
             else:
-                self.refuse(column, with_comma, "its comma may mark decimals or thousands, so write 1234 or 1.234")
+                self.refuse(
+                    column, with_comma, "its comma may mark decimals or thousands, so write 1234 or 1.234"
+                )
         cells = pc.replace_substring_regex(cells, r"(\d)[ '\x{a0}\x{202f}](\d{3})", r"\1\2")
         wrong = ~_matches(cells, NUMBER) & pc.is_valid(cells).to_numpy()
         if wrong.any():
@@ -76,13 +82,18 @@ class Sheet:
     def _without_grouping_points(self, column: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
         stray = _matches(cells, r"\.") & ~_matches(cells, r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$")
         if stray.any():
-            self.refuse(column, _matches(cells, ","), "other rows have a decimal point, so use one mark for all")
+            self.refuse(
+                column, _matches(cells, ","), "other rows have a decimal point, so use one mark for all"
+            )
         return pc.replace_substring(cells, ".", "")
 
     def dates(self, column: str) -> np.ndarray:
         """Days, in any one spelling that leaves no doubt about which number is the month."""
         days = pc.replace_substring_regex(self.cells[column], r"[T ]\d\d?:\d\d.*$", "")
-        if _matches(days, r"^\d{4}-\d\d-\d\d$").all() and (iso := _parse_dates(days, "%Y-%m-%d")).notna().all():
+        if (
+            _matches(days, r"^\d{4}-\d\d-\d\d$").all()
+            and (iso := _parse_dates(days, "%Y-%m-%d")).notna().all()
+        ):
             return iso.to_numpy("datetime64[D]")
         readings = [_parse_dates(days, spelling) for spelling in DATE_FORMATS]
         best = max(readings, key=lambda dates: dates.notna().sum())
@@ -90,7 +101,9 @@ class Sheet:
             self.refuse(column, best.isna(), "it must be a date, such as 2023-01-31")
         for other in readings:
             if other.notna().all() and (other != best).any():
-                self.refuse(column, other != best, "day and month could be swapped, so write dates as 2023-01-31")
+                self.refuse(
+                    column, other != best, "day and month could be swapped, so write dates as 2023-01-31"
+                )
         return best.to_numpy("datetime64[D]")
 
 

@@ -24,15 +24,21 @@ class SinusoidTasks(Source):
     noise: float = static()
     two_curves: bool = static()
     ood: bool = static(default=False)
-    grid: bool = static(default=False)
+    testing: bool = static(default=False)
+    """Test tasks take A and C from their whole ranges, and training tasks only in steps of 0.1."""
 
     def coefficients(self, key: PRNGKeyArray) -> tuple[Array, Array, Array, Array]:
         """A, B, C and the family. An OOD task moves one of the three out of its range."""
         first, second, which, amount = jax.random.uniform(key, (4,))
-        amplitude, phase = 1 + 0.1 * jnp.floor(31 * first), 0.1 * jnp.floor(16 * second)
+        if self.testing:
+            amplitude, phase = 1 + 3 * first, 0.5 * math.pi * second
+        else:
+            amplitude, phase = 1 + 0.1 * jnp.floor(31 * first), 0.1 * jnp.floor(16 * second)
         family = (1 + 4 * which).astype(int) if self.ood else jnp.zeros((), int)
         phase = jnp.where(family == 1, math.pi * (0.6 + 0.15 * amount), phase)
-        amplitude = jnp.select([family == 2, family == 3], [0.1 + 0.7 * amount, 4.2 + 0.8 * amount], amplitude)
+        amplitude = jnp.select(
+            [family == 2, family == 3], [0.1 + 0.7 * amount, 4.2 + 0.8 * amount], amplitude
+        )
         frequency = jnp.where(family == 4, 1.1 + 0.15 * amount, 1.0)
         return amplitude, frequency, phase, family
 
@@ -40,7 +46,7 @@ class SinusoidTasks(Source):
         curve_key, x_key, noise_key, size_key = jax.random.split(key, 4)
         amplitude, frequency, phase, family = self.coefficients(curve_key)
         x = jax.random.uniform(x_key, (self.sizes.points, 1), minval=-X_LIMIT, maxval=X_LIMIT)
-        if self.grid:
+        if self.testing:
             x = x.at[self.sizes.shots :, 0].set(jnp.linspace(-X_LIMIT, X_LIMIT, self.sizes.queries))
         shifts = jnp.array([0, SECOND_CURVE_SHIFT] if self.two_curves else [0.0])
         y = amplitude * jnp.sin(frequency * (x + phase + shifts))
@@ -77,7 +83,7 @@ class Sinusoids(FewShotData):
         require_range("data", 0, noise=self.noise, test_noise=self.test_noise)
 
     def load(self) -> Splits:
-        test = SinusoidTasks(self.sizes(training=False), self.test_noise, self.two_curves, grid=True)
+        test = SinusoidTasks(self.sizes(training=False), self.test_noise, self.two_curves, testing=True)
         ood = test.replace(ood=True)
         return Splits(
             train=SinusoidTasks(self.sizes(training=True), self.noise, self.two_curves),

@@ -56,9 +56,13 @@ class Weather(FewShotData):
         days, files = gsod.read_folder(Path(self.path).expanduser())
         days = days.assign(DAY_OF_YEAR=days["DATE"].dt.dayofyear, YEAR=days["DATE"].dt.year)
         needed = self.sizes(training=False).points
-        days = days[days.groupby(["STATION", "YEAR"])["TEMP"].transform("size") >= needed].reset_index(drop=True)
+        days = days[days.groupby(["STATION", "YEAR"])["TEMP"].transform("size") >= needed].reset_index(
+            drop=True
+        )
         skipped = files - days["FILE"].nunique()
-        notes = [f"Read {files:,} files, and skipped {skipped:,} with fewer than {needed} usable days in a year."]
+        notes = [
+            f"Read {files:,} files, and skipped {skipped:,} with fewer than {needed} usable days in a year."
+        ]
         stations = self.split_stations(days, notes)
 
         names = [*MEASURES, *gsod.FLAGS]

@@ -90,7 +90,9 @@ class DataEnergy:
             return jnp.zeros(len(x))
         return self.input_density(params, latent, x.shape[-1]).nll(x)
 
-    def coordinates(self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets) -> Array:
+    def coordinates(
+        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
+    ) -> Array:
         """Where the points lie in the space that f reads and the chains move in."""
         if self.residual and self.joint:
             x = self.input_density(params, latent, x.shape[-1]).whiten(x)

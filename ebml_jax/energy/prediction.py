@@ -64,7 +64,11 @@ class EnergyPredictor:
             trial = u - rate[:, None] * jax.grad(lambda u: energy(u).sum())(u)
             value = energy(trial)
             better = value < lowest
-            return jnp.where(better[:, None], trial, u), jnp.fmin(value, lowest), rate * jnp.where(better, 1.2, 0.3)
+            return (
+                jnp.where(better[:, None], trial, u),
+                jnp.fmin(value, lowest),
+                rate * jnp.where(better, 1.2, 0.3),
+            )
 
         starts = 0.5 * _quadrature(centre.shape[-1], SEARCH_NODES)[0]
         values = jax.lax.map(lambda start: energy(jnp.broadcast_to(start, centre.shape)), starts)

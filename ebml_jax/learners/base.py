@@ -67,6 +67,10 @@ class Learner(abc.ABC):
         state = self.infer(params, key, task.support)
         return self.fit_loss(params, state, task.query), state
 
+    def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:
+        """Named vectors of a task, other than φ, that the report should map."""
+        return {}
+
     def solutions(
         self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
     ) -> TaskState:

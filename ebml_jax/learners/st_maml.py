@@ -70,7 +70,9 @@ class STMAML(MAML):
         x, y, mask = task.support
         z = jnp.zeros(self.latent_size)
         params = {
-            "start": self.init_weights(start_key, task, jnp.zeros(self.context_size) if self.augment else None),
+            "start": self.init_weights(
+                start_key, task, jnp.zeros(self.context_size) if self.augment else None
+            ),
             "encoder": initialize(self.encoder, encoder_key, self.features(x), y, mask),
         }
         if self.tailor:
@@ -87,6 +89,9 @@ class STMAML(MAML):
     def gate(self, params: PyTree, z: Array) -> Array:
         """sigmoid(w₁z + w₀), one factor for each input of the head (Eq. 11)."""
         return jax.nn.sigmoid(apply(Dense(self.hidden[-1]), params["gate"], z))
+
+    def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:
+        return {"Gate vectors": self.gate(params, state.latent)} if self.tailor else {}
 
     def initial_weights(self, params: PyTree, z: Array) -> PyTree:
         """Θ⁰ = [θ⁰, h⁰]: the tailored weights (Eq. 12) and the augmented input (Eq. 13)."""

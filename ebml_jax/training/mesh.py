@@ -1,15 +1,19 @@
 """The device mesh, which has one axis: tasks."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ebml_jax.errors import UserError
 from ebml_jax.task import PyTree
 
 TASKS = "tasks"
+
+Result = TypeVar("Result")
 
 
 def task_mesh(devices: int | None = None) -> Mesh:
@@ -27,6 +31,24 @@ def largest_anywhere(*values: int) -> list[int]:
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+
+
+def on_leader(action: Callable[[], Result]) -> Result | None:
+    """Runs `action` in the leader alone. If it raises a `UserError`, every process stops with one."""
+    result, error = None, None
+    if is_leader():
+        try:
+            result = action()
+        except UserError as raised:
+            error = raised
+    if largest_anywhere(error is not None)[0]:
+        raise error or UserError("Process 0 stopped with an error; its output names the cause.")
+    return result
+
+
+def from_leader(tree: PyTree) -> PyTree:
+    """The leader's NumPy arrays. The other processes pass arrays of the same shapes."""
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
 
 
 def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:

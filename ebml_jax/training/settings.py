@@ -39,7 +39,9 @@ class Optimizer:
             muon = optax.contrib.muon(self.rate, weight_decay=self.weight_decay, consistent_rms=0.2)
             return optax.chain(clip, muon)
         # One flat vector costs a few operations per step, and a tree a few per array.
-        return optax.flatten(optax.chain(clip, optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay)))
+        return optax.flatten(
+            optax.chain(clip, optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay))
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,9 @@ class Training:
     def __post_init__(self) -> None:
         require_range("train", 1, 2**31 - 1, steps=self.steps, checkpoint_every=self.checkpoint_every)
         require_range("train", 1, 2**31 - 1, validate_every=self.validate_every)
-        require_range("train", 1, MOST_TASKS, batch_size=self.batch_size, validation_tasks=self.validation_tasks)
+        require_range(
+            "train", 1, MOST_TASKS, batch_size=self.batch_size, validation_tasks=self.validation_tasks
+        )
         require_range("train", 0, warmup=self.warmup)
         require_range("train", 0, 1, decay_share=self.decay_share)
         require_choice("train.keep", self.keep, ("last", "best"))

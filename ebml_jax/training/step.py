@@ -15,7 +15,7 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.method import Method
 from ebml_jax.task import PyTree, Scalar
-from ebml_jax.training.mesh import TASKS
+from ebml_jax.training.mesh import TASKS, place
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 
@@ -69,6 +69,16 @@ class Trainer:
         zero = jnp.zeros((), int)
         return TrainState(zero, jax.random.key_data(steps_key), params, states, chains, sums, zero, zero)
 
+    def start(self, key: PRNGKeyArray, source: Source) -> TrainState:
+        """`init`, compiled, with its result on the host."""
+
+        def init(key: Array, source: Source) -> TrainState:
+            return self.init(jax.random.wrap_key_data(key), source)
+
+        # This runs once, and optimising its many random generators would take seconds.
+        compiled = jax.jit(init, compiler_options={"xla_backend_optimization_level": 0})
+        return jax.device_get(compiled(*place(self.mesh, (jax.random.key_data(key), source))))
+
     def task_losses(
         self, params: Params, source: Source, key: PRNGKeyArray, chain: Array | None
     ) -> tuple[Losses, Array | None]:
@@ -92,7 +102,11 @@ class Trainer:
             return jnp.stack(list(means.values())).sum(), (means, moved)
 
         gradient, (losses, moved) = jax.grad(loss, has_aux=True)(params)
-        return gradient, losses, None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
+        return (
+            gradient,
+            losses,
+            None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop"),
+        )
 
     def gradient(
         self, params: Params, source: Source, key: PRNGKeyArray, chains: Array | None
@@ -117,7 +131,9 @@ class Trainer:
         """New parameters and optimizer states: each of ψ, ω and λ goes through its own optimizer."""
         factor = self.settings.rate_factor(state.step, steps)
 
-        def group(optimizer: optax.GradientTransformation, params: PyTree, slope: PyTree, old: PyTree) -> PyTree:
+        def group(
+            optimizer: optax.GradientTransformation, params: PyTree, slope: PyTree, old: PyTree
+        ) -> PyTree:
             if not params:
                 return params, old
             updates, new = optimizer.update(slope, old, params)

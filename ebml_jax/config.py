@@ -1,0 +1,165 @@
+"""Configs: `ml_collections` trees whose sections mirror the package's settings classes."""
+
+import dataclasses
+import difflib
+import importlib.util
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ml_collections import ConfigDict
+
+from ebml_jax.data import DATA, Data
+from ebml_jax.distributions import Likelihood
+from ebml_jax.energy.adaptation import Adaptation
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.errors import UserError, require_choice
+from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.learners import LEARNERS
+from ebml_jax.method import Method
+from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.settings import Training
+
+ENERGY_PREFIX = "ebml_"
+DERIVED_FIELDS = ("likelihood", "targets")
+"""Fields that come from another section or from the data."""
+
+Settings = TypeVar("Settings")
+
+
+def new_config(data: str, learner: str) -> ConfigDict:
+    """The defaults for a kind of data and a learner. The prefix `ebml_` adds the section `energy`."""
+    require_choice("The data's name", data, DATA)
+    sections = {
+        "seed": 0,
+        "data": {"name": data, **_defaults(DATA[data]())},
+        "learner": {"name": learner, **_defaults(_learner_class(learner)())},
+        "likelihood": _defaults(Likelihood()),
+        **({"energy": _defaults(EBML())} if learner.startswith(ENERGY_PREFIX) else {}),
+        "adapt": _defaults(Adaptation()),
+        "train": _defaults(Training()),
+        "eval": _defaults(Evaluation()),
+        "runtime": _defaults(Runtime()),
+        "paper": (),
+    }
+    return ConfigDict(sections).lock()
+
+
+def base_learner(learner: str) -> str:
+    """A learner's name without the prefix `ebml_`."""
+    return learner.removeprefix(ENERGY_PREFIX)
+
+
+def read_config(argument: str) -> ConfigDict:
+    """Runs `get_config` of `path[:learner]`, where `path` may also be the name of a bundled config."""
+    name, colon, learner = argument.rpartition(":")
+    if not colon or Path(argument).is_file():
+        name, learner = argument, ""
+    path = (
+        Path(name)
+        if Path(name).is_file()
+        else bundled_configs().get(name.removeprefix("configs/").removesuffix(".py"))
+    )
+    spec = importlib.util.spec_from_file_location("ebml_jax_config", path) if path else None
+    if spec is None or spec.loader is None:
+        raise UserError(
+            f"Found no config {name!r}; give a .py file, or one of: {', '.join(bundled_configs())}."
+        )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, "get_config"):
+        raise UserError(f"{path} is not a config: it must define get_config(learner).")
+    return (module.get_config(learner) if learner else module.get_config()).lock()
+
+
+def bundled_configs() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every setting under its dotted key, with tuples in place of JSON's lists."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping | ConfigDict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = _tuples(value)
+    return flat
+
+
+def update(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
+    """Sets dotted keys, such as {"train.steps": 100}, and returns `config`."""
+    known = flatten(config)
+    for key, value in settings.items():
+        require_key(key, known)
+        *sections, name = key.split(".")
+        section = config[".".join(sections)] if sections else config
+        try:
+            section[name] = _tuples(value)
+        except TypeError as error:
+            raise UserError(f"{key} is {value!r}; it must be like its default, {known[key]!r}.") from error
+    return config
+
+
+def require_key(key: str, known: Iterable[str]) -> None:
+    if key not in known:
+        near = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")][:3]
+        near = near or difflib.get_close_matches(key, list(known), n=2)
+        hint = (
+            f"did you mean {' or '.join(near)}?" if near else "`ebml-jax show --config=...` lists the keys."
+        )
+        raise UserError(f"This config has no key {key!r}; {hint}")
+
+
+def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
+    """The config of a work directory. Keys that were added since it was written take their defaults."""
+    config = new_config(stored["data"]["name"], stored["learner"]["name"])
+    return update(config, flatten(stored))
+
+
+def build(default: Settings, section: ConfigDict, **derived: Any) -> Settings:
+    """A checked settings object like `default`, with the values of a config section."""
+    values = {
+        name: build(getattr(default, name), value) if isinstance(value, ConfigDict) else value
+        for name, value in section.items()
+        if name != "name"
+    }
+    return dataclasses.replace(default, **values, **derived)  # type: ignore[type-var]
+
+
+def build_data(config: ConfigDict) -> Data:
+    return build(DATA[config.data.name](), config.data)
+
+
+def build_method(config: ConfigDict, targets: int) -> Method:
+    likelihood = build(Likelihood(), config.likelihood, targets=targets)
+    return Method(
+        learner=build(_learner_class(config.learner.name)(), config.learner, likelihood=likelihood),
+        ebml=build(EBML(), config.energy) if "energy" in config else None,
+        adaptation=build(Adaptation(), config.adapt),
+        samples=config.eval.samples,
+    )
+
+
+def _learner_class(name: str) -> type:
+    if base_learner(name) not in LEARNERS:
+        raise UserError(
+            f"There is no learner {name!r}; choose one of {', '.join(LEARNERS)}, with or without the prefix "
+            f"{ENERGY_PREFIX}. A learner of your own needs ebml_jax.register_learner first."
+        )
+    return LEARNERS[base_learner(name)]
+
+
+def _defaults(settings: Any) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(settings) if field.name not in DERIVED_FIELDS]
+    values = {name: getattr(settings, name) for name in names}
+    return {
+        name: _defaults(value) if dataclasses.is_dataclass(value) else value for name, value in values.items()
+    }
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

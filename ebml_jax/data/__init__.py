@@ -1,0 +1,22 @@
+"""Sources of tasks, one per file, behind the protocol in `base`."""
+
+from ebml_jax.data.base import Data, Source, Splits, static
+from ebml_jax.data.completion import Completion
+from ebml_jax.data.curves import Curves
+from ebml_jax.data.schema import Schema
+from ebml_jax.data.sinusoids import Sinusoids
+from ebml_jax.data.weather import Weather
+
+__all__ = ["DATA", "Data", "Schema", "Source", "Splits", "register_data", "static"]
+
+DATA: dict[str, type[Data]] = {
+    "sinusoids": Sinusoids,
+    "curves": Curves,
+    "weather": Weather,
+    "completion": Completion,
+}
+
+
+def register_data(name: str, data: type[Data]) -> None:
+    """Lets configs name a kind of data of your own."""
+    DATA[name] = data

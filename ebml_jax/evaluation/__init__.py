@@ -1,0 +1,1 @@
+"""Evaluation on held-out tasks: metrics, plots and the report."""

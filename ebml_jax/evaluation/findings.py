@@ -1,0 +1,27 @@
+"""All that a report is made from."""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from ebml_jax.data import Splits
+from ebml_jax.evaluation.evaluator import Results
+from ebml_jax.method import Method, Trained
+from ebml_jax.training.checkpoints import History
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    config: ConfigDict
+    splits: Splits
+    method: Method
+    model: Trained
+    history: History
+    step: int
+    results: dict[str, Results]
+    metrics: dict[str, float]
+
+    @property
+    def main_results(self) -> dict[str, Results]:
+        """The ID tasks at their full support size, and the OOD tasks if there are any."""
+        return {split: self.results[split] for split in ("id", "ood") if split in self.results}

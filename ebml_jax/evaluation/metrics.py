@@ -1,0 +1,78 @@
+"""Means and detection metrics, with bootstrap intervals that resample whole groups of tasks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.metrics import roc_curve
+
+RESAMPLES = 200
+CAUGHT = 0.95
+
+
+class Detection(NamedTuple):
+    """How well a score ranks OOD tasks, the positive class, above the others."""
+
+    auroc: float
+    aupr: float
+    """Average precision. It depends on the share of OOD tasks."""
+    fpr95: float
+    """The share of in-distribution tasks that are flagged when 95% of the OOD tasks are."""
+
+
+def roc(
+    familiar: np.ndarray, strange: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positive rates at every threshold. A score that is NaN counts as the strangest."""
+    labels = np.repeat([0, 1], [len(familiar), len(strange)])
+    scores = np.nan_to_num(
+        np.concatenate([familiar, strange], dtype=float), nan=1e300, posinf=1e300, neginf=-1e300
+    )
+    return roc_curve(labels, scores, sample_weight=weights, drop_intermediate=False)[:2]
+
+
+def detection(familiar: np.ndarray, strange: np.ndarray, weights: np.ndarray | None = None) -> Detection:
+    """`weights` has one entry for each of `familiar`, then for each of `strange`."""
+    weights = np.ones(len(familiar) + len(strange)) if weights is None else weights
+    false, true = roc(familiar, strange, weights)
+    caught, mistaken = true[1:] * weights[len(familiar) :].sum(), false[1:] * weights[: len(familiar)].sum()
+    return Detection(
+        auroc=float(np.trapezoid(true, false)),
+        aupr=float(np.diff(true) @ (caught / (caught + mistaken))),
+        fpr95=float(false[np.argmax(true >= CAUGHT - 1e-12)]),
+    )
+
+
+def half_width(statistic: Callable[[np.ndarray], float | Detection], *groups: np.ndarray) -> np.ndarray:
+    """Half the width of a 95% interval of `statistic(weights)`, from its bootstrap standard error.
+
+    Each of `groups` labels one sample of tasks, and is resampled by itself. Tasks with the same label,
+    such as one station's, are not independent and are drawn together. The label -1 is shared with no task.
+    """
+    generator = np.random.default_rng(0)
+
+    def weights(labels: np.ndarray) -> np.ndarray:
+        names, which = np.unique(
+            np.where(labels < 0, -1 - np.arange(len(labels)), labels), return_inverse=True
+        )
+        return generator.multinomial(len(names), np.full(len(names), 1 / len(names)), RESAMPLES)[:, which]
+
+    resamples = np.concatenate([weights(labels) for labels in groups], axis=1)
+    return 1.96 * np.std([statistic(row) for row in resamples], axis=0, ddof=1)
+
+
+def mean_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str, float]:
+    interval = half_width(lambda weights: float(np.average(values, weights=weights)), groups)
+    return {name: float(values.mean(dtype=float)), f"{name}_ci95": float(interval)}
+
+
+def detection_metrics(
+    name: str, familiar: np.ndarray, strange: np.ndarray, groups: tuple[np.ndarray, np.ndarray]
+) -> dict[str, float]:
+    intervals = half_width(lambda weights: detection(familiar, strange, weights), *groups)
+    metrics = {}
+    for field, value, interval in zip(
+        Detection._fields, detection(familiar, strange), intervals, strict=True
+    ):
+        metrics |= {f"detect/{name}/{field}": value, f"detect/{name}/{field}_ci95": float(interval)}
+    return metrics

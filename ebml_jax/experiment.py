@@ -1,0 +1,127 @@
+"""One run from its config to its report."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from ebml_jax.config import build, build_data, build_method, flatten, update
+from ebml_jax.errors import UserError, require_range
+from ebml_jax.evaluation.evaluator import Evaluator, summarise
+from ebml_jax.evaluation.findings import Findings
+from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.method import Trained
+from ebml_jax.training.checkpoints import Checkpoints, History
+from ebml_jax.training.loop import Loop
+from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
+from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.settings import Training
+from ebml_jax.training.step import Trainer
+from ebml_jax.workdir import Description, Workdir
+
+PLACE_KEYS = ("data.path", "runtime.")
+"""Overrides that leave the results as they are."""
+TEST_TIME_KEYS = ("eval.", "adapt.", "energy.prior_weight", "energy.refine_steps", "learner.inner.test_steps")
+
+Folder = str | os.PathLike[str]
+_log = logging.getLogger(__name__)
+
+
+def train(config: ConfigDict, workdir: Folder) -> dict[str, float]:
+    """Trains or resumes the run in `workdir`, evaluates it and writes its report. Returns the metrics."""
+    config, folder = _with_absolute_data_path(config), Workdir(workdir)
+    build(Runtime(), config.runtime).start()
+    on_leader(lambda: folder.require_same_run(config))
+    experiment = Experiment(config)
+    description = Description(config, experiment.splits.schema, experiment.splits.fingerprint())
+
+    def claim() -> None:
+        folder.require_same_run(config)
+        folder.require_same_data(description.fingerprint)
+        folder.describe(description)
+
+    with on_leader(folder.lock) or contextlib.nullcontext():
+        on_leader(claim)
+        loop = Loop(experiment.trainer, experiment.splits.train, experiment.validate, folder.path)
+        state, model, history = loop.run(jax.random.key(config.seed))
+        return experiment.report(model, history, int(state.step), folder)
+
+
+def evaluate(
+    workdir: Folder, overrides: Mapping[str, Any] | None = None, output: Folder | None = None
+) -> dict[str, float]:
+    """Evaluates the last checkpoint of `workdir`, and writes the results there or to `output`."""
+    folder, overrides = Workdir(workdir), overrides or {}
+    stored = folder.read()
+    # How the run was spread over machines says nothing about this call.
+    stored.config.runtime.update(vars(Runtime()))
+    before = flatten(stored.config)
+    config = _with_absolute_data_path(update(stored.config, overrides))
+    for key in (key for key, value in flatten(config).items() if value != before[key]):
+        if not key.startswith(PLACE_KEYS + TEST_TIME_KEYS):
+            raise UserError(
+                f"{key} was fixed by training; eval can change only: {', '.join(TEST_TIME_KEYS)}."
+            )
+        if output is None and not key.startswith(PLACE_KEYS):
+            raise UserError(f"Changing {key} changes the results; add --output=FOLDER to keep them apart.")
+    build(Runtime(), config.runtime).start()
+    model, history, step = Checkpoints(folder.path / "checkpoints").restore_model()
+    experiment = Experiment(config)
+    folder.require_same_data(experiment.splits.fingerprint())
+    destination = folder if output is None else Workdir(output)
+    if destination.path != folder.path and (destination.path / "config.json").exists():
+        raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
+    with on_leader(destination.lock) or contextlib.nullcontext():
+        return experiment.report(model, history, step, destination)
+
+
+class Experiment:
+    """The data, the trainer and the evaluator that a config describes."""
+
+    def __init__(self, config: ConfigDict) -> None:
+        require_range("", 0, 2**31 - 1, seed=config.seed)
+        runtime, training = build(Runtime(), config.runtime), build(Training(), config.train)
+        evaluation = build(Evaluation(), config.eval)
+        build_method(config, targets=1)  # A bad setting is refused before the data are read.
+        self.config, self.splits = config, build_data(config).load()
+        for note in self.splits.notes if is_leader() else ():
+            _log.info("%s", note)
+        method, mesh = build_method(config, len(self.splits.schema.targets)), task_mesh()
+        self.trainer = Trainer(method, training, mesh, runtime)
+        self.evaluator = Evaluator(method, self.splits, evaluation, mesh, runtime.tasks_at_once())
+
+    def validate(self, model: Trained) -> dict[str, float]:
+        return self.evaluator.validate(model, self.trainer.settings.validation_tasks)
+
+    def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
+        from ebml_jax.evaluation import outputs  # Matplotlib and pandas need not delay the first step.
+
+        on_leader(lambda: _log.info("Evaluating on %s tasks.", self.config.eval.split))
+        results = self.evaluator.evaluate(model)
+        metrics = summarise(results)
+        findings = Findings(
+            self.config, self.splits, self.trainer.method, model, history, step, results, metrics
+        )
+
+        def write() -> None:
+            folder.write_json("metrics.json", outputs.json_metrics(findings))
+            folder.write("tasks.csv", outputs.tasks_csv(findings))
+            _log.info("\n%s\n", outputs.text_summary(findings))
+            folder.write("report.html", outputs.report_html(findings))
+            _log.info("Report: %s", folder.path / "report.html")
+
+        on_leader(write)
+        return metrics
+
+
+def _with_absolute_data_path(config: ConfigDict) -> ConfigDict:
+    """So that `eval` finds the data from any folder."""
+    config = config.copy_and_resolve_references()
+    if config.data.get("path"):
+        config.data.path = str(Path(config.data.path).expanduser().absolute())
+    return config

@@ -1,0 +1,61 @@
+"""The `--config.key=value` arguments of the command line."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ebml_jax.errors import UserError
+
+PREFIX = "--config."
+FIXED_KEYS = ("learner.name", "data.name")
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The overrides as text by key, and the other arguments. A key without a value means true."""
+    overrides, others, rest = {}, [], list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if not argument.startswith(PREFIX):
+            others.append(argument)
+            continue
+        key, equals, text = argument.removeprefix(PREFIX).partition("=")
+        if not equals:
+            text = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        if key in FIXED_KEYS:
+            raise UserError(f"{key} cannot be overridden; the config picks it, as in --config=curves:maml.")
+        overrides[key] = text
+    return overrides, others
+
+
+def parse_overrides(overrides: Mapping[str, str], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads each text as the type of the setting's current value. Unknown keys pass through as text."""
+    values = {}
+    for key, text in overrides.items():
+        like = current.get(key, "")
+        try:
+            values[key] = _parse(text, like)
+        except (ValueError, KeyError, OverflowError) as error:
+            raise UserError(
+                f"{PREFIX}{key} is {text!r}; it must be like its present value, {like!r}."
+            ) from error
+    return values
+
+
+def _parse(text: str, like: Any) -> Any:
+    if isinstance(like, bool):
+        return TRUTH[text.lower()]
+    if isinstance(like, int):
+        if not float(text).is_integer():
+            raise ValueError(text)
+        return int(float(text))
+    if isinstance(like, float):
+        return float(text)
+    if isinstance(like, tuple):
+        items = [item.strip().strip("'\"") for item in text.strip("()[] ").split(",") if item.strip()]
+        return tuple(_parse(item, like[0] if like else _guess(item)) for item in items)
+    return text
+
+
+def _guess(text: str) -> Any:
+    """An empty tuple has no item to take a type from."""
+    return int(text) if text.isdigit() else text

@@ -1,0 +1,141 @@
+"""Orbax checkpoints. They hold plain arrays and JSON, so they restore on any devices and run no code."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ebml_jax.energy.ebml import Params
+from ebml_jax.errors import UserError
+from ebml_jax.method import Trained
+from ebml_jax.task import PyTree
+from ebml_jax.training.step import TrainState
+
+KEPT = 2
+"""A damaged checkpoint can fall back on the one before."""
+
+History = list[dict[str, float]]
+Restored = TypeVar("Restored")
+_log = logging.getLogger(__name__)
+
+
+class Checkpoint(NamedTuple):
+    state: TrainState
+    model: Trained
+    """The parameters that `train.keep` selects, with their margin."""
+    history: History
+    """One record for each validation so far."""
+
+
+class Checkpoints:
+    """The folder `checkpoints/` of a work directory. Only the leader uses it."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        """The steps of the complete checkpoints, newest first."""
+        if not self.folder.exists():
+            return []
+        with self._manager(read_only=True) as manager:
+            return sorted(manager.all_steps(), reverse=True)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        state, model, history = checkpoint
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(_by_path(state)),
+            model=ocp.args.StandardSave({**model.params._asdict(), "margin": np.asarray(model.margin)}),
+            history=ocp.args.JsonSave({"records": history}),
+        )
+        step = int(state.step)
+        try:
+            with self._manager(max_to_keep=KEPT, cleanup_tmp_directories=True) as manager:
+                # These can only be damaged ones, which the run fell back from.
+                for later in [saved for saved in manager.all_steps() if saved >= step]:
+                    manager.delete(later)
+                manager.save(step, args=items, force=True)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot write a checkpoint to {self.folder} ({_first_line(error)}). Earlier ones are intact; "
+                "free some space, and run the same command to resume."
+            ) from error
+
+    def restore(self, template: TrainState) -> Checkpoint | None:
+        """The newest checkpoint that can be read, or None if there is none yet."""
+
+        def read(step: int) -> Checkpoint:
+            items = self._read(step, state=ocp.args.StandardRestore(), history=ocp.args.JsonRestore())
+            leaves = [np.asarray(items.state[name]) for name in _by_path(template)]
+            state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+            return Checkpoint(state, self._read_model(step), items.history["records"])
+
+        return self._newest(read)
+
+    def restore_model(self) -> tuple[Trained, History, int]:
+        """The model of the newest checkpoint that can be read, its history and its step."""
+
+        def read(step: int) -> tuple[Trained, History, int]:
+            history = self._read(step, history=ocp.args.JsonRestore()).history["records"]
+            return self._read_model(step), history, step
+
+        restored = self._newest(read)
+        if restored is None:
+            raise UserError(f"{self.folder.parent} has no checkpoint yet; run its training command first.")
+        return restored
+
+    def _read_model(self, step: int) -> Trained:
+        model = self._read(step, model=ocp.args.StandardRestore()).model
+        return Trained(Params(*(model[name] for name in Params._fields)), np.asarray(model["margin"]))
+
+    def _read(self, step: int, **items: Any) -> Any:
+        with self._manager(read_only=True) as manager:
+            return manager.restore(step, args=ocp.args.Composite(**items))
+
+    def _newest(self, read: Callable[[int], Restored]) -> Restored | None:
+        steps = self.steps()
+        for step in steps:
+            try:
+                return read(step)
+            except Exception as error:  # Orbax reports a damaged file with any type of exception.
+                _log.warning("Warning: cannot read the checkpoint of step %d (%s).", step, _first_line(error))
+        if steps:
+            raise UserError(
+                f"No checkpoint in {self.folder} can be read; copy it again, or use a new --workdir."
+            )
+        return None
+
+    @contextlib.contextmanager
+    def _manager(self, read_only: bool = False, **options: Any) -> Iterator[ocp.CheckpointManager]:
+        if not read_only:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        # Orbax warns of things that are as they should be here, such as a restore without a target.
+        orbax_log = logging.getLogger("absl")
+        disabled, orbax_log.disabled = orbax_log.disabled, True
+        try:
+            settings = ocp.CheckpointManagerOptions(
+                create=False,
+                read_only=read_only,
+                enable_async_checkpointing=False,
+                multiprocessing_options=alone,
+                **options,
+            )
+            with ocp.CheckpointManager(self.folder, options=settings) as manager:
+                yield manager
+        finally:
+            orbax_log.disabled = disabled
+
+
+def _by_path(tree: PyTree) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:160]

@@ -1,0 +1,135 @@
+"""A work directory: its description in config.json, and safe writing to it."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+from ml_collections import ConfigDict
+
+from ebml_jax import __version__
+from ebml_jax.config import flatten, from_stored
+from ebml_jax.data import Schema
+from ebml_jax.errors import UserError
+
+FORMAT_VERSION = 1
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+FREE_KEYS = ("train.steps", "train.checkpoint_every", "data.path", "runtime.", "paper")
+"""Keys that may differ when a run resumes. The data may move, because their fingerprint guards them."""
+OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What config.json says."""
+
+    config: ConfigDict
+    schema: Schema
+    fingerprint: str
+
+
+class Workdir:
+    """A local folder, or a gs:// path."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.remote = "://" in str(path)
+        if self.remote and importlib.util.find_spec("gcsfs") is None:
+            raise UserError(f"{path} needs an extra: in the checkout, run `pip install '.[gcs]'`.")
+        self.path = epath.Path(path if self.remote else Path(path).expanduser().resolve())
+
+    def read(self) -> Description:
+        file = self.path / "config.json"
+        if not file.exists():
+            raise UserError(f"{self.path} is not a work directory: it has no config.json. Check --workdir.")
+        try:
+            stored = json.loads(file.read_text())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.path} has format version {stored['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}; upgrade ebml-jax."
+                )
+            return Description(
+                from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
+            )
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{file} is damaged or not ebml-jax's; restore it, or use a new --workdir."
+            ) from error
+
+    def require_same_run(self, config: ConfigDict) -> None:
+        """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
+        if not (self.path / "config.json").exists():
+            if taken := [name for name in ("checkpoints", *OUTPUTS) if (self.path / name).exists()]:
+                raise UserError(f"{self.path} holds {taken[0]} but no config.json; use a new --workdir.")
+            return
+        old, new = flatten(self.read().config), flatten(config)
+        changed = [key for key in new if not key.startswith(FREE_KEYS) and old.get(key) != new[key]]
+        if changed:
+            key, more = changed[0], f", and {len(changed) - 1} more keys differ" if changed[1:] else ""
+            raise UserError(
+                f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here{more}. "
+                "Use a new --workdir."
+            )
+        if new["train.steps"] < old["train.steps"]:
+            raise UserError(
+                f"{self.path} holds a run of {old['train.steps']} steps; train.steps can be raised but not "
+                "lowered. Pass that number, or use a new --workdir."
+            )
+
+    def require_same_data(self, fingerprint: str) -> None:
+        if (self.path / "config.json").exists() and self.read().fingerprint != fingerprint:
+            raise UserError(
+                f"The training data differ from those that {self.path} was trained on; point "
+                "--config.data.path at the same files, or train in a new --workdir."
+            )
+
+    def describe(self, description: Description) -> None:
+        versions = {"ebml-jax": __version__, **{name: importlib.metadata.version(name) for name in LIBRARIES}}
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "versions": versions,
+            "config": description.config.to_dict(),
+            "schema": description.schema.to_json(),
+            "data": description.fingerprint,
+        }
+        self.write_json("config.json", stored)
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.write(name, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        """A reader finds the old file or the new one, and never half of one."""
+        partial = self.path / f".{name}.partial"
+        with self._writing():
+            partial.write_text(text)
+            partial.replace(self.path / name)
+
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps other runs out until it is exited, or this process dies. Buckets have no locks."""
+        held = contextlib.ExitStack()
+        if not self.remote:
+            with self._writing():
+                try:
+                    held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
+                except filelock.Timeout as error:
+                    raise UserError(
+                        f"Another run is using {self.path}; wait, or use a new --workdir."
+                    ) from error
+        return held
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Cure that, and run again."
+            ) from error
