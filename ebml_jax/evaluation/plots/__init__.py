@@ -1,0 +1,29 @@
+"""The report's figures. Each function gives None where its figure does not apply to a run."""
+
+from collections.abc import Iterator
+
+import matplotlib
+
+from ebml_jax.evaluation.findings import Findings
+from ebml_jax.evaluation.plots import fits, latents, overview, solutions
+from ebml_jax.evaluation.plots.canvas import STYLE, Plot
+
+MAKERS = (
+    overview.training_curves,
+    overview.score_histograms,
+    overview.roc_curves,
+    fits.energy_landscapes,
+    latents.latent_space,
+    fits.example_fits,
+    solutions.sampled_solutions,
+    solutions.completed_images,
+    latents.embedding_maps,
+)
+
+
+def draw_all(findings: Findings) -> Iterator[Plot]:
+    for make in MAKERS:
+        with matplotlib.rc_context(STYLE):
+            plot = make(findings)
+        if plot is not None:
+            yield plot
