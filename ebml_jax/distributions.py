@@ -57,8 +57,12 @@ class Bernoulli(NamedTuple):
         return jax.nn.sigmoid(self.logits)
 
     @property
+    def variance(self) -> Values:
+        return self.mean * (1 - self.mean)
+
+    @property
     def std(self) -> Values:
-        return jnp.sqrt(self.mean * (1 - self.mean))
+        return jnp.sqrt(self.variance)
 
     def nll(self, y: Values) -> PerPoint:
         return optax.sigmoid_binary_cross_entropy(self.logits, y).sum(-1)

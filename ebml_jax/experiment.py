@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from ebml_jax.config import build, build_data, build_method, flatten, update
@@ -15,6 +14,7 @@ from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.evaluator import Evaluator, summarise
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.keys import new_key
 from ebml_jax.method import Trained
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
@@ -48,7 +48,7 @@ def train(config: ConfigDict, workdir: Folder) -> dict[str, float]:
     with on_leader(folder.lock) or contextlib.nullcontext():
         on_leader(claim)
         loop = Loop(experiment.trainer, experiment.splits.train, experiment.validate, folder.path)
-        state, model, history = loop.run(jax.random.key(config.seed))
+        state, model, history = loop.run(new_key(config.seed))
         return experiment.report(model, history, int(state.step), folder)
 
 

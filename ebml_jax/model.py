@@ -15,6 +15,7 @@ from ebml_jax.data import Schema
 from ebml_jax.data.base import MOST_POINTS
 from ebml_jax.distributions import mixture_std
 from ebml_jax.errors import UserError, require_choice
+from ebml_jax.keys import new_key
 from ebml_jax.method import Method, Trained
 from ebml_jax.task import Points
 from ebml_jax.training.checkpoints import Checkpoints
@@ -111,9 +112,7 @@ class Model:
 
         def run(start: int) -> Any:
             rows = np.minimum(np.arange(start, start + chunk), count - 1)
-            return self._compiled(
-                self._trained, jax.random.key(seed), support.take(rows), queries[rows], adapt
-            )
+            return self._compiled(self._trained, new_key(seed), support.take(rows), queries[rows], adapt)
 
         parts = [jax.device_get(run(start)) for start in range(0, count, chunk)]
         return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)

@@ -86,18 +86,21 @@ class FewShotData(Data):
     Attributes:
         shots: Support points of a test task, and the most that a training task has.
         min_shots: A training task has from `min_shots` to `shots` support points; 0 for always `shots`.
+        full_share: This share of training tasks has `shots` support points in any case.
         queries: Query points of a training task.
         test_queries: Query points of a validation or test task.
     """
 
     shots: int = 10
     min_shots: int = 0
+    full_share: float = 0.0
     queries: int = 40
     test_queries: int = 100
 
     def __post_init__(self) -> None:
         require_range("data", 1, MOST_POINTS, shots=self.shots, queries=self.queries)
         require_range("data", 1, MOST_POINTS, test_queries=self.test_queries)
+        require_range("data", 0, 0.99, full_share=self.full_share)
         if not 0 <= self.min_shots <= self.shots:
             raise UserError(
                 f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}."
@@ -105,7 +108,7 @@ class FewShotData(Data):
 
     def sizes(self, training: bool) -> "Sizes":
         if training:
-            return Sizes(self.shots, self.min_shots or self.shots, self.queries)
+            return Sizes(self.shots, self.min_shots or self.shots, self.queries, self.full_share)
         return Sizes(self.shots, self.shots, self.test_queries)
 
 
@@ -116,6 +119,7 @@ class Sizes:
     shots: int
     min_shots: int
     queries: int
+    full_share: float = 0.0
 
     @property
     def points(self) -> int:
@@ -125,7 +129,7 @@ class Sizes:
         if self.min_shots == self.shots:
             return jnp.ones(self.shots, bool)
         # One uniform number compiles and runs faster than `randint`.
-        choices = self.shots - self.min_shots + 1
+        choices = (self.shots - self.min_shots + 1) / (1 - self.full_share)
         return jnp.arange(self.shots) < self.min_shots + jnp.floor(choices * jax.random.uniform(key))
 
     def task(

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Gaussian, mixture_std
 from ebml_jax.energy.ebml import EBML, Params
+from ebml_jax.keys import new_key
 from ebml_jax.learners import Learner, TaskState
 
 GRID_HALF_WIDTH = 5.0
@@ -82,5 +83,5 @@ def _quadrature(targets: int, count: int) -> tuple[Float[Array, "nodes targets"]
         grid = jnp.linspace(-GRID_HALF_WIDTH, GRID_HALF_WIDTH, count)
         return grid[:, None], jnp.full(count, jnp.log(grid[1] - grid[0]))
     proposal = Gaussian(jnp.zeros((8 * count, targets)), jnp.full((8 * count, targets), 1.2))
-    nodes = proposal.sample(jax.random.key(0))
+    nodes = proposal.sample(new_key(0))
     return nodes, proposal.nll(nodes) - jnp.log(len(nodes))

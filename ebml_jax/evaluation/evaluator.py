@@ -14,6 +14,7 @@ from ebml_jax.data import Source, Splits
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.measures import Fit, Measured, Measures
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.keys import new_key
 from ebml_jax.method import Method, Trained
 from ebml_jax.task import PyTree, Task
 from ebml_jax.training.mesh import TaskMap
@@ -46,14 +47,12 @@ class Evaluator:
         self.measures = Measures(method, splits.schema, splits.references)
 
         def keyed(function: Callable[[PyTree, PRNGKeyArray, Task], PyTree]) -> Callable[[PyTree, Task], Any]:
-            mapped = TaskMap(
-                mesh, lambda shared, item: function(shared, jax.random.key(item[0]), item[1]), at_once
-            )
+            mapped = TaskMap(mesh, lambda shared, item: function(shared, new_key(item[0]), item[1]), at_once)
             return lambda shared, tasks: mapped(shared, (np.arange(len(tasks.support.x)), tasks))
 
         def sample(shared: tuple[Source, Array], number: Array) -> Task:
             source, stream = shared
-            seed = jax.random.fold_in(jax.random.key(settings.seed), stream)
+            seed = jax.random.fold_in(new_key(settings.seed), stream)
             return source.sample(jax.random.fold_in(seed, number))
 
         self._sample = TaskMap(mesh, sample, at_once)

@@ -1,8 +1,12 @@
 """Meta-learners, one per file, behind the protocol in `base`."""
 
 from ebml_jax.learners.base import Learner, Offsets, TaskState
+from ebml_jax.learners.bmaml import BMAML
 from ebml_jax.learners.cnp import CNP
+from ebml_jax.learners.hsml import HSML
 from ebml_jax.learners.maml import MAML
+from ebml_jax.learners.meta_sgd import MetaSGD
+from ebml_jax.learners.mmaml import MMAML
 from ebml_jax.learners.neural_process import NP
 from ebml_jax.learners.st_maml import STMAML
 
@@ -12,6 +16,10 @@ LEARNERS: dict[str, type[Learner]] = {
     "cnp": CNP,
     "np": NP,
     "maml": MAML,
+    "meta_sgd": MetaSGD,
+    "mmaml": MMAML,
+    "hsml": HSML,
+    "bmaml": BMAML,
     "st_maml": STMAML,
 }
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
+from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.errors import require_range
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.task import Points, PyTree, Scalar
 
 LONGEST_UNROLLED = 5
 """Short loops run faster unrolled; long ones would take too long to compile."""
@@ -69,3 +71,21 @@ class InnerLoop:
         for _ in range(steps):
             weights = step(weights)
         return weights
+
+
+def implicit_step(
+    features: Float[Array, "points features"], predicted: Distribution, points: Points, rate: float
+) -> Float[Array, "features targets"]:
+    """The change Δ = −rate·∇L(W + Δ) of a linear head W, for L half the summed squared error.
+
+    That is ridge regression on the residuals, so it is stable at any rate and does the work of very many
+    explicit steps. For the summed cross-entropy it is the first Newton step towards the same point.
+    """
+    features = jnp.where(points.mask[:, None], features, 0)
+    curvature = jnp.ones_like(points.y) if isinstance(predicted, Gaussian) else predicted.variance
+    gram = jnp.matmul(features, features.T, precision="highest")
+
+    def solve(curvature: Array, residual: Array) -> Array:
+        return jnp.linalg.solve(curvature[:, None] * gram + jnp.eye(len(gram)) / rate, residual)
+
+    return features.T @ jax.vmap(solve, 1, 1)(curvature, points.y - predicted.mean)

@@ -10,8 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from ebml_jax.distributions import Distribution
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
-from ebml_jax.learners.inner_loop import InnerLoop
-from ebml_jax.networks.mlp import MLP, Dense, apply, fourier_features, initialize
+from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
+from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -26,15 +26,18 @@ class MAML(Learner):
         hidden: The body's layers.
         octaves: Fourier features of x; 0 for none.
         inner: The inner loop.
+        head_rate: After the inner loop the head takes one implicit step at this rate; 0 for none.
     """
 
     hidden: tuple[int, ...] = (40, 40)
     octaves: int = 0
     inner: InnerLoop = InnerLoop()
+    head_rate: float = 0.0
 
     def __post_init__(self) -> None:
         require_layers("learner", hidden=self.hidden)
         require_range("learner", 0, 16, octaves=self.octaves)
+        require_range("learner", 0, head_rate=self.head_rate)
 
     @property
     def body(self) -> MLP:
@@ -42,10 +45,14 @@ class MAML(Learner):
 
     @property
     def head(self) -> Dense:
-        return Dense(self.likelihood.outputs, gain=0.3)
+        return Dense(self.likelihood.outputs, gain=0.3, per_task=True)
 
     def features(self, x: Array) -> Array:
         return fourier_features(x, self.octaves)
+
+    def rows(self, points: Points) -> Array:
+        """Each point as one vector, for an encoder."""
+        return jnp.concatenate([self.features(points.x), points.y], axis=-1)
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         return {"start": self.init_weights(key, task)}
@@ -57,19 +64,38 @@ class MAML(Learner):
             "head": initialize(self.head, head_key, jnp.zeros(self.hidden[-1])),
         }
 
-    def forward(self, weights: PyTree, x: Array) -> Distribution:
-        hidden = apply(
+    def last_hidden(self, weights: PyTree, x: Array) -> Array:
+        return apply(
             self.body, weights["body"], self.features(x), weights.get("context"), weights.get("film")
         )
-        return self.likelihood.distribution(apply(self.head, weights["head"], hidden))
+
+    def forward(self, weights: PyTree, x: Array) -> Distribution:
+        return self.likelihood.distribution(apply(self.head, weights["head"], self.last_hidden(weights, x)))
+
+    def settle_head(self, weights: PyTree, support: Points, film: Film | None = None) -> PyTree:
+        """`weights` after the head's implicit step, if there is one."""
+        if not self.head_rate:
+            return weights
+        hidden, head = self.last_hidden({**weights, "film": film}, support.x), weights["head"]
+        predicted = self.likelihood.distribution(apply(self.head, head, hidden))
+        change = implicit_step(hidden, predicted, support, self.head_rate)
+        change = jnp.pad(change, ((0, 0), (0, self.likelihood.outputs - self.likelihood.targets)))
+        return {**weights, "head": {**head, "kernel": head["kernel"] + change}}
 
     def inner_loss(self, weights: PyTree, points: Points) -> Scalar:
         """The mean squared error, or cross-entropy, on `points` (ST-MAML Eq. 17)."""
         return points.mean(self.forward(weights, points.x).error(points.y))
 
-    def fine_tune(self, weights: PyTree, support: Points, training: bool, rates: PyTree = None) -> PyTree:
-        steps = self.inner.length(training)
-        return self.inner.descend(lambda weights: self.inner_loss(weights, support), weights, steps, rates)
+    def fine_tune(
+        self, weights: PyTree, support: Points, training: bool, rates: PyTree = None, film: Film | None = None
+    ) -> PyTree:
+        """`weights` after the inner loop, which leaves `film` as it is."""
+
+        def loss(weights: PyTree) -> Scalar:
+            return self.inner_loss({**weights, "film": film}, support)
+
+        descended = self.inner.descend(loss, weights, self.inner.length(training), rates)
+        return self.settle_head(descended, support, film)
 
     def solve(
         self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool

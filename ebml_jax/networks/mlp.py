@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 Film = Sequence[tuple[Array, Array]]
 """One (γ, β) per hidden layer, applied as h·(1 + γ) + β."""
 
+THIN_COLUMNS = 2
+
 
 @jax.custom_jvp
 def silu(x: Array) -> Array:
@@ -39,17 +41,25 @@ def initialize(module: nn.Module, key: Array, *inputs: Any, **options: Any) -> A
 
 
 class Dense(nn.Module):
-    """An affine layer that multiplies in its parameters' precision and returns its input's."""
+    """An affine layer that multiplies in its parameters' precision and returns its input's.
+
+    Set `per_task` if each task has its own weights. A thin product is then written as sums, whose
+    derivatives fuse with their neighbours, where a batch of tiny matrix products would not.
+    """
 
     features: int
     gain: float = 1.0
     use_bias: bool = True
+    per_task: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel_init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "uniform")
         kernel = self.param("kernel", kernel_init, (x.shape[-1], self.features), jnp.float32)
-        product = jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=x.dtype)
+        if self.per_task and self.features <= THIN_COLUMNS:
+            product = jnp.stack([(x * column).sum(-1) for column in kernel.T], axis=-1)
+        else:
+            product = jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=x.dtype)
         if not self.use_bias:
             return product
         return product + self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)

@@ -16,6 +16,7 @@ from jaxtyping import PRNGKeyArray
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import Stopped, UserError
+from ebml_jax.keys import new_key
 from ebml_jax.method import Trained
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
 from ebml_jax.training.mesh import TaskMap, from_leader, is_leader, largest_anywhere, on_leader, place
@@ -162,7 +163,7 @@ class Loop:
     def prior_energies(self) -> TaskMap:
         def energy(shared: tuple[Params, Source], number: jax.Array) -> jax.Array:
             params, source = shared
-            task_key, latent_key = jax.random.split(jax.random.key(number))
+            task_key, latent_key = jax.random.split(new_key(number))
             return self.trainer.method.prior_energy(params, latent_key, source.sample(task_key).support)
 
         return TaskMap(self.trainer.mesh, energy, self.trainer.runtime.tasks_at_once())

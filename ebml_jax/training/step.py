@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
+from ebml_jax.keys import from_words
 from ebml_jax.method import Method
 from ebml_jax.task import PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
@@ -73,7 +74,7 @@ class Trainer:
         """`init`, compiled, with its result on the host."""
 
         def init(key: Array, source: Source) -> TrainState:
-            return self.init(jax.random.wrap_key_data(key), source)
+            return self.init(from_words(key), source)
 
         # This runs once, and optimising its many random generators would take seconds.
         compiled = jax.jit(init, compiler_options={"xla_backend_optimization_level": 0})
@@ -83,7 +84,9 @@ class Trainer:
         self, params: Params, source: Source, key: PRNGKeyArray, chain: Array | None
     ) -> tuple[Losses, Array | None]:
         task_key, loss_key = jax.random.split(key)
-        return self.method.losses(params, loss_key, source.sample(task_key), chain)
+        # Without the barrier XLA draws the task again for each hidden unit that reads it.
+        task = jax.lax.optimization_barrier(source.sample(task_key))
+        return self.method.losses(params, loss_key, task, chain)
 
     def partial_gradient(
         self, params: Params, source: Source, key: PRNGKeyArray, chains: Array | None, tasks: Array
@@ -145,7 +148,7 @@ class Trainer:
 
     def step(self, state: TrainState, source: Source, steps: Count) -> TrainState:
         """One update, out of `steps` in all. One that is not finite changes nothing but the counters."""
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        key = jax.random.fold_in(from_words(state.key), state.step)
         slot = 0 if state.chains is None else state.step % len(state.chains)
         chains = None if state.chains is None else state.chains[slot]
         gradient, losses, chains = self.gradient(state.params, source, key, chains)

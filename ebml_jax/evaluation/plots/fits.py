@@ -10,6 +10,7 @@ from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.measures import Fit
 from ebml_jax.evaluation.plots.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels, shared_legend
 from ebml_jax.evaluation.plots.examples import Example, pick_examples, slice_note
+from ebml_jax.keys import new_key
 from ebml_jax.task import Points, PyTree
 
 LANDSCAPE_LEVELS = 160
@@ -25,7 +26,7 @@ def energy_landscapes(findings: Findings) -> Plot | None:
 
     @jax.jit
     def landscapes(params: PyTree, support: Points, x: jax.Array, levels: jax.Array) -> jax.Array:
-        solution = method.solve(params, jax.random.key(0), support)
+        solution = method.solve(params, new_key(0), support)
         y = jnp.broadcast_to(levels[:, None, None], (len(levels), len(x), 1))
         head = solution.predict(method.learner, params, x)
         by_energy = method.energy_predictor(params, solution, x).nll(y)

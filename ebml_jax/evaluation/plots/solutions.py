@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots.canvas import ID_COLOUR, Plot, finish, panels, shared_legend
 from ebml_jax.evaluation.plots.examples import pick_examples, slice_note
+from ebml_jax.keys import new_key
 from ebml_jax.task import Points, PyTree
 
 ADDED_NOISE = (0.0, 0.1, 0.25)
@@ -79,6 +80,6 @@ def _solution_means(findings: Findings) -> Callable[[Points, jax.Array], np.ndar
 
     @jax.jit
     def means(params: PyTree, support: Points, x: jax.Array) -> jax.Array:
-        return method.solve(params, jax.random.key(0), support).predict(method.learner, params, x).mean
+        return method.solve(params, new_key(0), support).predict(method.learner, params, x).mean
 
     return lambda support, x: np.asarray(means(findings.model.params, support, x))

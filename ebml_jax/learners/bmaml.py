@@ -1,0 +1,102 @@
+"""Bayesian MAML (Yoon et al., 2018): a few networks, moved together by Stein variational gradient descent."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ebml_jax.distributions import Gaussian
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.maml import MAML
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+
+def stein_gradient(particles: PyTree, slopes: PyTree, temperature: float) -> PyTree:
+    """The field that SVGD descends to sample exp(−L / temperature), given ∇L at each particle.
+
+    The kernel is an RBF with the median bandwidth (Liu and Wang, 2016), and passes no gradient.
+    """
+    leaves = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves(particles)]
+    products = jax.lax.stop_gradient(jnp.stack([leaf @ leaf.T for leaf in leaves]).sum(0))
+    count = len(products)
+    distances = jnp.maximum(products.diagonal() + products.diagonal()[:, None] - 2 * products, 0)
+    bandwidth = jnp.median(distances) / math.log(count + 1) + 1e-8
+    kernel = jnp.exp(-distances / bandwidth) / count
+    attraction: Float[Array, "particles particles"] = 2 * (kernel - jnp.diag(kernel.sum(1))) / bandwidth
+
+    def field(particle: Array, slope: Array) -> Array:
+        return jnp.tensordot(kernel, slope, 1) + temperature * jnp.tensordot(attraction, particle, 1)
+
+    return jax.tree.map(field, particles, slopes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BMAML(MAML):
+    """Trained by the chaser loss. Each particle is one solution, and its φ is its adapted head.
+
+    Attributes:
+        particles: How many networks there are.
+        temperature: The particles sample exp(−inner loss / temperature).
+    """
+
+    particles: int = 10
+    temperature: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("learner", 2, 1024, particles=self.particles)
+        require_range("learner", 0, temperature=self.temperature)
+        require_range("learner.inner", 1e-9, rate=self.inner.rate)
+
+    @property
+    def stochastic(self) -> bool:
+        return True
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        keys = jax.random.split(key, self.particles)
+        return {"start": jax.vmap(lambda key: self.init_weights(key, task))(keys)}
+
+    def move(self, particles: PyTree, points: Points, steps: int) -> PyTree:
+        slopes = jax.vmap(jax.grad(lambda weights: self.inner_loss(weights, points)))
+        return self.inner.follow(
+            lambda particles: stein_gradient(particles, slopes(particles), self.temperature), particles, steps
+        )
+
+    def solutions(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
+    ) -> TaskState:
+        """All the particles, whatever `count` is."""
+        particles = self.move(params["start"], support, self.inner.length(training=False))
+        return jax.vmap(lambda weights: self.head_state(weights, offsets))(particles)
+
+    def pick(self, key: PRNGKeyArray, particles: PyTree, offsets: Offsets | None) -> TaskState:
+        chosen = jax.random.randint(key, (), 0, self.particles)
+        return self.head_state(jax.tree.map(lambda leaf: leaf[chosen], particles), offsets)
+
+    def solve(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+    ) -> TaskState:
+        return self.pick(key, self.move(params["start"], support, self.inner.length(training)), offsets)
+
+    def zero_offsets(self, params: PyTree) -> Offsets:
+        """One shift of all the heads, and a scale and a shift for each hidden unit."""
+        return super().zero_offsets(jax.tree.map(lambda leaf: leaf[0], params))
+
+    def width_loss(self, weights: PyTree, query: Points) -> Scalar:
+        """The chaser loss cannot see a Gaussian's width, so the NLL trains the head's part in that alone."""
+        predicted = self.forward({**jax.lax.stop_gradient(weights), "head": weights["head"]}, query.x)
+        return query.mean(Gaussian(jax.lax.stop_gradient(predicted.mean), predicted.std).nll(query.y))
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        """‖chaser − leader‖², where the leader has taken one more step, on all of the task's points."""
+        chaser = self.move(params["start"], task.support, self.inner.steps)
+        leader = self.move(jax.lax.stop_gradient(chaser), task.points, steps=1)
+        # Dividing by the rate gives the gradient the size of MAML's.
+        loss = optax.tree.norm(optax.tree.sub(chaser, leader), squared=True) / (2 * self.inner.rate)
+        if self.likelihood.continuous:
+            loss += jax.vmap(self.width_loss, (0, None))(chaser, task.query).mean()
+        return loss, self.pick(key, chaser, None)

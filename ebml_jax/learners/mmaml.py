@@ -1,0 +1,70 @@
+"""Multimodal MAML (Vuorio et al., 2019): a task embedding, which is φ, modulates MAML's network."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Offsets, TaskState, require_layers
+from ebml_jax.learners.maml import MAML
+from ebml_jax.networks.mlp import Dense, Film, apply, initialize
+from ebml_jax.networks.recurrent import LSTMEncoder
+from ebml_jax.task import Points, PyTree, Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MMAML(MAML):
+    """A bidirectional LSTM reads the support set and gives each layer a FiLM, which the inner loop keeps.
+
+    Attributes:
+        latent_size: The length of the embedding.
+        encoder_hidden: The LSTM's layers.
+    """
+
+    latent_size: int = 16
+    encoder_hidden: tuple[int, ...] = (40, 40)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("learner", 1, 4096, latent_size=self.latent_size)
+        require_layers("learner", encoder_hidden=self.encoder_hidden)
+
+    @property
+    def encoder(self) -> LSTMEncoder:
+        return LSTMEncoder(self.encoder_hidden, self.latent_size)
+
+    @property
+    def modulator(self) -> Dense:
+        return Dense(2 * sum(self.hidden), gain=0.3)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        start_key, encoder_key, modulator_key = jax.random.split(key, 3)
+        return {
+            "start": self.init_weights(start_key, task),
+            "encoder": initialize(self.encoder, encoder_key, self.rows(task.support), task.support.mask),
+            "modulator": initialize(self.modulator, modulator_key, jnp.zeros(self.latent_size)),
+        }
+
+    def film(self, params: PyTree, embedding: Array) -> Film:
+        both = apply(self.modulator, params["modulator"], embedding).reshape(2, -1)
+        return [(scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.hidden)[:-1], axis=1)]
+
+    def solve(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+    ) -> TaskState:
+        embedding = apply(self.encoder, params["encoder"], self.rows(support), support.mask)
+        if offsets is not None:
+            embedding += offsets.latent
+        film = self.film(params, embedding)
+        weights = self.fine_tune(params["start"], support, training, film=film)
+        if offsets is not None:
+            film = optax.tree.add(film, offsets.weights)
+        return TaskState(embedding, {**weights, "film": film})
+
+    def zero_offsets(self, params: PyTree) -> Offsets:
+        """The embedding, and a scale and a shift for each hidden unit."""
+        return Offsets(jnp.zeros(self.latent_size), self.zero_film())
