@@ -1,0 +1,131 @@
+"""Small learners, tasks and configs that many tests share."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ebml_jax.config import flatten, read_config, update
+from ebml_jax.data import Source
+from ebml_jax.energy.data_energy import DataEnergy
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.prior_energy import PriorEnergy
+from ebml_jax.energy.sgld import SGLD
+from ebml_jax.learners import LEARNERS
+from ebml_jax.learners.inner_loop import InnerLoop
+from ebml_jax.task import Points, Task, unpadded
+
+ROOT = Path(__file__).parent.parent
+SIZES = {
+    "hidden": (12,),
+    "point_hidden": (12,),
+    "set_hidden": (12,),
+    "encoder_hidden": (6,),
+    "latent_size": 3,
+    "context_size": 4,
+    "particles": 3,
+}
+
+
+def small_learner(name, **settings):
+    kind = LEARNERS[name]
+    sizes = SIZES | {"inner": InnerLoop(steps=1, rate=0.1)}
+    fields = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{key: value for key, value in sizes.items() if key in fields} | settings)
+
+
+def small_ebml(data=None, prior=None, **settings):
+    sizes = {"hidden": (8,), "sgld": SGLD(steps=2)}
+    return EBML(DataEnergy(**sizes | (data or {})), PriorEnergy(**sizes | (prior or {})), **settings)
+
+
+class Lines(Source):
+    """y = a·x + b, with a and b standard normal: knowing nothing of a task gives an MSE of 4/3."""
+
+    def sample(self, key):
+        line_key, x_key = jax.random.split(key)
+        slope, height = jax.random.normal(line_key, (2,))
+        x = jax.random.uniform(x_key, (12, 1), minval=-1)
+        points = unpadded(x, slope * x + height)
+        return Task(points.take(slice(5)), points.take(slice(5, None)))
+
+
+def random_task(seed=0, shots=5, queries=7, inputs=2, targets=1):
+    generator = np.random.default_rng(seed)
+
+    def points(count):
+        x, y = generator.normal(size=(count, inputs)), generator.uniform(size=(count, targets))
+        return Points(x.astype(np.float32), y.astype(np.float32), np.ones(count, bool))
+
+    return Task(points(shots), points(queries))
+
+
+def with_junk(points, places=(0, 2, 2), value=37.0):
+    """The same points, with masked rows of large values among them."""
+    x, y = (np.insert(np.asarray(part), places, value, axis=0) for part in points[:2])
+    return Points(x, y, np.insert(np.asarray(points.mask), places, False))
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance), actual, expected)
+
+
+def norm(tree):
+    return float(jnp.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(tree))))
+
+
+def small_settings(name, extra=None):
+    """Overrides that shrink a bundled config to a few seconds."""
+    settings = {f"learner.{key}": value for key, value in SIZES.items()} | {
+        "learner.inner.steps": 1,
+        "learner.octaves": 0,
+        "energy.data.hidden": (8,),
+        "energy.prior.hidden": (8,),
+        "train.learner.kind": "adam",
+        "train.steps": 20,
+        "train.warmup": 2,
+        "train.batch_size": 8,
+        "train.checkpoint_every": 10,
+        "train.validate_every": 10,
+        "train.validation_tasks": 16,
+        "data.test_queries": 16,
+        "eval.tasks": 16,
+        "eval.samples": 3,
+        "adapt.steps": 5,
+    }
+    known = flatten(read_config(name))
+    return {key: value for key, value in settings.items() if key in known} | (extra or {})
+
+
+def small_config(name, extra=None):
+    return update(read_config(name), small_settings(name, extra))
+
+
+def small_arguments(name, workdir, extra=None):
+    overrides = [f"--config.{key}={value}" for key, value in small_settings(name, extra).items()]
+    return [f"--config={name}", f"--workdir={workdir}", *overrides]
+
+
+def start(command, devices=1):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu", "PYTHON": sys.executable}
+    return subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def start_program(arguments, devices=1):
+    return start([sys.executable, "-m", "ebml_jax.main", *arguments], devices)
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output

@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ebml_jax.distributions import Gaussian
+from ebml_jax.energy.adaptation import Adaptation, Warp, minimise
+from ebml_jax.method import Method, Trained
+from tests.small import assert_close, random_task, small_ebml, small_learner, with_junk
+
+KEY, SUPPORT = jax.random.key(0), random_task().support
+METHOD = Method(small_learner("cnp"), small_ebml())
+
+
+@pytest.fixture(scope="module")
+def params():
+    return jax.jit(METHOD.init)(KEY, random_task())
+
+
+def test_minimise_finds_a_known_minimum_and_survives_nan():
+    assert_close(minimise(lambda x: ((x - 2) ** 2).sum(), jnp.zeros(2), 200, 0.2), np.full(2, 2), 0.01)
+    assert_close(minimise(lambda x: jnp.sqrt(x).sum(), jnp.full(2, 0.1), 20, 5.0), np.full(2, 0.1))
+
+
+@given(st.lists(st.floats(-1, 1), min_size=5, max_size=5))
+def test_a_warp_changes_the_density_by_its_jacobian(values):
+    *parts, y = (np.array([value]) for value in values)
+    warp, predicted = Warp(*parts), Gaussian(np.array([0.2]), np.array([0.7]))
+    assert_close(warp.restore_distribution(predicted).nll(y), predicted.nll(warp.targets(y)) + parts[2][0])
+
+
+def test_the_prior_counts_only_above_the_margin(params):
+    solution = METHOD.solve(params, KEY, SUPPORT)
+    prior = METHOD.ebml.prior_energy(params, solution.states)
+    fit = solution.predict(METHOD.learner, params, SUPPORT.x).nll(SUPPORT.y).sum()
+    for margin, excess in ((prior + 1, 0), (prior - 3, 3)):
+        value = Adaptation().objective(METHOD.learner, METHOD.ebml, params, margin, solution, SUPPORT)
+        assert_close(value, fit + excess)
+
+
+@pytest.mark.parametrize("data_term", ["head", "energy"])
+def test_adaptation_fits_the_support_set_and_a_low_margin_holds_it_back(params, data_term):
+    @jax.jit
+    def adapt(margin, support):
+        solution = METHOD.adapt(Trained(params, margin), KEY, support, Adaptation(data_term=data_term))
+        return METHOD.query_error(params, solution, support), METHOD.ebml.prior_energy(params, solution.states)
+
+    strange = SUPPORT._replace(y=SUPPORT.y + 2)
+    before = METHOD.query_error(params, METHOD.solve(params, KEY, strange), strange)
+    (error, free_prior), (_, held_prior) = (adapt(margin, with_junk(strange)) for margin in (np.inf, -99.0))
+    assert error < before / 2
+    assert held_prior < free_prior
+    assert_close(adapt(np.inf, with_junk(strange, value=-5.0))[0], error)

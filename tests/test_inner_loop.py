@@ -1,0 +1,100 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.flatten_util import ravel_pytree
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from ebml_jax.distributions import Bernoulli, Gaussian
+from ebml_jax.learners.bmaml import stein_gradient
+from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
+from ebml_jax.task import Points
+from tests.small import assert_close, norm, random_task, small_learner, with_junk
+
+KEY = jax.random.key(0)
+
+
+def bowl(w):
+    return 1.5 * (w - 2) ** 2
+
+
+@given(st.integers(0, 9), st.floats(0, 0.3), st.booleans(), st.booleans())
+def test_a_quadratic_has_a_closed_form(steps, rate, first_order, remat):
+    loop = InnerLoop(rate=rate, clip=0, first_order=first_order, remat=remat)
+    end, slope = jax.value_and_grad(lambda w: loop.descend(bowl, w, steps))(jnp.array(5.0))
+    shrink = (1 - 3 * rate) ** steps
+    assert_close((end, slope), (2 + 3 * shrink, 1 if first_order else shrink))
+
+
+def test_clipping_bounds_each_element():
+    end = InnerLoop(rate=0.1, clip=1.0).descend(lambda w: bowl(w).sum(), jnp.array([50, 2.1, -50]), 1)
+    assert_close(end, np.array([49.9, 2.07, -49.9]))
+
+
+def test_test_time_has_its_own_number_of_steps():
+    task, loop = random_task(), InnerLoop(steps=1, test_steps=7, rate=0.05)
+    learner = small_learner("maml", inner=loop)
+    longer = small_learner("maml", inner=InnerLoop(steps=7, rate=0.05))
+    params = learner.init(KEY, task)
+    at_test = learner.infer(params, KEY, task.support).latent
+    assert_close(at_test, longer.infer(params, KEY, task.support).latent)
+    assert norm(at_test - learner.loss(params, KEY, task)[1].latent) > 1e-3
+
+
+@pytest.mark.parametrize(("name", "head_rate"), [("maml", 0.0), ("meta_sgd", 0.0), ("st_maml", 2.0)])
+def test_the_meta_gradient_matches_finite_differences_and_the_orders_differ(name, head_rate):
+    learner = small_learner(name, inner=InnerLoop(steps=2, rate=0.1), head_rate=head_rate)
+    first_order = dataclasses.replace(learner, inner=dataclasses.replace(learner.inner, first_order=True))
+    with jax.enable_x64():
+        task = jax.tree.map(lambda leaf: leaf * np.float64(1) if np.ndim(leaf) == 2 else leaf, random_task())
+        flat, unflatten = ravel_pytree(optax.tree.cast(jax.jit(learner.init)(KEY, task), float))
+
+        def loss_of(learner):
+            return jax.jit(jax.value_and_grad(lambda flat: learner.loss(unflatten(flat), KEY, task)[0]))
+
+        loss = loss_of(learner)
+        gradient = loss(flat)[1]
+        for direction in np.random.default_rng(0).normal(size=(3, len(flat))):
+            measured = (loss(flat + 1e-6 * direction)[0] - loss(flat - 1e-6 * direction)[0]) / 2e-6
+            assert gradient @ direction == pytest.approx(measured, rel=1e-5)
+        assert norm(loss_of(first_order)(flat)[1] - gradient) > 0.01 * norm(gradient)
+
+
+def test_rematerialisation_keeps_no_activations_of_a_long_loop():
+    task = random_task(shots=200)
+
+    def working_bytes(remat):
+        learner = small_learner("maml", inner=InnerLoop(steps=100, remat=remat))
+        gradient = jax.jit(jax.grad(lambda params: learner.loss(params, KEY, task)[0]))
+        compiled = gradient.lower(jax.eval_shape(learner.init, KEY, task)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert working_bytes(remat=True) < working_bytes(remat=False) / 10
+
+
+def test_the_implicit_step_is_ridge_regression():
+    points = random_task(inputs=8, targets=2).support
+    padded = with_junk(points)
+    change = implicit_step(padded.x, Gaussian(np.full((8, 2), 0.3), np.ones((8, 2))), padded, rate=4.0)
+    assert_close(change, Ridge(alpha=1 / 4, fit_intercept=False).fit(points.x, points.y - 0.3).coef_.T)
+
+
+def test_the_implicit_step_nears_logistic_regression():
+    x, y, mask = random_task(shots=12, inputs=3).support
+    change = implicit_step(x, Bernoulli(np.zeros((12, 1))), Points(x, y.round(), mask), rate=0.1)
+    fitted = LogisticRegression(C=0.1, fit_intercept=False, tol=1e-8).fit(x, y.round()[:, 0])
+    np.testing.assert_allclose(change, fitted.coef_.T, rtol=0.02, atol=1e-3)
+
+
+def test_stein_particles_spread_over_a_known_gaussian():
+    def field(particles):
+        return stein_gradient(particles, particles - 3, temperature=0.25)
+
+    particles = InnerLoop(rate=0.5).follow(field, jnp.linspace(-1, 1, 50)[:, None], 1500)
+    assert particles.mean() == pytest.approx(3, abs=0.02)
+    assert particles.std() == pytest.approx(0.5, rel=0.08)

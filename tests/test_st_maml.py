@@ -1,0 +1,77 @@
+import jax
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from ebml_jax import UserError
+from ebml_jax.data import Schema
+from ebml_jax.evaluation.measures import Measures
+from ebml_jax.method import Method, Trained
+from tests.small import assert_close, norm, random_task, small_ebml, small_learner
+
+KEY, TASK = jax.random.key(0), random_task()
+OTHER_TARGETS = TASK._replace(query=TASK.query._replace(y=TASK.query.y + 3))
+
+
+def test_query_targets_reach_the_training_posterior_but_no_prediction():
+    method = Method(small_learner("st_maml"), small_ebml(), samples=3)
+    measures, params = Measures(method, Schema.plain(2, 1)), jax.jit(method.init)(KEY, TASK)
+
+    @jax.jit
+    def answers(task):
+        trained, points = Trained(params, 0.0), task.points
+        plain, adapted = measures.unadapted(trained, KEY, task), measures.adapted(trained, KEY, task)
+        for_energies = method.learner.loss(params.learner, KEY, task)[1]
+        posterior = method.learner.task_variable(params.learner, points, points.mask)
+        return (plain.fit[:2], plain.scores, adapted[:2], for_energies), posterior
+
+    (blind, posterior), (other_blind, other_posterior) = answers(TASK), answers(OTHER_TARGETS)
+    assert_close(blind, other_blind, 1e-6)
+    assert norm(posterior.mean - other_posterior.mean) > 0.01
+
+
+def test_z_gates_the_head_and_gives_h_which_the_inner_loop_moves():
+    learner, z = small_learner("st_maml"), np.array([0.5, -1, 2], np.float32)
+    params = jax.jit(learner.init)(KEY, TASK)
+    start = learner.initial_weights(params, z)
+    gate = expit(z @ params["gate"]["kernel"] + params["gate"]["bias"])
+    assert_close(start["head"]["kernel"], gate[:, None] * params["start"]["head"]["kernel"])
+    assert_close(start["context"], z @ params["context"]["kernel"] + params["context"]["bias"])
+    assert_close(start["body"], params["start"]["body"])
+    assert norm(learner.fine_tune(start, TASK.support, training=True)["context"] - start["context"]) > 1e-4
+
+
+def test_the_kl_term_runs_from_the_posterior_to_the_prior():
+    learner, without = small_learner("st_maml"), small_learner("st_maml", kl_weight=0.0)
+    params, points = jax.jit(learner.init)(KEY, TASK), OTHER_TARGETS.points
+    prior = learner.task_variable(params, TASK.support, TASK.support.mask)
+    posterior = learner.task_variable(params, points, points.mask)
+    full, fit = (jax.jit(each.loss)(params, KEY, OTHER_TARGETS)[0] for each in (learner, without))
+    assert_close(full - fit, posterior.kl(prior) / 7)
+
+
+@pytest.mark.parametrize(
+    ("ablation", "parts", "solutions"),
+    [
+        ({}, {"gate", "context"}, 4),
+        ({"augment": False}, {"gate"}, 4),
+        ({"tailor": False}, {"context"}, 4),
+        ({"deterministic": True}, {"gate", "context"}, 1),
+    ],
+)
+def test_ablations(ablation, parts, solutions):
+    learner = small_learner("st_maml", **ablation)
+
+    @jax.jit
+    def run(task):
+        params = learner.init(KEY, task)
+        return params, learner.predict_each(params, learner.solutions(params, KEY, task.support, 4), task.query.x)
+
+    params, predicted = run(TASK)
+    assert set(params) == {"start", "encoder", *parts}
+    assert len(np.unique(predicted.mean[:, 0])) == solutions
+
+
+def test_both_ablations_together_are_refused():
+    with pytest.raises(UserError, match="maml"):
+        small_learner("st_maml", augment=False, tailor=False)
