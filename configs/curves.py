@@ -1,10 +1,25 @@
-"""Sinusoids with OOD tasks: Tables 1 and 4 of the EBML paper."""
+"""Six families of curves and surfaces: Table 2 and Figures 4 and 6 of the ST-MAML paper."""
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import new_config, update
+from ebml_jax.config import tuned_config
+
+SETTINGS = {
+    "data.queries": 22,
+    "likelihood.beta": 0.5,
+    "train.steps": 3_000,
+    "train.learner.kind": "muon",
+    "train.learner.rate": 0.01,
+    "learner.hidden": (48, 48),
+    "learner.inner.steps": 1,
+    "learner.head_rate": 10.0,
+    "energy.data.joint": False,
+    "energy.data.points": 8,
+    "eval.adapt": False,
+}
+PAPER_MSE = {"maml": 2.29, "meta_sgd": 2.91, "bmaml": 1.65, "mmaml": 0.52, "hsml": 0.44, "st_maml": 0.37}
+BY_LEARNER = {name: {"paper": (("id/mse", mse),)} for name, mse in PAPER_MSE.items()}
 
 
-def get_config(learner: str = "ebml_cnp") -> ConfigDict:
-    config = new_config("curves", learner)
-    return update(config, {})
+def get_config(learner: str = "st_maml") -> ConfigDict:
+    return tuned_config("curves", learner, SETTINGS, BY_LEARNER)

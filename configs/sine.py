@@ -2,9 +2,43 @@
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import new_config, update
+from ebml_jax.config import tuned_config
+
+SETTINGS = {
+    "train.steps": 12_000,
+    "train.learner.kind": "muon",
+    "train.learner.rate": 0.01,
+    # A training sinusoid has two degrees of freedom. A longer φ only leaves room for OOD tasks to hide in.
+    "learner.latent_size": 2,
+    "learner.inner.rate": 0.05,
+    "energy.data.joint": False,
+    "energy.data.points": 8,
+}
+
+
+def _detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:
+    names = zip(("auroc", "aupr", "fpr95"), percentages, strict=True)
+    return tuple((f"detect/{score}/{name}", round(value / 100, 4)) for name, value in names)
+
+
+BY_LEARNER = {
+    "ebml_cnp": {
+        "paper": (
+            ("id/mse", 0.009),
+            *_detection("energy_sum", 97.74, 98.31, 14.2),
+            *_detection("snll", 96.46, 97.41, 29.4),
+        )
+    },
+    "cnp": {
+        "paper": (
+            ("id/mse", 0.009),
+            *_detection("snll", 95.63, 96.46, 34.22),
+            *_detection("std", 22.72, 35.34, 99.6),
+        )
+    },
+    "maml": {"paper": (("id/mse", 0.119),)},
+}
 
 
 def get_config(learner: str = "ebml_cnp") -> ConfigDict:
-    config = new_config("sinusoids", learner)
-    return update(config, {})
+    return tuned_config("sinusoids", learner, SETTINGS, BY_LEARNER)

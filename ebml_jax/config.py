@@ -45,6 +45,22 @@ def new_config(data: str, learner: str) -> ConfigDict:
     return ConfigDict(sections).lock()
 
 
+def tuned_config(
+    data: str, learner: str, settings: Mapping[str, Any], by_learner: Mapping[str, Mapping[str, Any]] = {}
+) -> ConfigDict:
+    """`new_config` with a benchmark's `settings`, then with `by_learner`'s for this learner.
+
+    `settings` may hold keys that only other learners have. `ebml_x` takes the settings of `x` before its own,
+    but not the paper's figures for `x`.
+    """
+    config = new_config(data, learner)
+    known = flatten(config)
+    somewhere = {key for name in LEARNERS for key in flatten(new_config(data, ENERGY_PREFIX + name))}
+    shared = {key: value for key, value in settings.items() if key in known or key not in somewhere}
+    inherited = {**by_learner.get(base_learner(learner), {}), "paper": ()}
+    return update(config, shared | inherited | dict(by_learner.get(learner, {})))
+
+
 def base_learner(learner: str) -> str:
     """A learner's name without the prefix `ebml_`."""
     return learner.removeprefix(ENERGY_PREFIX)

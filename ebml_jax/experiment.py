@@ -26,7 +26,7 @@ from ebml_jax.workdir import Description, Workdir
 
 PLACE_KEYS = ("data.path", "runtime.")
 """Overrides that leave the results as they are."""
-TEST_TIME_KEYS = ("eval.", "adapt.", "energy.prior_weight", "energy.refine_steps", "learner.inner.test_steps")
+TEST_TIME_KEYS = ("eval.", "adapt.", "energy.prior_weight", "learner.inner.test_steps")
 
 Folder = str | os.PathLike[str]
 _log = logging.getLogger(__name__)

@@ -71,11 +71,9 @@ class Method:
         states = self.learner.solutions(params.learner, key, support, self.samples)
         return Solution(states, Warp.identity(support))
 
-    def adapt(
-        self, trained: Trained, key: PRNGKeyArray, support: Points, rule: Adaptation | None = None
-    ) -> Solution:
+    def adapt(self, trained: Trained, key: PRNGKeyArray, support: Points) -> Solution:
         """The solutions after Eq. 11."""
-        offsets, warp = (rule or self.adaptation).fit(self.learner, self.ebml, *trained, key, support)
+        offsets, warp = self.adaptation.fit(self.learner, self.ebml, *trained, key, support)
         states = self.learner.solutions(
             trained.params.learner, key, warp.points(support), self.samples, offsets
         )
@@ -91,11 +89,7 @@ class Method:
         }
         if self.ebml is None:
             return scores
-        energies = self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
-        if self.ebml.refine_steps:
-            scores["energy_sum_unrefined"] = energies.total
-            refined = self.adapt(trained, key, support, self.adaptation.latent_only(self.ebml.refine_steps))
-            energies = self.ebml.energy_sum(self.learner, trained.params, refined.states, support)
+        energies = self.ebml.score(self.learner, trained.params, key, solution.states, support)
         return scores | {
             "data_energy": support.mean(energies.data),
             "prior_energy": energies.prior,

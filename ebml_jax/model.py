@@ -159,8 +159,8 @@ def _as_arrays(**given: ArrayLike) -> list[np.ndarray]:
     x, y, queries = arrays
     if x.shape[:-1] != y.shape[:-1] or x.shape[:-2] != queries.shape[:-2]:
         raise UserError(
-            f"The shapes {x.shape}, {y.shape} and {queries.shape} do not fit: x_support and y_support need the "
-            "same number of points, and all three the same number of tasks."
+            f"The shapes {x.shape}, {y.shape} and {queries.shape} do not fit: x_support and y_support need "
+            "the same number of points, and all three the same number of tasks."
         )
     if 0 in x.shape[:-1]:
         raise UserError("The support set is empty; a task needs at least one labelled point.")

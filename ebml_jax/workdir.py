@@ -52,8 +52,8 @@ class Workdir:
             stored = json.loads(file.read_text())
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(
-                    f"{self.path} has format version {stored['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}; upgrade ebml-jax."
+                    f"{self.path} has format version {stored['format_version']}, and this release reads "
+                    f"up to {FORMAT_VERSION}; upgrade ebml-jax."
                 )
             return Description(
                 from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
@@ -74,8 +74,8 @@ class Workdir:
         if changed:
             key, more = changed[0], f", and {len(changed) - 1} more keys differ" if changed[1:] else ""
             raise UserError(
-                f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here{more}. "
-                "Use a new --workdir."
+                f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here"
+                f"{more}. Use a new --workdir."
             )
         if new["train.steps"] < old["train.steps"]:
             raise UserError(

@@ -65,6 +65,11 @@ def random_task(seed=0, shots=5, queries=7, inputs=2, targets=1):
     return Task(points(shots), points(queries))
 
 
+def draw(source, count):
+    sample = jax.jit(jax.vmap(type(source).sample, (None, 0)))
+    return jax.device_get(sample(source, jax.random.split(jax.random.key(0), count)))
+
+
 def with_junk(points, places=(0, 2, 2), value=37.0):
     """The same points, with masked rows of large values among them."""
     x, y = (np.insert(np.asarray(part), places, value, axis=0) for part in points[:2])
@@ -72,7 +77,9 @@ def with_junk(points, places=(0, 2, 2), value=37.0):
 
 
 def assert_close(actual, expected, tolerance=1e-4):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance), actual, expected)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance), actual, expected
+    )
 
 
 def norm(tree):
@@ -112,7 +119,11 @@ def small_arguments(name, workdir, extra=None):
 
 
 def start(command, devices=1):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu", "PYTHON": sys.executable}
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_PLATFORMS": "cpu",
+        "PYTHON": sys.executable,
+    }
     return subprocess.Popen(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

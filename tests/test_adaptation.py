@@ -45,7 +45,9 @@ def test_adaptation_fits_the_support_set_and_a_low_margin_holds_it_back(params, 
     @jax.jit
     def adapt(margin, support):
         solution = METHOD.adapt(Trained(params, margin), KEY, support, Adaptation(data_term=data_term))
-        return METHOD.query_error(params, solution, support), METHOD.ebml.prior_energy(params, solution.states)
+        return METHOD.query_error(params, solution, support), METHOD.ebml.prior_energy(
+            params, solution.states
+        )
 
     strange = SUPPORT._replace(y=SUPPORT.y + 2)
     before = METHOD.query_error(params, METHOD.solve(params, KEY, strange), strange)

@@ -124,7 +124,9 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
 
 @pytest.mark.parametrize("likelihood", [Likelihood(targets=3), Likelihood("bernoulli", targets=3)])
 def test_takes_several_targets_of_either_kind(subject, likelihood):
-    method = dataclasses.replace(subject.method, learner=dataclasses.replace(subject.learner, likelihood=likelihood))
+    method = dataclasses.replace(
+        subject.method, learner=dataclasses.replace(subject.learner, likelihood=likelihood)
+    )
 
     def run(task):
         params = method.init(KEY, task)

@@ -65,7 +65,9 @@ def test_ablations(ablation, parts, solutions):
     @jax.jit
     def run(task):
         params = learner.init(KEY, task)
-        return params, learner.predict_each(params, learner.solutions(params, KEY, task.support, 4), task.query.x)
+        return params, learner.predict_each(
+            params, learner.solutions(params, KEY, task.support, 4), task.query.x
+        )
 
     params, predicted = run(TASK)
     assert set(params) == {"start", "encoder", *parts}

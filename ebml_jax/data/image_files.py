@@ -37,7 +37,7 @@ def read_image_set(name: str, folder: str) -> tuple[Images | None, Images | None
                 first, second = (read_idx(path) if path else None for path in files)
                 return first, second
     raise UserError(
-        f"Found no train-images-idx3-ubyte or t10k-images-idx3-ubyte (.gz or plain) in {Path(folder) / name}; "
+        f"Found no train-images-idx3-ubyte or t10k-images-idx3-ubyte (or .gz) in {Path(folder) / name}; "
         "point --config.data.path at the folder above the sets, or change data.sets."
     )
 

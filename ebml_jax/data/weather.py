@@ -120,6 +120,6 @@ class Weather(FewShotData):
     def require_stations(self, count: int, fewest: int, where: str) -> None:
         if count < fewest:
             raise UserError(
-                f"{self.path} has {count} stations{where} with {self.shots + self.test_queries} days in a year, "
-                f"and at least {fewest} are needed; add files, or lower data.test_queries."
+                f"{self.path} has {count} stations{where} with {self.shots + self.test_queries} days in a "
+                f"year, and at least {fewest} are needed; add files, or lower data.test_queries."
             )

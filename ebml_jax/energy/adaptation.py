@@ -96,9 +96,6 @@ class Adaptation:
         require_range("adapt", 0, latent_scale=self.latent_scale, weight_scale=self.weight_scale)
         require_range("adapt", 0, input_scale=self.input_scale, target_scale=self.target_scale)
 
-    def latent_only(self, steps: int) -> "Adaptation":
-        return dataclasses.replace(self, steps=steps, weight_scale=0.0, input_scale=0.0, target_scale=0.0)
-
     def fit(
         self,
         learner: Learner,

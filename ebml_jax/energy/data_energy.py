@@ -110,7 +110,7 @@ class DataEnergy:
         return apply(self.network, params["network"], coordinates, latent)[..., 0]
 
     def negatives(self, params: PyTree, key: PRNGKeyArray, latent: Array, real: Array, targets: int) -> Array:
-        """One sample from p_ω(· | φ) for each real point. A conditional energy moves only the last `targets`."""
+        """A sample from p_ω(· | φ) for each real point. A conditional energy moves only the targets."""
         params, latent, real = jax.lax.stop_gradient((params, latent, real))
         start_key, chain_key = jax.random.split(key)
         fixed, moving = jnp.split(real, [0 if self.joint else real.shape[-1] - targets], axis=-1)

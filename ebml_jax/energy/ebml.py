@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import scale_gradient
@@ -12,6 +13,8 @@ from ebml_jax.energy.prior_energy import PriorEnergy
 from ebml_jax.errors import require_range
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.task import Points, PyTree, Scalar, Task
+
+LEFT_OUT_AT_ONCE = 16
 
 
 class Params(NamedTuple):
@@ -43,18 +46,19 @@ class EBML:
         coupling: How much of the energies' gradient reaches the learner through φ. Eq. 8 has 1; at 0 the
             learner trains exactly as it would alone.
         prior_weight: The weight of E_λ in the Energy Sum. Eq. 9 has 1.
-        refine_steps: Steps of Eq. 11 on φ alone before a task is scored. Eq. 9 has none.
+        leave_one_out: Score each support point under a solution that has not seen it, where Eq. 9 takes one
+            solution for all. This suits a learner that is flexible enough to fit any support set.
     """
 
     data: DataEnergy = DataEnergy()
     prior: PriorEnergy = PriorEnergy()
     coupling: float = 0.0
     prior_weight: float = 1.0
-    refine_steps: int = 0
+    leave_one_out: bool = False
 
     def __post_init__(self) -> None:
         require_range("energy", 0, 1, coupling=self.coupling)
-        require_range("energy", 0, prior_weight=self.prior_weight, refine_steps=self.refine_steps)
+        require_range("energy", 0, prior_weight=self.prior_weight)
 
     def init(self, key: PRNGKeyArray, learner: Learner, learner_params: PyTree, task: Task) -> Params:
         infer_key, data_key, prior_key = jax.random.split(key, 3)
@@ -78,11 +82,11 @@ class EBML:
         """
         data_key, prior_key = jax.random.split(key)
         latent = scale_gradient(state.latent, self.coupling)
-        points = _spread(task.points, self.data.points)
+        points = _spread(task.query if self.leave_one_out else task.points, self.data.points)
         predicted = learner.predict(*jax.lax.stop_gradient((params.learner, state)), points.x)
         data = self.data.loss(params.data_energy, data_key, latent, predicted, points)
         prior, chain = self.prior.loss(params.prior_energy, prior_key, latent, chain)
-        entropy = scale_gradient(jax.numpy.asarray(state.entropy), self.coupling)
+        entropy = scale_gradient(jnp.asarray(state.entropy), self.coupling)
         return {"data_energy": data, "prior_energy": (prior - entropy) / task.points.size}, chain
 
     def point_energies(self, learner: Learner, params: Params, state: TaskState, x: Array, y: Array) -> Array:
@@ -97,6 +101,25 @@ class EBML:
         """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9): the higher, the stranger the task."""
         each = jax.vmap(lambda state: self.point_energies(learner, params, state, support.x, support.y))
         data, prior = each(states).mean(0), self.prior_energy(params, states)
+        return EnergySum(support.sum(data) + self.prior_weight * prior, data, prior)
+
+    def score(
+        self, learner: Learner, params: Params, key: PRNGKeyArray, states: TaskState, support: Points
+    ) -> EnergySum:
+        """The Energy Sum of a task whose solutions are `states`, with `leave_one_out` if that is set."""
+        if not self.leave_one_out:
+            return self.energy_sum(learner, params, states, support)
+        rows = jnp.arange(len(support.mask))
+
+        def left_out(row: Array) -> Scalar:
+            others = support._replace(mask=support.mask & (rows != row))
+            unaware = learner.solutions(params.learner, key, others, len(states.latent))
+            return self.energy_sum(learner, params, unaware, support.take(row[None])).data[0]
+
+        data, prior = (
+            jax.lax.map(left_out, rows, batch_size=LEFT_OUT_AT_ONCE),
+            self.prior_energy(params, states),
+        )
         return EnergySum(support.sum(data) + self.prior_weight * prior, data, prior)
 
 

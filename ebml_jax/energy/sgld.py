@@ -19,8 +19,8 @@ class SGLD:
         noise: A factor on the noise alone. The chain samples exp(−E) at 1, and a sharper density below 1.
 
     Example:
-        >>> start = jax.numpy.zeros(4000)
-        >>> samples = SGLD(steps=200, step_size=0.3).sample(jax.random.key(0), lambda x: (x - 2) ** 2 / 2, start)
+        >>> key, start = jax.random.key(0), jax.numpy.zeros(4000)
+        >>> samples = SGLD(steps=200, step_size=0.3).sample(key, lambda x: (x - 2) ** 2 / 2, start)
         >>> round(float(samples.mean()), 1)
         2.0
     """

@@ -18,7 +18,6 @@ MEANINGS = {
     "one_sample": "Of a single sampled solution",
     "support": "Of a single sampled solution, on its support set",
     "energy_sum": "Data energy of the support set plus prior energy (Eq. 9)",
-    "energy_sum_unrefined": "The same before φ is refined",
     "data_energy": "Its first term alone",
     "prior_energy": "Its second term alone",
     "snll": "The learner's negative log-likelihood of the support set",

@@ -66,11 +66,15 @@ class BMAML(MAML):
             lambda particles: stein_gradient(particles, slopes(particles), self.temperature), particles, steps
         )
 
+    def chase(self, params: PyTree, support: Points, training: bool) -> PyTree:
+        moved = self.move(params["start"], support, self.inner.length(training))
+        return jax.vmap(lambda weights: self.settle_head(weights, support))(moved)
+
     def solutions(
         self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
     ) -> TaskState:
         """All the particles, whatever `count` is."""
-        particles = self.move(params["start"], support, self.inner.length(training=False))
+        particles = self.chase(params, support, training=False)
         return jax.vmap(lambda weights: self.head_state(weights, offsets))(particles)
 
     def pick(self, key: PRNGKeyArray, particles: PyTree, offsets: Offsets | None) -> TaskState:
@@ -80,7 +84,7 @@ class BMAML(MAML):
     def solve(
         self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
-        return self.pick(key, self.move(params["start"], support, self.inner.length(training)), offsets)
+        return self.pick(key, self.chase(params, support, training), offsets)
 
     def zero_offsets(self, params: PyTree) -> Offsets:
         """One shift of all the heads, and a scale and a shift for each hidden unit."""
@@ -93,7 +97,7 @@ class BMAML(MAML):
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         """‖chaser − leader‖², where the leader has taken one more step, on all of the task's points."""
-        chaser = self.move(params["start"], task.support, self.inner.steps)
+        chaser = self.chase(params, task.support, training=True)
         leader = self.move(jax.lax.stop_gradient(chaser), task.points, steps=1)
         # Dividing by the rate gives the gradient the size of MAML's.
         loss = optax.tree.norm(optax.tree.sub(chaser, leader), squared=True) / (2 * self.inner.rate)

@@ -1,4 +1,4 @@
-"""Hierarchically structured meta-learning (Yao et al., 2019): MAML whose start depends on a task's cluster."""
+"""Hierarchically structured meta-learning (Yao et al., 2019): MAML whose start depends on a cluster."""
 
 import dataclasses
 

@@ -1,7 +1,7 @@
 """Multilayer perceptrons."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -31,9 +31,9 @@ def _sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * jnp.tanh(0.5 * x)
 
 
-def apply(module: nn.Module, params: Any, *inputs: Any, **options: Any) -> Array:
-    """Calls a module that has only parameters and returns one array."""
-    return cast(Array, module.apply({"params": params}, *inputs, **options))
+def apply(module: nn.Module, params: Any, *inputs: Any, **options: Any) -> Any:
+    """Calls a module that has only parameters."""
+    return module.apply({"params": params}, *inputs, **options)
 
 
 def initialize(module: nn.Module, key: Array, *inputs: Any, **options: Any) -> Any:

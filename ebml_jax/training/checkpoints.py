@@ -61,8 +61,8 @@ class Checkpoints:
                 manager.save(step, args=items, force=True)
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Cannot write a checkpoint to {self.folder} ({_first_line(error)}). Earlier ones are intact; "
-                "free some space, and run the same command to resume."
+                f"Cannot write a checkpoint to {self.folder} ({_first_line(error)}). Earlier ones are "
+                "intact; free some space, and run the same command to resume."
             ) from error
 
     def restore(self, template: TrainState) -> Checkpoint | None:

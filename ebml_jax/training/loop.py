@@ -122,8 +122,9 @@ class Loop:
             return
         kept = f"The checkpoint of step {self.saved_step:,} is kept. " if self.saved_step else ""
         raise UserError(
-            f"Training diverged by step {step:,}: losses are huge or not finite ({int(state.skipped):,} updates "
-            f"skipped). {kept}Lower train.learner.rate, or an inner or SGLD step size, in a new --workdir."
+            f"Training diverged by step {step:,}: losses are huge or not finite ({int(state.skipped):,} "
+            f"updates skipped). {kept}Lower train.learner.rate, or an inner or SGLD step size, in a new "
+            "--workdir."
         )
 
     def record(self, state: TrainState, progress: Progress) -> TrainState:
@@ -139,7 +140,8 @@ class Loop:
             self.best = model if largest_anywhere(improved)[0] else self.best
         updates = max(float(sums["updates"]), 1)
         losses = {f"loss/{name}": float(sums[name]) / updates for name in self.trainer.method.loss_names}
-        self.history.append({"step": int(state.step), **losses, **figures, "skipped": int(state.skipped)})
+        counters = {"step": int(state.step), "time": time.time(), "skipped": int(state.skipped)}
+        self.history.append(counters | losses | figures)
         progress.record(self.history[-1])
         return state._replace(loss_sums=jax.tree.map(np.zeros_like, sums))
 

@@ -33,7 +33,7 @@ class Progress:
     def record(self, record: dict[str, float]) -> None:
         if self._events is None:
             return
-        scalars = {name: value for name, value in record.items() if name != "step"}
+        scalars = {name: value for name, value in record.items() if name not in ("step", "time")}
         for name, value in scalars.items():
             self._events.add_scalar(name, value, record["step"])
         self._events.flush()

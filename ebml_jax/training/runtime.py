@@ -1,5 +1,6 @@
 """Where and how a run computes: devices, processes, precision and the compilation cache."""
 
+import contextlib
 import dataclasses
 import os
 
@@ -57,10 +58,9 @@ class Runtime:
         chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
         if jax.config.jax_num_cpu_devices < 0 and not chosen:
             # XLA barely spreads small operations over threads, so each core becomes a device of its own.
-            try:
+            # That fails if the calling program has already computed something, which keeps its devices.
+            with contextlib.suppress(RuntimeError):
                 jax.config.update("jax_num_cpu_devices", min(_cores(), MOST_CPU_DEVICES))
-            except RuntimeError:
-                pass  # The calling program has already computed something, and keeps its devices.
         if jax.distributed.is_initialized():
             return
         if self.coordinator:

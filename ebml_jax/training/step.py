@@ -170,7 +170,7 @@ class Trainer:
 
     @functools.cached_property
     def advance(self) -> jax.stages.Wrapped:
-        """(state, source, until, steps) → the state at step `until`, or where it diverged, in one dispatch."""
+        """(state, source, until, steps) → the state at `until`, or where it diverged, in one dispatch."""
 
         def run(state: TrainState, source: Source, until: Count, steps: Count) -> TrainState:
             return jax.lax.while_loop(

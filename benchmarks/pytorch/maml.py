@@ -1,0 +1,81 @@
+"""The losses of second-order MAML and of ST-MAML on one task."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.pytorch import layers
+from benchmarks.pytorch.layers import Episode, Gradient, Tree, dense, masked_mean, mlp
+from ebml_jax.learners import MAML, STMAML
+
+
+@dataclasses.dataclass(frozen=True)
+class MAMLTwin:
+    learner: MAML
+    shots: int
+    gradient: Gradient
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def hidden(self, weights: Tree, x: Tensor) -> Tensor:
+        return mlp(weights["body"], x, weights.get("context"), self.learner.body.context_layer)
+
+    def step(self, weights: Tree, slope: Tree) -> Tree:
+        if isinstance(weights, dict):
+            return {name: self.step(part, slope[name]) for name, part in weights.items()}
+        return weights - self.learner.inner.rate * slope.clamp(
+            -self.learner.inner.clip, self.learner.inner.clip
+        )
+
+    def query_loss(self, weights: Tree, task: Episode) -> Tensor:
+        x, y, mask = (part[: self.shots] for part in task)
+
+        def inner_loss(weights: Tree) -> Tensor:
+            mean = dense(weights["head"], self.hidden(weights, x))[:, :1]
+            return masked_mean(((mean - y) ** 2)[:, 0], mask)
+
+        for _ in range(self.learner.inner.steps):
+            weights = self.step(weights, self.gradient(inner_loss, weights))
+        hidden = self.hidden(weights, task.x if self.learner.head_rate else task.x[self.shots :])
+        mean, std = layers.gaussian(self.learner.likelihood, dense(weights["head"], hidden))
+        if self.learner.head_rate:
+            seen = hidden[: self.shots] * mask[:, None]
+            gram = seen @ seen.T + torch.eye(self.shots, device=x.device) / self.learner.head_rate
+            change = seen.T @ torch.linalg.solve(gram, y - mean[: self.shots])
+            mean, std = mean[self.shots :] + hidden[self.shots :] @ change, std[self.shots :]
+        return layers.training_loss(self.learner.likelihood, mean, std, task.y[self.shots :]).mean()
+
+    def loss(self, params: Tree, task: Episode, noise: Tree) -> Tensor:
+        return self.query_loss(params["learner"]["start"], task)
+
+
+@dataclasses.dataclass(frozen=True)
+class STMAMLTwin(MAMLTwin):
+    learner: STMAML
+
+    def noise_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"z": (self.learner.latent_size,)}
+
+    def loss(self, params: Tree, task: Episode, noise: Tree) -> Tensor:
+        params, floor, points = params["learner"], self.learner.latent_min_std, len(task.mask)
+        support_only = task.mask * (torch.arange(points, device=task.mask.device) < self.shots)
+        statistics = layers.encode_set(
+            params["encoder"], task.x, task.y, torch.stack([support_only, task.mask])
+        )
+        mean, raw_std = statistics.chunk(2, -1)
+        std = floor + (1 - floor) * F.softplus(raw_std - 1)
+        z, ratio = mean[1] + std[1] * noise["z"], std[1] / std[0]
+        kl = (0.5 * (ratio**2 + ((mean[1] - mean[0]) / std[0]) ** 2 - 1) - ratio.log()).sum()
+        head = params["start"]["head"]
+        weights = {
+            "body": params["start"]["body"],
+            "head": {
+                "kernel": dense(params["gate"], z).sigmoid()[:, None] * head["kernel"],
+                "bias": head["bias"],
+            },
+            "context": dense(params["context"], z),
+        }
+        return self.query_loss(weights, task) + self.learner.kl_weight * kl / (points - self.shots)

@@ -1,0 +1,43 @@
+"""Batches of training tasks, drawn with PyTorch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from benchmarks.pytorch.layers import Episode
+from ebml_jax.data import curves, sinusoids
+from ebml_jax.data.base import Sizes
+
+
+def draw_sinusoids(source: sinusoids.SinusoidTasks, count: int) -> Episode:
+    amplitude, phase = 1 + 0.1 * torch.randint(31, (count, 1, 1)), 0.1 * torch.randint(16, (count, 1, 1))
+    x = sinusoids.X_LIMIT * (2 * torch.rand(count, source.sizes.points, 1) - 1)
+    y = amplitude * (x + phase).sin() + source.noise * torch.randn_like(x)
+    return Episode(x / sinusoids.X_SCALE, y / sinusoids.Y_SCALE, _mask(source.sizes, count))
+
+
+def draw_curves(source: curves.CurveTasks, count: int) -> Episode:
+    """The paper's six families."""
+    family = torch.randint(6, (count, 1))
+    a, b, c, d = 2 * torch.rand(4, count, 1) - 1
+    u, v = curves.X_LIMIT * (2 * torch.rand(2, count, source.sizes.points) - 1)
+    v = torch.where(family < 4, 1.0, v)
+    each = [
+        (2.55 + 2.45 * a) * ((1 + 0.2 * b) * u - math.pi * (1 + c)).sin(),
+        3 * a * u + 3 * b,
+        0.2 * a * u**2 + 2 * b * u + 3 * c,
+        0.1 * a * u**3 + 0.2 * b * u**2 + 2 * c * u + 3 * d,
+        a * u**2 + b * v**2,
+        (-0.2 * a * (u**2 + v**2)).sin() + 3 * b,
+    ]
+    y = torch.stack(each)[family[:, 0], torch.arange(count)] + source.noise * torch.randn_like(u)
+    return Episode(
+        torch.stack([u, v], -1) / curves.X_SCALE, y[..., None] / curves.Y_SCALE, _mask(source.sizes, count)
+    )
+
+
+def _mask(sizes: Sizes, count: int) -> Tensor:
+    choices = (sizes.shots - sizes.min_shots + 1) / (1 - sizes.full_share)
+    places, shots = torch.arange(sizes.points), sizes.min_shots + (choices * torch.rand(count, 1)).floor()
+    return ((places < shots) | (places >= sizes.shots)).float()

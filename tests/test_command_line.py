@@ -1,0 +1,196 @@
+"""The program as users run it."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import chex
+import pandas as pd
+import pytest
+from etils import epath
+
+from ebml_jax import main
+from ebml_jax.config import bundled_configs, read_config
+from ebml_jax.errors import UserError
+from ebml_jax.learners import LEARNERS
+from ebml_jax.training.checkpoints import Checkpoints
+from ebml_jax.workdir import Workdir
+from tests.small import ROOT, assert_close, finish, small_arguments, start, start_program
+
+LONG = {
+    "train.steps": 400,
+    "train.validate_every": 100,
+    "train.checkpoint_every": 20,
+    "energy.prior.persistent": 2,
+}
+GENTLE = LONG | {"train.learner.rate": 0.001, "train.prior_energy.rate": 0.001}
+
+
+def arguments(workdir, extra=None):
+    return small_arguments("sine", workdir, GENTLE | (extra or {}))
+
+
+def saved(workdir):
+    return Checkpoints(epath.Path(workdir) / "checkpoints").restore_model()
+
+
+def wait_for_new_checkpoint(process, workdir):
+    def steps():
+        return {path.name for path in (workdir / "checkpoints").glob("*") if path.name.isdigit()}
+
+    before = steps()
+    while not steps() - before:
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("sine") / "run"
+    return workdir, finish(start_program(arguments(workdir)))
+
+
+def test_a_run_writes_the_whole_work_directory(finished):
+    workdir, output = finished
+    assert "400/400" in output and "97.74" in output and f"Report: {workdir / 'report.html'}" in output
+    stored, metrics = (json.loads((workdir / name).read_text()) for name in ("config.json", "metrics.json"))
+    assert stored["format_version"] == 1 and "jax" in stored["versions"]
+    for key in ("id/mse", "id/nll", "id/r2", "ood/mse", "ood/mse_adapted", "detect/energy_sum/fpr95"):
+        assert metrics[f"{key}_ci95"] >= 0
+    tasks = pd.read_csv(workdir / "tasks.csv")
+    assert tasks.groupby("split").mse.mean().to_dict() == pytest.approx(
+        {s: metrics[f"{s}/mse"] for s in ("id", "ood")}
+    )
+    assert list(workdir.glob("events.*"))
+    page = (workdir / "report.html").read_text()
+    assert len(re.findall('src="data:image/png', page)) == page.count("src=") == 6
+
+
+def test_a_run_that_is_stopped_and_killed_ends_like_one_left_alone(finished, tmp_path):
+    for number, status in ((signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)):
+        process = start_program(arguments(tmp_path))
+        wait_for_new_checkpoint(process, tmp_path)
+        process.send_signal(number)
+        output = finish(process, status)
+        if number == signal.SIGTERM:
+            assert f"Stopped at step {saved(tmp_path)[2]}." in output
+    assert saved(tmp_path)[2] < 400
+    assert "Resuming" in finish(start_program(arguments(tmp_path)))
+    chex.assert_trees_all_equal(saved(tmp_path)[0], saved(finished[0])[0])
+    assert (tmp_path / "metrics.json").read_text() == (finished[0] / "metrics.json").read_text()
+
+
+def test_two_processes_resume_after_one_is_killed_and_match_one_process(finished, tmp_path):
+    command = ["launch/local.sh", "2", *arguments(tmp_path)]
+    launcher = start(command)
+    wait_for_new_checkpoint(launcher, tmp_path)
+    subprocess.run(["pkill", "-KILL", "-P", str(launcher.pid), "-f", "process_id=1"], check=True)
+    finish(launcher, 128 + signal.SIGKILL)
+
+    launcher = start(command)
+    wait_for_new_checkpoint(launcher, tmp_path)
+    launcher.terminate()
+    output = finish(launcher)
+    assert output.count(f"Stopped at step {saved(tmp_path)[2]}.") == 2
+
+    assert finish(start(command)).count("Report:") == 1
+    assert_close(saved(tmp_path)[0], saved(finished[0])[0], 2e-3)
+    ours, theirs = (json.loads((folder / "metrics.json").read_text()) for folder in (tmp_path, finished[0]))
+    assert ours["id/mse"] == pytest.approx(theirs["id/mse"], rel=0.01)
+
+
+def test_more_steps_continue_a_run_on_another_number_of_devices(finished, tmp_path):
+    workdir = shutil.copytree(finished[0], tmp_path / "copy")
+    assert "Resuming from step 400" in finish(
+        start_program(arguments(workdir, {"train.steps": 410}), devices=2)
+    )
+    assert [record["step"] for record in saved(workdir)[1]] == [100, 200, 300, 400, 410]
+
+
+def test_eval_repeats_the_metrics(finished, tmp_path):
+    workdir = shutil.copytree(finished[0], tmp_path / "copy")
+    (workdir / "metrics.json").unlink()
+    finish(start_program(["eval", f"--workdir={workdir}"]))
+    assert (workdir / "metrics.json").read_text() == (finished[0] / "metrics.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"seed": 1}, "holds another run: seed is 0 there and 1 here"),
+        ({"train.steps": 10}, "raised but not lowered"),
+    ],
+)
+def test_another_run_is_refused_and_nothing_is_lost(finished, extra, message):
+    before = {file: file.stat().st_mtime_ns for file in finished[0].rglob("*")}
+    with pytest.raises(UserError, match=message):
+        main.main(arguments(finished[0], extra))
+    assert {file: file.stat().st_mtime_ns for file in finished[0].rglob("*")} == before
+
+
+def test_a_directory_in_use_is_refused(finished):
+    with Workdir(finished[0]).lock(), pytest.raises(UserError, match="Another run is using"):
+        main.main(arguments(finished[0]))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("eval.tasks=8", "add --output"), ("learner.latent_size=9", "fixed by training")],
+)
+def test_eval_does_not_overwrite_results_with_other_ones(finished, override, message):
+    with pytest.raises(UserError, match=message):
+        main.main(["eval", f"--workdir={finished[0]}", f"--config.{override}"])
+
+
+def test_a_newer_format_is_refused(finished, tmp_path):
+    stored = json.loads((finished[0] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
+    with pytest.raises(UserError, match="upgrade ebml-jax"):
+        main.main(["eval", f"--workdir={tmp_path}"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Name a config"),
+        ("--config=sinus", "Found no config 'sinus'"),
+        ("--config=sine:mamal", "no learner 'mamal'"),
+        ("--config=sine --config.train.step=3", "did you mean train.steps"),
+        ("--config=sine --config.train.steps=many", "must be like its present value"),
+        ("--config=sine --config.train.batch_size=0", "train.batch_size is 0"),
+        ("--config=sine --config.train.learner.rate=nan", "rate is nan"),
+        ("--config=sine:cnp --config.energy.coupling=1", "no key 'energy.coupling'"),
+        ("--config=sine --wordir=x", "wordir"),
+        ("--config=weather", "pass --config.data.path"),
+        ("--config=weather --config.data.path=nowhere", "is not a folder"),
+        ("--config=completion --config.data.path=nowhere", "Found no train-images"),
+        ("evaluate", "choose one of: train, eval"),
+        ("eval --workdir=nowhere", "not a work directory"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=message):
+        main.main(words.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistake_ends_with_one_line_and_status_2():
+    assert finish(start_program(["--confg=sine"]), 2).count("\n") == 1
+
+
+@pytest.mark.parametrize("name", bundled_configs())
+def test_every_config_takes_every_learner(name):
+    for learner in (prefix + base for base in LEARNERS for prefix in ("", "ebml_")):
+        config = read_config(f"{ROOT}/configs/{name}.py:{learner}")
+        assert config.learner.name == learner and ("energy" in config) == learner.startswith("ebml_")
+
+
+def test_importing_changes_no_setting_of_jax():
+    code = "import jax; a = dict(jax.config.values); import ebml_jax.experiment, ebml_jax.model; "
+    code += "print([key for key in a if a[key] != jax.config.values[key]])"
+    assert finish(start([sys.executable, "-c", code])) == "[]\n"

@@ -1,0 +1,146 @@
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+
+from ebml_jax.errors import UserError
+from ebml_jax.keys import new_key
+from ebml_jax.method import Method
+from ebml_jax.training.checkpoints import Checkpoints
+from ebml_jax.training.loop import Loop
+from ebml_jax.training.mesh import place, task_mesh
+from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.settings import Optimizer, Training
+from ebml_jax.training.step import Trainer
+from tests.small import Lines, assert_close, norm, small_ebml, small_learner
+
+SETTINGS = Training(steps=20, batch_size=10, warmup=0, checkpoint_every=10, validate_every=5)
+PLAIN = Method(small_learner("cnp"))
+METHODS = {
+    "chains": Method(small_learner("cnp"), small_ebml(prior={"persistent": 2})),
+    "inner loop": Method(small_learner("st_maml", head_rate=1.0)),
+}
+
+
+class Spoiled(Lines):
+    """Lines, of which a share has targets that are NaN."""
+
+    share: float
+
+    def sample(self, key):
+        task = super().sample(key)
+        y = jnp.where(jax.random.uniform(key) < self.share, jnp.nan, task.query.y)
+        return task._replace(query=task.query._replace(y=y))
+
+
+def advance(trainer, state, source, until):
+    arguments = place(trainer.mesh, (state, source, np.int32(until), np.int32(trainer.settings.steps)))
+    return jax.device_get(trainer.advance(*arguments))
+
+
+def run(folder, share=0.0, validate=lambda model: {"mse": 0.0}, **settings):
+    trainer = Trainer(PLAIN, dataclasses.replace(SETTINGS, **settings), task_mesh(1))
+    return Loop(trainer, Spoiled(np.float32(share)), validate, epath.Path(folder)).run(new_key(0))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_one_two_and_eight_devices_and_micro_batches_give_the_same_run(name):
+    one = Trainer(METHODS[name], SETTINGS, task_mesh(1))
+    first = one.start(new_key(0), Lines())
+    expected = advance(one, first, Lines(), 6)
+    assert norm(jax.tree.map(np.subtract, expected.params, first.params)) > 0.1
+    for devices, micro_batch in ((2, 2), (8, 0)):
+        other = Trainer(METHODS[name], SETTINGS, task_mesh(devices), Runtime(micro_batch=micro_batch))
+        assert_close(advance(other, first, Lines(), 6), expected, 1e-3)
+
+
+def test_each_group_of_parameters_has_its_own_optimizer():
+    frozen = dataclasses.replace(SETTINGS, data_energy=Optimizer(rate=0.0), learner=Optimizer("muon"))
+    trainer = Trainer(METHODS["chains"], frozen, task_mesh(1))
+    first = trainer.start(new_key(0), Lines())
+    last = advance(trainer, first, Lines(), 3)
+    moved = [norm(group) > 0 for group in jax.tree.map(np.subtract, last.params, first.params)]
+    assert moved == [True, False, True]
+    assert np.isfinite(last.chains).all()
+
+
+def test_bfloat16_stays_close_and_keeps_float32_parameters():
+    def losses(precision):
+        trainer = Trainer(METHODS["inner loop"], SETTINGS, task_mesh(1), Runtime(precision=precision))
+        state = advance(trainer, trainer.start(new_key(0), Lines()), Lines(), 6)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
+        return state.loss_sums["learner"]
+
+    assert 0 < abs(losses("bfloat16") / losses("float32") - 1) < 0.02
+
+
+def test_an_update_that_is_not_finite_changes_only_the_counters():
+    trainer, source = Trainer(PLAIN, SETTINGS, task_mesh(1)), Spoiled(np.float32(1))
+    first = trainer.start(new_key(0), source)
+    last = advance(trainer, first, source, 3)
+    assert (last.step, last.skipped) == (3, 3)
+    chex.assert_trees_all_equal((last.params, last.optimizer_states), (first.params, first.optimizer_states))
+
+
+def test_a_few_bad_updates_are_counted_and_training_goes_on(tmp_path):
+    state, _, history = run(tmp_path, share=0.02, steps=60)
+    assert 0 < state.skipped == history[-1]["skipped"] < 25
+    chex.assert_tree_all_finite(state.params)
+
+
+def test_lasting_divergence_stops_with_advice_and_keeps_the_last_good_checkpoint(tmp_path):
+    _, good, _ = run(tmp_path)
+    with pytest.raises(UserError, match="diverged.*step 20 is kept.*Lower"):
+        run(tmp_path, share=1.0, steps=500)
+    kept, _, step = Checkpoints(epath.Path(tmp_path) / "checkpoints").restore_model()
+    assert step == 20
+    chex.assert_trees_all_equal(kept.params, good.params)
+
+
+def test_a_truncated_checkpoint_falls_back_on_the_one_before(tmp_path, caplog):
+    expected, _, _ = run(tmp_path)
+    for file in (tmp_path / "checkpoints" / "20").rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:5])
+    state, _, history = run(tmp_path)
+    assert "cannot read the checkpoint of step 20" in caplog.text
+    assert [record["step"] for record in history] == [5, 10, 15, 20]
+    chex.assert_trees_all_equal(jax.device_get(state), jax.device_get(expected))
+
+
+def test_the_best_parameters_are_kept_across_a_resume(tmp_path):
+    errors, seen = iter([3.0, 1.0, 2.0, 4.0, 1.5, 5.0]), []
+
+    def validate(model):
+        seen.append(model.params)
+        return {"mse": next(errors)}
+
+    run(tmp_path, validate=validate, keep="best")
+    _, model, _ = run(tmp_path, validate=validate, keep="best", steps=30)
+    chex.assert_trees_all_equal(model.params, seen[1])
+
+
+def test_a_profile_is_written_and_changes_nothing(tmp_path):
+    trainer = Trainer(PLAIN, SETTINGS, task_mesh(1), Runtime(profile=True))
+    traced = Loop(
+        trainer, Spoiled(np.float32(0)), lambda model: {"mse": 0.0}, epath.Path(tmp_path / "traced")
+    )
+    chex.assert_trees_all_equal(traced.run(new_key(0)).model, run(tmp_path / "plain").model)
+    assert list((tmp_path / "traced" / "profile").rglob("*.xplane.pb"))
+
+
+def test_rematerialisation_and_micro_batches_bound_the_memory():
+    def scratch_bytes(batch_size, steps, remat):
+        inner = dataclasses.replace(small_learner("maml").inner, steps=steps, remat=remat)
+        settings = dataclasses.replace(SETTINGS, batch_size=batch_size)
+        trainer = Trainer(Method(small_learner("maml", inner=inner)), settings, task_mesh(1), Runtime(32))
+        state = jax.eval_shape(trainer.init, new_key(0), Lines())
+        return trainer.advance.lower(state, Lines(), 1, 1).compile().memory_analysis().temp_size_in_bytes
+
+    bounded = scratch_bytes(64, 100, remat=True)
+    assert scratch_bytes(640, 100, remat=True) < 1.1 * bounded
+    assert scratch_bytes(64, 100, remat=False) > 4 * bounded
