@@ -124,7 +124,8 @@ def flops_per_task(trainer: Trainer, source: Source) -> float:
     key = new_key(0)
     params, task = jax.eval_shape(trainer.init, key, source).params, jax.eval_shape(source.sample, key)
     with jax.disable_jit():  # XLA would count the body of a loop once.
-        return jax.jit(jax.grad(loss)).lower(params, key, task).cost_analysis()["flops"]
+        costs: Any = jax.jit(jax.grad(loss)).lower(params, key, task).cost_analysis()
+    return costs["flops"]
 
 
 def peak_memory(case: Case) -> int:

@@ -21,7 +21,7 @@ def _detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]
     return tuple((f"detect/{score}/{name}", round(value / 100, 4)) for name, value in names)
 
 
-BY_LEARNER = {
+BY_LEARNER: dict[str, dict[str, object]] = {
     "ebml_cnp": {
         "paper": (
             ("id/mse", 0.009),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import mixture_std
@@ -19,7 +20,7 @@ class Trained(NamedTuple):
     """All that prediction needs from meta-training."""
 
     params: Params
-    margin: Scalar
+    margin: ArrayLike
     """m of Eq. 11: the mean prior energy of training tasks."""
 
 
@@ -89,6 +90,9 @@ class Method:
         }
         if self.ebml is None:
             return scores
+        if self.ebml.refine_steps:
+            refining = dataclasses.replace(self, adaptation=self.adaptation.latent_only(self.ebml.refine_steps))
+            solution = refining.adapt(trained, key, support)
         energies = self.ebml.score(self.learner, trained.params, key, solution.states, support)
         return scores | {
             "data_energy": support.mean(energies.data),

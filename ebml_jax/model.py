@@ -105,7 +105,7 @@ class Model:
 
     def _in_chunks(self, x: np.ndarray, y: np.ndarray, queries: np.ndarray, adapt: bool, seed: int) -> Any:
         """Pads points and tasks to powers of two, so that calls of similar size share a compilation."""
-        support = Points(*(_pad_points(part) for part in (x, y, np.ones(x.shape[:2], bool))))
+        support = Points._make(map(_pad_points, (x, y, np.ones(x.shape[:2], bool))))
         queries, count = _pad_points(queries), len(x)
         fitting = max(POINTS_AT_ONCE // (support.x.shape[1] + queries.shape[1]), 1)
         chunk = _power_of_two(min(count, fitting))

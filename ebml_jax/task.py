@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 PyTree = Any
@@ -33,7 +34,7 @@ class Points(NamedTuple):
     def join(self, other: "Points") -> "Points":
         return jax.tree.map(lambda mine, theirs: jnp.concatenate([mine, theirs]), self, other)
 
-    def take(self, rows: slice | Array) -> "Points":
+    def take(self, rows: slice | ArrayLike) -> "Points":
         return jax.tree.map(lambda array: array[rows], self)
 
 

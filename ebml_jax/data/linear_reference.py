@@ -44,4 +44,4 @@ class LinearReference:
         gram = design @ self.covariance @ design.T + self.noise_variance * jnp.eye(len(design))
         weights = self.mean + self.covariance @ design.T @ jnp.linalg.solve(gram, residual)
         log_likelihood = jax.scipy.stats.multivariate_normal.logpdf(residual, jnp.zeros_like(residual), gram)
-        return (self.design(x) @ weights)[:, None], -log_likelihood
+        return (self.design(x) @ weights)[:, None], -jnp.asarray(log_likelihood)

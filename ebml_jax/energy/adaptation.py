@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, Gaussian
@@ -96,12 +97,15 @@ class Adaptation:
         require_range("adapt", 0, latent_scale=self.latent_scale, weight_scale=self.weight_scale)
         require_range("adapt", 0, input_scale=self.input_scale, target_scale=self.target_scale)
 
+    def latent_only(self, steps: int) -> "Adaptation":
+        return dataclasses.replace(self, steps=steps, weight_scale=0.0, input_scale=0.0, target_scale=0.0)
+
     def fit(
         self,
         learner: Learner,
         ebml: EBML | None,
         params: Params,
-        margin: Scalar,
+        margin: ArrayLike,
         key: PRNGKeyArray,
         support: Points,
     ) -> tuple[Offsets, Warp]:
@@ -133,7 +137,7 @@ class Adaptation:
         learner: Learner,
         ebml: EBML | None,
         params: Params,
-        margin: Scalar,
+        margin: ArrayLike,
         solution: Solution,
         support: Points,
     ) -> Scalar:

@@ -46,6 +46,7 @@ class EBML:
         coupling: How much of the energies' gradient reaches the learner through φ. Eq. 8 has 1; at 0 the
             learner trains exactly as it would alone.
         prior_weight: The weight of E_λ in the Energy Sum. Eq. 9 has 1.
+        refine_steps: Steps of Eq. 11 on φ alone before a task is scored. Eq. 9 has none.
         leave_one_out: Score each support point under a solution that has not seen it, where Eq. 9 takes one
             solution for all. This suits a learner that is flexible enough to fit any support set.
     """
@@ -55,10 +56,11 @@ class EBML:
     coupling: float = 0.0
     prior_weight: float = 1.0
     leave_one_out: bool = False
+    refine_steps: int = 0
 
     def __post_init__(self) -> None:
         require_range("energy", 0, 1, coupling=self.coupling)
-        require_range("energy", 0, prior_weight=self.prior_weight)
+        require_range("energy", 0, prior_weight=self.prior_weight, refine_steps=self.refine_steps)
 
     def init(self, key: PRNGKeyArray, learner: Learner, learner_params: PyTree, task: Task) -> Params:
         infer_key, data_key, prior_key = jax.random.split(key, 3)

@@ -61,32 +61,29 @@ class Evaluator:
         self._by_energy = keyed(self.measures.by_energy)
         self.draw = functools.cache(self._draw)
 
-    def _draw(self, split: str, count: int) -> Task | None:
-        source = getattr(self.splits, split)
-        return (
-            None
-            if source is None
-            else self._sample((source, np.int32(STREAMS.index(split))), np.arange(count))
-        )
+    def _draw(self, split: str, count: int) -> Task:
+        return self._sample((getattr(self.splits, split), np.int32(STREAMS.index(split))), np.arange(count))
 
     def validate(self, trained: Trained, count: int) -> dict[str, float]:
         """The figures of the training curves, with the error first."""
         familiar = self._unadapted(trained, self.draw("validation", count))
         names = [name for name in (self.measures.error_name, "nll") if name in familiar.fit.errors]
         figures = {name: float(familiar.fit.errors[name].mean()) for name in names}
-        if (tasks := self.draw("ood_validation", count)) is not None:
-            score, strange = self.method.main_score, self._unadapted(trained, tasks)
+        if self.splits.ood_validation is not None:
+            score, strange = (
+                self.method.main_score,
+                self._unadapted(trained, self.draw("ood_validation", count)),
+            )
             figures["auroc"] = metrics.detection(familiar.scores[score], strange.scores[score]).auroc
         return figures
 
     def evaluate(self, trained: Trained) -> dict[str, Results]:
         """Results for "id", for "ood" if there are such tasks, and for "id_<n>_shot"."""
         names = ("test", "ood") if self.settings.split == "test" else ("validation", "ood_validation")
-        familiar, strange = (self.draw(name, self.settings.tasks) for name in names)
-        assert familiar is not None
+        familiar = self.draw(names[0], self.settings.tasks)
         results = {"id": self._results(trained, familiar, ood=False)}
-        if strange is not None:
-            results["ood"] = self._results(trained, strange, ood=True)
+        if getattr(self.splits, names[1]) is not None:
+            results["ood"] = self._results(trained, self.draw(names[1], self.settings.tasks), ood=True)
         for shots in self.settings.fewer_shots:
             kept = familiar.support.mask & (np.cumsum(familiar.support.mask, axis=-1) <= shots)
             cut = familiar._replace(support=familiar.support._replace(mask=kept))

@@ -70,7 +70,7 @@ def detection_metrics(
     name: str, familiar: np.ndarray, strange: np.ndarray, groups: tuple[np.ndarray, np.ndarray]
 ) -> dict[str, float]:
     intervals = half_width(lambda weights: detection(familiar, strange, weights), *groups)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for field, value, interval in zip(
         Detection._fields, detection(familiar, strange), intervals, strict=True
     ):

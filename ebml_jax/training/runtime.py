@@ -52,11 +52,11 @@ class Runtime:
 
     def start(self) -> None:
         """Sets JAX up for this process. Call it before any computation; the user's own settings win."""
-        if self.compilation_cache and not jax.config.jax_compilation_cache_dir:
+        if self.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
             jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ebml-jax"))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-        if jax.config.jax_num_cpu_devices < 0 and not chosen:
+        if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
             # XLA barely spreads small operations over threads, so each core becomes a device of its own.
             # That fails if the calling program has already computed something, which keeps its devices.
             with contextlib.suppress(RuntimeError):

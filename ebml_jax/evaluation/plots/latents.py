@@ -53,4 +53,5 @@ def embedding_maps(findings: Findings) -> Plot | None:
 def _scatter_families(axes: Axes, places: np.ndarray, families: np.ndarray, findings: Findings) -> None:
     for family in np.unique(families):
         name = findings.splits.families[family].replace("_", " ")
-        axes.scatter(*places[families == family].T, s=9, alpha=0.7, linewidths=0, label=name)
+        across, up = places[families == family].T
+        axes.scatter(across, up, s=9, alpha=0.7, linewidths=0, label=name)
