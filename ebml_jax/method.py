@@ -91,9 +91,11 @@ class Method:
         if self.ebml is None:
             return scores
         if self.ebml.refine_steps:
-            refining = dataclasses.replace(self, adaptation=self.adaptation.latent_only(self.ebml.refine_steps))
+            refining = dataclasses.replace(
+                self, adaptation=self.adaptation.latent_only(self.ebml.refine_steps)
+            )
             solution = refining.adapt(trained, key, support)
-        energies = self.ebml.score(self.learner, trained.params, key, solution.states, support)
+        energies = self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
         return scores | {
             "data_energy": support.mean(energies.data),
             "prior_energy": energies.prior,

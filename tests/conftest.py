@@ -10,7 +10,6 @@ from hypothesis import settings
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_default_prng_impl", "philox4x32")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,9 +44,11 @@ def test_the_prior_counts_only_above_the_margin(params):
 
 @pytest.mark.parametrize("data_term", ["head", "energy"])
 def test_adaptation_fits_the_support_set_and_a_low_margin_holds_it_back(params, data_term):
+    method = dataclasses.replace(METHOD, adaptation=Adaptation(data_term=data_term, target_scale=2.0))
+
     @jax.jit
     def adapt(margin, support):
-        solution = METHOD.adapt(Trained(params, margin), KEY, support, Adaptation(data_term=data_term))
+        solution = method.adapt(Trained(params, margin), KEY, support)
         return METHOD.query_error(params, solution, support), METHOD.ebml.prior_energy(
             params, solution.states
         )

@@ -24,7 +24,7 @@ def draw_two_modes(key, count=96):
     return sides + 0.4 * jax.random.normal(noise_key, (count, 1))
 
 
-def fit(loss, params, steps=500):
+def fit(loss, params, steps=2500):
     optimizer = optax.flatten(optax.adam(optax.linear_schedule(0.03, 0, steps), b1=0.7))
 
     def step(carry, key):
@@ -42,7 +42,8 @@ def distance_from_two_modes(energies):
 
 @pytest.mark.parametrize("form", ["residual", "free"])
 def test_contrastive_training_recovers_a_known_prior(form):
-    energy = PriorEnergy(form, (12,), SGLD(40, 0.25), penalty=0.001, near_share=0.0)
+    # The chains must be long enough to cross between the modes, or their weights come out wrong.
+    energy = PriorEnergy(form, (12,), SGLD(150, 0.3), penalty=0.001, near_share=0.0)
 
     def loss(params, key):
         data_key, chain_key = jax.random.split(key)

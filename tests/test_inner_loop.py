@@ -61,7 +61,7 @@ def test_the_meta_gradient_matches_finite_differences_and_the_orders_differ(name
         gradient = loss(flat)[1]
         for direction in np.random.default_rng(0).normal(size=(3, len(flat))):
             measured = (loss(flat + 1e-6 * direction)[0] - loss(flat - 1e-6 * direction)[0]) / 2e-6
-            assert gradient @ direction == pytest.approx(measured, rel=1e-5)
+            assert float(gradient @ direction) == pytest.approx(float(measured), rel=1e-5)
         assert norm(loss_of(first_order)(flat)[1] - gradient) > 0.01 * norm(gradient)
 
 

@@ -66,7 +66,7 @@ def test_other_queries_change_nothing(subject):
 
 def test_other_tasks_change_nothing_and_a_second_call_does_not_retrace(subject):
     chex.clear_trace_counter()
-    batched = jax.jit(chex.assert_max_traces(jax.vmap(subject.answer_once, (None, 0, 0)), n=1))
+    batched = jax.jit(jax.vmap(chex.assert_max_traces(subject.answer_once, n=1), (None, 0, 0)))
     for seed in (1, 2):
         tasks = jax.tree.map(lambda *parts: np.stack(parts), TASK, random_task(seed, inputs=1))
         answers = batched(subject.params, tasks.support, tasks.query.x)
@@ -114,7 +114,7 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
         return optax.apply_updates(params, updates), state, gradient, error
 
     params, state, errors = subject.params, jax.jit(optimizer.init)(subject.params), []
-    for number in range(300):
+    for number in range(400):
         params, state, gradient, error = step(params, state, number)
         errors.append(error)
     dead = [path for path, leaf in jax.tree.leaves_with_path(gradient) if not np.any(np.asarray(leaf))]

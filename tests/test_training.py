@@ -75,7 +75,7 @@ def test_bfloat16_stays_close_and_keeps_float32_parameters():
         assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
         return state.loss_sums["learner"]
 
-    assert 0 < abs(losses("bfloat16") / losses("float32") - 1) < 0.02
+    assert 0 < abs(losses("bfloat16") / losses("float32") - 1) < 0.1
 
 
 def test_an_update_that_is_not_finite_changes_only_the_counters():

@@ -15,7 +15,7 @@ from benchmarks.pytorch.layers import Episode, Tree
 from benchmarks.pytorch.maml import MAMLTwin, STMAMLTwin
 from ebml_jax.energy.ebml import Params
 from ebml_jax.method import Method
-from ebml_jax.training.settings import Optimizer, Training
+from ebml_jax.training.settings import NARROWEST_MUON_MATRIX, NEWTON_SCHULZ_STEPS, Optimizer, Training
 
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
 
@@ -88,7 +88,7 @@ def _optimise(settings: Optimizer, leaves: list[Tensor], slopes: list[Tensor], m
     slopes = list(torch._foreach_mul(slopes, settings.clip / norm.clamp(min=settings.clip)))
     for leaf, slope, moment in zip(leaves, slopes, moments, strict=True):
         first, second = moment[0], moment[1]
-        if settings.kind == "muon" and leaf.ndim == 2:
+        if settings.kind == "muon" and leaf.ndim == 2 and min(leaf.shape) >= NARROWEST_MUON_MATRIX:
             direction = 0.2 * max(leaf.shape) ** 0.5 * _orthogonal(slope.lerp(first.lerp_(slope, 0.05), 0.95))
         else:
             direction = first.lerp_(slope, 0.1) / (second.lerp_(slope * slope, 0.01).sqrt() + 1e-8)
@@ -98,7 +98,7 @@ def _optimise(settings: Optimizer, leaves: list[Tensor], slopes: list[Tensor], m
 def _orthogonal(matrix: Tensor) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-8)
-    for _ in range(5):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
         x = torch.addmm(
             x,

@@ -31,7 +31,9 @@ class EnergyPredictor:
     x: Float[Array, "points inputs"]
 
     def _heads(self) -> Gaussian:
-        predicted = self.learner.predict_each(self.params.learner, self.states, self.x)
+        predicted = jax.vmap(lambda state: self.ebml.base(self.learner, self.params, state, self.x))(
+            self.states
+        )
         return Gaussian(predicted.mean, predicted.std)
 
     def _energy(self, latent: Array, head: Gaussian, y: Targets) -> Float[Array, " points"]:

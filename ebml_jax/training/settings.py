@@ -2,15 +2,20 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import require_choice, require_range
-from ebml_jax.task import Scalar
+from ebml_jax.task import PyTree, Scalar
 
 MOST_TASKS = 2**24
+NEWTON_SCHULZ_STEPS = 3
+"""Muon usually takes five. On networks this small, three learn as fast and cost less."""
+NARROWEST_MUON_MATRIX = 8
+"""Input and output layers are narrower. Orthogonalising them costs time and gains nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +41,26 @@ class Optimizer:
     def build(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()
         if self.kind == "muon":
-            muon = optax.contrib.muon(self.rate, weight_decay=self.weight_decay, consistent_rms=0.2)
+            muon = optax.contrib.muon(
+                self.rate,
+                ns_steps=NEWTON_SCHULZ_STEPS,
+                weight_decay=self.weight_decay,
+                consistent_rms=0.2,
+                muon_weight_dimension_numbers=_wide_matrices,
+            )
             return optax.chain(clip, muon)
         # One flat vector costs a few operations per step, and a tree a few per array.
         return optax.flatten(
             optax.chain(clip, optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay))
         )
+
+
+def _wide_matrices(params: PyTree) -> PyTree:
+    def axes(leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        wide = leaf.ndim >= 2 and min(leaf.shape[-2:]) >= NARROWEST_MUON_MATRIX
+        return optax.contrib.MuonDimensionNumbers(-2, -1) if wide else None
+
+    return jax.tree.map(axes, params)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -41,7 +41,7 @@ def score_histograms(findings: Findings) -> Plot | None:
         low, lower_quartile, upper_quartile = np.quantile(both, [0.001, 0.25, 0.75])
         high = min(both.max(), upper_quartile + 2 * (upper_quartile - lower_quartile))
         for scores, label, colour in zip(both, ("ID", "OOD"), (ID_COLOUR, OOD_COLOUR), strict=True):
-            axes.hist(scores.clip(low, high), 50, (low, high), color=colour, alpha=0.6, label=label)
+            axes.hist(scores.clip(low, high), 50, range=(low, high), color=colour, alpha=0.6, label=label)
         axes.set(xlabel=name, title=f"AUROC {findings.metrics[f'detect/{name}/auroc']:.1%}")
     row[0].set_ylabel("tasks")
     shared_legend(figure, row[0])
