@@ -6,8 +6,10 @@ from ebml_jax.config import tuned_config
 
 SETTINGS = {
     "data.queries": 22,
+    "data.min_shots": 2,
+    "data.full_share": 0.5,
     "likelihood.beta": 0.5,
-    "train.steps": 3_000,
+    "train.steps": 16_000,
     "train.learner.kind": "muon",
     "train.learner.rate": 0.01,
     "learner.hidden": (48, 48),
@@ -16,6 +18,7 @@ SETTINGS = {
     "energy.data.joint": False,
     "energy.data.points": 8,
     "eval.adapt": False,
+    "eval.fewer_shots": (2, 5),
 }
 PAPER_MSE = {"maml": 2.29, "meta_sgd": 2.91, "bmaml": 1.65, "mmaml": 0.52, "hsml": 0.44, "st_maml": 0.37}
 BY_LEARNER = {name: {"paper": (("id/mse", mse),)} for name, mse in PAPER_MSE.items()}

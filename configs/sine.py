@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config import tuned_config
 
 SETTINGS = {
-    "train.steps": 12_000,
+    "train.steps": 24_000,
     "train.learner.kind": "muon",
     "train.learner.rate": 0.01,
     # A training sinusoid has two degrees of freedom. A longer φ only leaves room for OOD tasks to hide in.

@@ -16,6 +16,7 @@ SETTINGS = {
     "learner.latent_size": 16,
     "learner.inner.steps": 1,
     "learner.inner.rate": 0.02,
+    "learner.head_rate": 0.1,
     "energy.data.joint": False,
 }
 BY_LEARNER = {

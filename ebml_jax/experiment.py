@@ -26,7 +26,7 @@ from ebml_jax.workdir import Description, Workdir
 
 PLACE_KEYS = ("data.path", "runtime.")
 """Overrides that leave the results as they are."""
-TEST_TIME_KEYS = ("eval.", "adapt.", "energy.prior_weight", "learner.inner.test_steps")
+TEST_TIME_KEYS = ("eval.", "adapt.", "energy.prior_weight", "energy.refine_steps", "learner.inner.test_steps")
 
 Folder = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def evaluate(
     folder, overrides = Workdir(workdir), overrides or {}
     stored = folder.read()
     # How the run was spread over machines says nothing about this call.
-    stored.config.runtime.update(vars(Runtime()))
+    stored.config.runtime.update(vars(Runtime(stored.config.runtime.micro_batch)))
     before = flatten(stored.config)
     config = _with_absolute_data_path(update(stored.config, overrides))
     for key in (key for key, value in flatten(config).items() if value != before[key]):

@@ -48,14 +48,18 @@ class SinusoidTasks(Source):
         x = jax.random.uniform(x_key, (self.sizes.points, 1), minval=-X_LIMIT, maxval=X_LIMIT)
         if self.testing:
             x = x.at[self.sizes.shots :, 0].set(jnp.linspace(-X_LIMIT, X_LIMIT, self.sizes.queries))
-        shifts = jnp.array([0, SECOND_CURVE_SHIFT] if self.two_curves else [0.0])
+        shifts = jnp.zeros((len(x), 1))
+        if self.two_curves:
+            # In a random order, so that every other row is not always one curve.
+            first = jax.random.bernoulli(jax.random.fold_in(x_key, 0), shape=x.shape)
+            shifts = SECOND_CURVE_SHIFT * jnp.concatenate([first, ~first], axis=-1)
         y = amplitude * jnp.sin(frequency * (x + phase + shifts))
         y += self.noise * jax.random.normal(noise_key, y.shape)
         task = self.sizes.task(size_key, x / X_SCALE, y / Y_SCALE, family)
 
         def row_per_curve(points: Points) -> Points:
             x, y, mask = points
-            return Points(x.repeat(len(shifts), 0), y.reshape(-1, 1), mask.repeat(len(shifts)))
+            return Points(x.repeat(y.shape[1], 0), y.reshape(-1, 1), mask.repeat(y.shape[1]))
 
         return task._replace(support=row_per_curve(task.support), query=row_per_curve(task.query))
 

@@ -54,7 +54,7 @@ class Weather(FewShotData):
         if not self.path:
             raise UserError("This benchmark reads NOAA GSOD files; pass --config.data.path=FOLDER.")
         days, files = gsod.read_folder(Path(self.path).expanduser())
-        days = days.assign(DAY_OF_YEAR=days["DATE"].dt.dayofyear, YEAR=days["DATE"].dt.year)
+        days = days.assign(DAY_OF_YEAR=days["DATE"].dt.day_of_year, YEAR=days["DATE"].dt.year)
         needed = self.sizes(training=False).points
         days = days[days.groupby(["STATION", "YEAR"])["TEMP"].transform("size") >= needed].reset_index(
             drop=True

@@ -98,7 +98,9 @@ class Adaptation:
         require_range("adapt", 0, input_scale=self.input_scale, target_scale=self.target_scale)
 
     def latent_only(self, steps: int) -> "Adaptation":
-        return dataclasses.replace(self, steps=steps, weight_scale=0.0, input_scale=0.0, target_scale=0.0)
+        """The rule that lowers the Energy Sum itself, by moving φ alone."""
+        frozen = Adaptation(steps, self.rate, self.latent_scale, 0.0, 0.0, 0.0)
+        return dataclasses.replace(frozen, prior_weight=self.prior_weight, data_term="energy")
 
     def fit(
         self,

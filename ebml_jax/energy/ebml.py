@@ -105,9 +105,7 @@ class EBML:
         data = self.data.loss(params.data_energy, data_key, latent, predicted, points)
         if self.own_head:
             x, y, _ = task.points
-            data += task.points.mean(
-                learner.likelihood.training_loss(self.base(learner, params, coupled, x), y)
-            )
+            data += task.points.mean(self.base(learner, params, coupled, x).nll(y))
         prior, chain = self.prior.loss(params.prior_energy, prior_key, latent, chain)
         entropy = scale_gradient(jnp.asarray(state.entropy), self.coupling)
         return {"data_energy": data, "prior_energy": (prior - entropy) / task.points.size}, chain

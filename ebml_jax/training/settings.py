@@ -25,7 +25,7 @@ class Optimizer:
     Attributes:
         kind: "adam", or "muon", which orthogonalises the update of each matrix and leaves the rest to Adam.
         rate: The peak learning rate.
-        weight_decay: Decoupled, as in AdamW.
+        weight_decay: Decoupled, as in AdamW. Muon applies it to its own matrices only.
         clip: The largest norm of the group's gradient; 0 for no clipping.
     """
 
@@ -56,11 +56,11 @@ class Optimizer:
 
 
 def _wide_matrices(params: PyTree) -> PyTree:
-    def axes(leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
-        wide = leaf.ndim >= 2 and min(leaf.shape[-2:]) >= NARROWEST_MUON_MATRIX
+    def axes(path: tuple, leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        wide = getattr(path[-1], "key", None) == "kernel" and min(leaf.shape[-2:]) >= NARROWEST_MUON_MATRIX
         return optax.contrib.MuonDimensionNumbers(-2, -1) if wide else None
 
-    return jax.tree.map(axes, params)
+    return jax.tree.map_with_path(axes, params)
 
 
 @dataclasses.dataclass(frozen=True)
