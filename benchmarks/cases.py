@@ -44,12 +44,8 @@ def plan(
 def _cases(model: str, batches: Sequence[int], forms: Sequence[str], devices: int) -> Iterator[Case]:
     for batch in batches:
         yield Case("batch", model, batch=batch)
-        # The loop's rate does not depend on the batch, and each compilation takes about a minute.
-        worth_timing = {
-            "loop": batch == DEFAULT_BATCH,
-            "vmap": True,
-            "compile": DEFAULT_BATCH <= batch <= 256,
-        }
+        # The loop's rate does not depend on the batch, and compiling for a tiny one is not worth a minute.
+        worth_timing = {"loop": batch == DEFAULT_BATCH, "vmap": True, "compile": batch >= DEFAULT_BATCH}
         yield from (Case("batch", model, form=form, batch=batch) for form in forms if worth_timing[form])
     yield from (Case("steps", model, steps=steps) for steps in LOOP_STEPS)
     yield from (Case("devices", model, devices=2**power) for power in range((devices - 1).bit_length()))

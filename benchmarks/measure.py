@@ -103,7 +103,10 @@ def torch_steps(case: Case, trainer: Trainer, source: Source) -> Work:
 
     if torch.cuda.is_available():
         torch.set_default_device("cuda")
-    params = trainer.start(new_key(0), source).params
+        torch.set_float32_matmul_precision("high")  # JAX's default there.
+    # Random weights of the right shapes, so that no XLA compilation counts towards this process's memory.
+    shapes, generator = jax.eval_shape(trainer.init, new_key(0), source).params, np.random.default_rng(0)
+    params = jax.tree.map(lambda leaf: 0.1 * generator.standard_normal(leaf.shape, np.float32), shapes)
     twin = TorchTrainer(trainer.method, source, trainer.settings, params, case.form)
 
     def work(count: int) -> None:

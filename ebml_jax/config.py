@@ -164,7 +164,8 @@ def _learner_class(name: str) -> type:
     if base_learner(name) not in LEARNERS:
         raise UserError(
             f"There is no learner {name!r}; choose one of {', '.join(LEARNERS)}, with or without the prefix "
-            f"{ENERGY_PREFIX}. A learner of your own needs ebml_jax.register_learner first."
+            f"{ENERGY_PREFIX}. A learner of your own needs ebml_jax.register_learner first, "
+            "or the --config that calls it."
         )
     return LEARNERS[base_learner(name)]
 

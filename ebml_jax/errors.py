@@ -25,5 +25,5 @@ def require_range(section: str, low: float, high: float = math.inf, **settings: 
     """Checks that each of the named settings of a config section is finite and lies in [low, high]."""
     allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:,.10g}"
     for name, value in settings.items():
-        if not (low <= value <= high and math.isfinite(value)):
+        if isinstance(value, str) or not (low <= value <= high and math.isfinite(value)):
             raise UserError(f"{section}{'.' if section else ''}{name} is {value}; it must be {allowed}.")

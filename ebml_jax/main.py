@@ -9,6 +9,7 @@ Any key of a config can be set with --config.KEY=VALUE.
 """
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -58,10 +59,12 @@ def train(options: flags.FlagValues, overrides: Mapping[str, str]) -> None:
 
 
 def evaluate(options: flags.FlagValues, overrides: Mapping[str, str]) -> None:
-    if not options.workdir or options.config:
+    if not options.workdir:
         raise UserError("eval takes --workdir=FOLDER, and finds the config there.")
     from ebml_jax import config, experiment, workdir
 
+    if options.config:
+        config.read_config(options.config)  # Only for the learners and data that it registers.
     current = config.flatten(workdir.Workdir(options.workdir).read().config)
     experiment.evaluate(options.workdir, parse_overrides(overrides, current), options.output)
 
@@ -99,7 +102,8 @@ def run() -> NoReturn:
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # Outside training there is nothing to save, and an orderly exit would wait for the other processes.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         main(sys.argv[1:])
     except UserError as error:

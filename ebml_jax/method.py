@@ -111,8 +111,3 @@ class Method:
         """Works in the solution's warped columns."""
         assert self.ebml is not None
         return EnergyPredictor(self.learner, self.ebml, params, solution.states, solution.warp.inputs(x))
-
-    def query_error(self, params: Params, solution: Solution, query: Points) -> Scalar:
-        """The MSE, or the cross-entropy, of the mean prediction of all solutions."""
-        mean = solution.predict(self.learner, params, query.x).mean.mean(0)
-        return query.mean(self.learner.likelihood.error_of_mean(mean, query.y))

@@ -58,4 +58,4 @@ def _parse(text: str, like: Any) -> Any:
 
 def _guess(text: str) -> Any:
     """An empty tuple has no item to take a type from."""
-    return int(text) if text.isdigit() else text
+    return "" if text[0].isalpha() else 0

@@ -18,6 +18,7 @@ from ebml_jax import __version__
 from ebml_jax.config import flatten, from_stored
 from ebml_jax.data import Schema
 from ebml_jax.errors import UserError
+from ebml_jax.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -77,10 +78,11 @@ class Workdir:
                 f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here"
                 f"{more}. Use a new --workdir."
             )
-        if new["train.steps"] < old["train.steps"]:
+        reached = max(Checkpoints(self.path / "checkpoints").steps(), default=0)
+        if new["train.steps"] < reached:
             raise UserError(
-                f"{self.path} holds a run of {old['train.steps']} steps; train.steps can be raised but not "
-                "lowered. Pass that number, or use a new --workdir."
+                f"{self.path} holds a run of {reached} steps; train.steps can be raised but not lowered "
+                "below that. Pass that number, or use a new --workdir."
             )
 
     def require_same_data(self, fingerprint: str) -> None:

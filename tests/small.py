@@ -82,6 +82,11 @@ def assert_close(actual, expected, tolerance=1e-4):
     )
 
 
+def query_error(method, params, solution, query):
+    mean = solution.predict(method.learner, params, query.x).mean.mean(0)
+    return query.mean(((mean - query.y) ** 2).mean(-1))
+
+
 def norm(tree):
     return float(jnp.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(tree))))
 
@@ -104,6 +109,7 @@ def small_settings(name, extra=None):
         "eval.tasks": 16,
         "eval.samples": 3,
         "adapt.steps": 5,
+        "train.data_energy.kind": "adam",
     }
     known = flatten(read_config(name))
     return {key: value for key, value in settings.items() if key in known} | (extra or {})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ebml_jax.distributions import Gaussian
 from ebml_jax.energy.adaptation import Adaptation, Warp, minimise
 from ebml_jax.method import Method, Trained
-from tests.small import assert_close, random_task, small_ebml, small_learner, with_junk
+from tests.small import assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 
 KEY, SUPPORT = jax.random.key(0), random_task().support
 METHOD = Method(small_learner("cnp"), small_ebml())
@@ -49,12 +49,12 @@ def test_adaptation_fits_the_support_set_and_a_low_margin_holds_it_back(params, 
     @jax.jit
     def adapt(margin, support):
         solution = method.adapt(Trained(params, margin), KEY, support)
-        return METHOD.query_error(params, solution, support), METHOD.ebml.prior_energy(
+        return query_error(METHOD, params, solution, support), METHOD.ebml.prior_energy(
             params, solution.states
         )
 
     strange = SUPPORT._replace(y=SUPPORT.y + 2)
-    before = METHOD.query_error(params, METHOD.solve(params, KEY, strange), strange)
+    before = query_error(METHOD, params, METHOD.solve(params, KEY, strange), strange)
     (error, free_prior), (_, held_prior) = (adapt(margin, with_junk(strange)) for margin in (np.inf, -99.0))
     assert error < before / 2
     assert held_prior < free_prior

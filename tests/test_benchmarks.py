@@ -9,7 +9,7 @@ from benchmarks.cases import MODELS, Case
 from benchmarks.measure import case_config
 from ebml_jax.config import build, build_data, build_method
 from ebml_jax.training.settings import Training
-from tests.small import assert_close, finish, start
+from tests.small import assert_close, finish, norm, start
 
 
 def record_noise(monkeypatch, function):
@@ -63,8 +63,12 @@ def test_pytorch_gives_the_same_loss_and_gradients(model, monkeypatch):
             lambda leaf: leaf.detach().numpy(), twin.gradient(twin.params, batch, noise)
         )
         assert_close(their_loss, loss)
-        assert_close(theirs, {name: getattr(gradient, name) for name in theirs}, 2e-3)
+        ours = {name: getattr(gradient, name) for name in theirs}
+        for mine, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+            assert np.linalg.norm(mine - other) <= 2e-3 * np.linalg.norm(mine) + 1e-7
         twin.step()
+        stepped = jax.tree.map(lambda leaf: leaf.detach().numpy(), twin.params["learner"])
+        assert 0 < norm(jax.tree.map(np.subtract, stepped, params.learner)) < 1
 
 
 def test_throughput_writes_its_table_and_plot(tmp_path):

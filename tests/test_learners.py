@@ -13,7 +13,7 @@ from ebml_jax.distributions import Likelihood
 from ebml_jax.learners import LEARNERS
 from ebml_jax.method import Method, Trained
 from ebml_jax.task import Task
-from tests.small import Lines, assert_close, random_task, small_ebml, small_learner, with_junk
+from tests.small import Lines, assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 
 KEY = jax.random.key(0)
 RECURRENT = ("mmaml", "hsml")
@@ -102,7 +102,7 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
 
     def losses(params, key):
         task = Lines().sample(key)
-        error = method.query_error(params, method.solve(params, key, task.support), task.query)
+        error = query_error(method, params, method.solve(params, key, task.support), task.query)
         return sum(method.losses(params, key, task)[0].values()), error
 
     @jax.jit

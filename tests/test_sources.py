@@ -53,6 +53,8 @@ def test_multi_sinusoids_have_two_targets_at_each_input():
     tasks = draw(Sinusoids(two_curves=True).load().test, 4)
     assert (tasks.support.x[:, ::2] == tasks.support.x[:, 1::2]).all()
     assert (tasks.support.y[:, ::2] != tasks.support.y[:, 1::2]).all()
+    every_other, jump = tasks.query.y[:, ::2, 0], 0.05
+    assert (np.abs(np.diff(every_other)) > jump).mean() > 0.3  # It does not follow one smooth curve.
 
 
 @pytest.mark.parametrize(

@@ -105,8 +105,9 @@ def test_a_model_predicts_without_its_data_and_refuses_to_resume_on_others(tmp_p
         experiment.train(config, tmp_path / "run")
     folder.rename(tmp_path / "gone")
     model = ebml_jax.load(tmp_path / "run")
-    x = np.array([[np.nan if name == "GUST" else 1.0 for name in model.inputs]])
-    assert 20 < model.predict(x, [[33.0]], x).mean.item() < 45
+    days = pd.DataFrame(gsod.read_file(tmp_path / "gone" / "0.csv")).assign(DAY_OF_YEAR=np.arange(1, 31))
+    x = days[list(model.inputs)]
+    assert 28 < model.predict(x[20:], np.full((10, 1), 33.0), x).mean.mean() < 38
 
 
 def test_real_stations_are_split_by_hemisphere_with_none_shared(gsod_dir):

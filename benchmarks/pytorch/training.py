@@ -18,6 +18,8 @@ from ebml_jax.method import Method
 from ebml_jax.training.settings import NARROWEST_MUON_MATRIX, NEWTON_SCHULZ_STEPS, Optimizer, Training
 
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
+CPU_CHUNK = 256
+"""Larger batches accumulate their gradient over chunks, as ebml-jax does."""
 
 
 class TorchTrainer:
@@ -32,13 +34,16 @@ class TorchTrainer:
         )
         self.draw_tasks = tasks.draw_curves if method.ebml is None else tasks.draw_sinusoids
         self.moments = {
-            name: [torch.zeros(2, *leaf.shape) for leaf in pytree.tree_leaves(group)]
+            name: [[torch.zeros_like(leaf) for leaf in pytree.tree_leaves(group)] for _ in range(2)]
             for name, group in self.params.items()
         }
-        self.compiled: Callable[..., None] | None = None
+        self.chunks = -(
+            -settings.batch_size // (settings.batch_size if torch.cuda.is_available() else CPU_CHUNK)
+        )
+        self.programs: dict[str, Callable[..., Any]] = {}
 
     def draw(self) -> tuple[Episode, Tree]:
-        count = self.settings.batch_size
+        count = -(-self.settings.batch_size // self.chunks)
         noise = {
             name: (torch.rand if name == "uniform" else torch.randn)(count, *shape)
             for name, shape in self.twin.noise_shapes().items()
@@ -57,21 +62,30 @@ class TorchTrainer:
         leaves, structure = pytree.tree_flatten(params)
         return pytree.tree_unflatten(torch.autograd.grad(loss, leaves), structure), loss
 
-    def update(self, params: Tree, moments: Tree, batch: Episode, noise: Tree) -> None:
-        gradient, _ = self.gradient(params, batch, noise)
+    def chunk_gradient(self, params: Tree) -> list[Tensor]:
+        return pytree.tree_leaves(self.gradient(params, *self.draw())[0])
+
+    def update(self, params: Tree, moments: Tree, slopes: list[Tensor]) -> None:
+        gradient = pytree.tree_unflatten(slopes, pytree.tree_structure(params))
         with torch.no_grad():
             for name, group in params.items():
-                leaves, slopes = pytree.tree_leaves(group), pytree.tree_leaves(gradient[name])
-                _optimise(getattr(self.settings, name), leaves, slopes, moments[name])
+                leaves, own = pytree.tree_leaves(group), pytree.tree_leaves(gradient[name])
+                _optimise(getattr(self.settings, name), leaves, own, *moments[name])
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.form != "compile":
+            return function(*arguments)
+        if function.__name__ not in self.programs:
+            # Tracing first hands the compiler one graph, nested gradients included.
+            graph = make_fx(lambda *given: function(*given))(*arguments)
+            self.programs[function.__name__] = torch.compile(graph, dynamic=False)
+        return self.programs[function.__name__](*arguments)
 
     def step(self) -> None:
-        arguments = self.params, self.moments, *self.draw()
-        if self.form == "compile" and self.compiled is None:
-            # Tracing first hands the compiler the whole step as one graph, nested gradients included.
-            self.compiled = torch.compile(
-                make_fx(lambda *given: self.update(*given))(*arguments), dynamic=False
-            )
-        (self.compiled or self.update)(*arguments)
+        slopes = self.call(self.chunk_gradient, self.params)
+        for done in range(1, self.chunks):
+            torch._foreach_lerp_(slopes, self.call(self.chunk_gradient, self.params), 1 / (done + 1))
+        self.call(self.update, self.params, self.moments, slopes)
 
 
 def _twin(method: Method, source: Any, form: str) -> EnergyTwin | MAMLTwin:
@@ -82,17 +96,19 @@ def _twin(method: Method, source: Any, form: str) -> EnergyTwin | MAMLTwin:
     return (STMAMLTwin if learner.stochastic else MAMLTwin)(learner, source.sizes.shots, gradient)
 
 
-def _optimise(settings: Optimizer, leaves: list[Tensor], slopes: list[Tensor], moments: list[Tensor]) -> None:
+def _optimise(
+    settings: Optimizer, leaves: list[Tensor], slopes: list[Tensor], first: list[Tensor], second: list[Tensor]
+) -> None:
     """The arithmetic of clipping, Adam and Muon, in a form that compiles. It leaves out bias correction."""
     norm = torch.stack(torch._foreach_norm(slopes)).norm()
     slopes = list(torch._foreach_mul(slopes, settings.clip / norm.clamp(min=settings.clip)))
-    for leaf, slope, moment in zip(leaves, slopes, moments, strict=True):
-        first, second = moment[0], moment[1]
+    torch._foreach_lerp_(first, slopes, 0.1)
+    torch._foreach_lerp_(second, torch._foreach_mul(slopes, slopes), 0.01)
+    directions = list(torch._foreach_div(first, torch._foreach_add(torch._foreach_sqrt(second), 1e-8)))
+    for index, leaf in enumerate(leaves):
         if settings.kind == "muon" and leaf.ndim == 2 and min(leaf.shape) >= NARROWEST_MUON_MATRIX:
-            direction = 0.2 * max(leaf.shape) ** 0.5 * _orthogonal(slope.lerp(first.lerp_(slope, 0.05), 0.95))
-        else:
-            direction = first.lerp_(slope, 0.1) / (second.lerp_(slope * slope, 0.01).sqrt() + 1e-8)
-        leaf.sub_(direction, alpha=0.01 * settings.rate)  # So small a rate needs no warm-up.
+            directions[index] = 0.2 * max(leaf.shape) ** 0.5 * _orthogonal(first[index])
+    torch._foreach_add_(leaves, directions, alpha=-0.01 * settings.rate)  # So small a rate needs no warm-up.
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:

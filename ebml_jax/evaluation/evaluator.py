@@ -84,7 +84,7 @@ class Evaluator:
         results = {"id": self._results(trained, familiar, ood=False)}
         if getattr(self.splits, names[1]) is not None:
             results["ood"] = self._results(trained, self.draw(names[1], self.settings.tasks), ood=True)
-        for shots in self.settings.fewer_shots:
+        for shots in (n for n in self.settings.fewer_shots if n < familiar.support.mask.sum(-1).max()):
             kept = familiar.support.mask & (np.cumsum(familiar.support.mask, axis=-1) <= shots)
             cut = familiar._replace(support=familiar.support._replace(mask=kept))
             measured = self._unadapted(trained, cut)

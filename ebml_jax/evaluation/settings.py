@@ -17,7 +17,8 @@ class Evaluation:
         seed: Decides the tasks. Runs that differ in the top-level `seed` meet the same ones.
         samples: Solutions that a stochastic learner draws for each task.
         adapt: Also measure the errors after Eq. 11.
-        fewer_shots: Also measure the in-distribution tasks with their support sets cut to these sizes.
+        fewer_shots: Also measure the in-distribution tasks with their support sets cut to these sizes,
+            where those are smaller.
     """
 
     tasks: int = 1000
@@ -32,4 +33,5 @@ class Evaluation:
         require_range("eval", 2, MOST_TASKS, tasks=self.tasks)
         require_range("eval", 0, 2**31 - 1, seed=self.seed)
         require_range("eval", 1, 4096, samples=self.samples)
-        require_range("eval", 1, fewer_shots=min(self.fewer_shots, default=1))
+        for shots in self.fewer_shots:
+            require_range("eval", 1, fewer_shots=shots)

@@ -20,7 +20,7 @@ def stein_gradient(particles: PyTree, slopes: PyTree, temperature: float) -> PyT
 
     The kernel is an RBF with the median bandwidth (Liu and Wang, 2016), and passes no gradient.
     """
-    leaves = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves(particles)]
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(particles)]
     products = jax.lax.stop_gradient(jnp.stack([leaf @ leaf.T for leaf in leaves]).sum(0))
     count = len(products)
     distances = jnp.maximum(products.diagonal() + products.diagonal()[:, None] - 2 * products, 0)

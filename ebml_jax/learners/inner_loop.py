@@ -1,6 +1,7 @@
 """The one inner loop of every gradient-based learner."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -61,7 +62,7 @@ class InnerLoop:
                 slope = jax.lax.stop_gradient(slope)
             if self.clip:
                 slope = jax.tree.map(lambda part: jnp.clip(part, -self.clip, self.clip), slope)
-            return jax.tree.map(lambda w, g, rate: (w - rate * g).astype(w.dtype), weights, slope, rates)
+            return jax.tree.map(lambda w, g, rate: w - rate * g, weights, slope, rates)
 
         if self.remat:
             step = jax.checkpoint(step)
@@ -83,9 +84,14 @@ def implicit_step(
     """
     features = jnp.where(points.mask[:, None], features, 0)
     curvature = jnp.ones_like(points.y) if isinstance(predicted, Gaussian) else predicted.variance
-    gram = jnp.matmul(features, features.T, precision="highest")
+    product = functools.partial(jnp.matmul, precision="highest")
 
     def solve(curvature: Array, residual: Array) -> Array:
-        return jnp.linalg.solve(curvature[:, None] * gram + jnp.eye(len(gram)) / rate, residual)
+        # The two forms are equal. The smaller system keeps a large support set cheap.
+        if len(features) > features.shape[1]:
+            hessian = product(features.T * curvature, features) + jnp.eye(features.shape[1]) / rate
+            return jnp.linalg.solve(hessian, features.T @ residual)
+        gram = curvature[:, None] * product(features, features.T) + jnp.eye(len(features)) / rate
+        return features.T @ jnp.linalg.solve(gram, residual)
 
-    return features.T @ jax.vmap(solve, 1, 1)(curvature, points.y - predicted.mean)
+    return jax.vmap(solve, 1, 1)(curvature, points.y - predicted.mean)

@@ -110,7 +110,7 @@ class MAML(Learner):
             weights = {**weights, "head": head, "film": offsets.weights}
         # The inner loss never moves the columns that give a Gaussian's width, so φ leaves them out.
         adapted = jax.tree.map(lambda part: part[..., : self.likelihood.targets], weights["head"])
-        return TaskState(ravel_pytree(adapted)[0].astype(jnp.float32), weights)
+        return TaskState(ravel_pytree(adapted)[0], weights)
 
     def infer(
         self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None

@@ -97,8 +97,7 @@ class STMAML(MAML):
         """Θ⁰ = [θ⁰, h⁰]: the tailored weights (Eq. 12) and the augmented input (Eq. 13)."""
         weights = dict(params["start"])
         if self.tailor:
-            kernel = weights["head"]["kernel"]
-            gated = (self.gate(params, z)[:, None] * kernel).astype(kernel.dtype)
+            gated = self.gate(params, z)[:, None] * weights["head"]["kernel"]
             weights["head"] = {**weights["head"], "kernel": gated}
         if self.augment:
             weights["context"] = apply(Dense(self.context_size), params["context"], z)

@@ -41,7 +41,7 @@ def initialize(module: nn.Module, key: Array, *inputs: Any, **options: Any) -> A
 
 
 class Dense(nn.Module):
-    """An affine layer that multiplies in its parameters' precision and returns its input's.
+    """An affine layer.
 
     Set `per_task` if each task has its own weights. A thin product is then written as sums, whose
     derivatives fuse with their neighbours, where a batch of tiny matrix products would not.
@@ -59,7 +59,7 @@ class Dense(nn.Module):
         if self.per_task and self.features <= THIN_COLUMNS:
             product = jnp.stack([(x * column).sum(-1) for column in kernel.T], axis=-1)
         else:
-            product = jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=x.dtype)
+            product = x @ kernel
         if not self.use_bias:
             return product
         return product + self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)

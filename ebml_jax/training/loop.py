@@ -62,6 +62,8 @@ class Loop:
                 progress = Progress(self.folder, int(state.step), self.settings.steps)
                 with contextlib.closing(progress):
                     state = self.train(state, progress, signals)
+            if stop := largest_anywhere(max(signals, default=0))[0]:
+                raise Stopped(self.saved_step, stop)
         return Checkpoint(state, self.model(state), self.history)
 
     def resume(self, key: PRNGKeyArray) -> TrainState:

@@ -34,12 +34,12 @@ def largest_anywhere(*values: int) -> list[int]:
 
 
 def on_leader(action: Callable[[], Result]) -> Result | None:
-    """Runs `action` in the leader alone. If it raises a `UserError`, every process stops with one."""
+    """Runs `action` in the leader alone. If it raises an error, every process stops with one."""
     result, error = None, None
     if is_leader():
         try:
             result = action()
-        except UserError as raised:
+        except Exception as raised:
             error = raised
     if largest_anywhere(error is not None)[0]:
         raise error or UserError("Process 0 stopped with an error; its output names the cause.")

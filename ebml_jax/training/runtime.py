@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 
 import jax
 import platformdirs
@@ -20,7 +21,7 @@ class Runtime:
     Attributes:
         micro_batch: The most tasks that a device works on at once, which bounds its memory. 0 picks
             a number that suits the device.
-        precision: "float32", or "bfloat16" for the learner's matrix products during training.
+        precision: "float32", or "bfloat16" for the operands of matrix products during training.
         profile: Write a profiler trace of a few steps to `profile/` in the work directory.
         compilation_cache: Keep compiled programs in the user's cache folder.
         cluster: Join the other processes of a Slurm job or a TPU pod, which JAX finds by itself.
@@ -43,12 +44,18 @@ class Runtime:
         require_range("runtime", 0, micro_batch=self.micro_batch)
         require_range("runtime", 1, processes=self.processes)
         require_range("runtime", 0, self.processes - 1, process_id=self.process_id)
-        if self.processes > 1 and not self.coordinator:
-            raise UserError("runtime.processes needs runtime.coordinator, the host:port of process 0.")
+        if (self.processes > 1 or self.coordinator) and not re.fullmatch(r".+:\d+", self.coordinator):
+            raise UserError("runtime.processes needs runtime.coordinator to be the host:port of process 0.")
 
     def tasks_at_once(self) -> int:
         """On a CPU, a micro-batch whose activations stay in the cache is also the fastest."""
         return self.micro_batch or (32 if jax.default_backend() == "cpu" else 4096)
+
+    def products(self) -> contextlib.AbstractContextManager:
+        """Sets the precision of the matrix products traced under it. Weights and sums stay in float32."""
+        if self.precision == "float32":
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision("BF16_BF16_F32")
 
     def start(self) -> None:
         """Sets JAX up for this process. Call it before any computation; the user's own settings win."""
@@ -61,8 +68,12 @@ class Runtime:
             # That fails if the calling program has already computed something, which keeps its devices.
             with contextlib.suppress(RuntimeError):
                 jax.config.update("jax_num_cpu_devices", min(_cores(), MOST_CPU_DEVICES))
-        if jax.distributed.is_initialized():
-            return
+        if (self.coordinator or self.cluster) and not jax.distributed.is_initialized():
+            self._join()
+
+    def _join(self) -> None:
+        # The service would take over SIGTERM, which the training loop answers itself.
+        jax.config.update("jax_enable_preemption_service", False)
         if self.coordinator:
             jax.distributed.initialize(
                 self.coordinator,
@@ -71,8 +82,11 @@ class Runtime:
                 cluster_detection_method="deactivate",
                 coordinator_bind_address=self.coordinator,
             )
-        elif self.cluster:
+            return
+        try:
             jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError("runtime.cluster found no Slurm job or TPU pod; see launch/ for both.") from error
 
 
 def _cores() -> int:

@@ -98,13 +98,13 @@ class Trainer:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.minimum(tasks, batch_size - 1))
 
         def loss(params: Params) -> tuple[Scalar, PyTree]:
-            params = params._replace(learner=_cast_kernels(params.learner, self.runtime.precision))
             own = None if chains is None else chains[tasks]
             losses, moved = jax.vmap(self.task_losses, (None, None, 0, 0))(params, source, keys, own)
             means = {name: (values * real).sum() / batch_size for name, values in losses.items()}
             return jnp.stack(list(means.values())).sum(), (means, moved)
 
-        gradient, (losses, moved) = jax.grad(loss, has_aux=True)(params)
+        with self.runtime.products():
+            gradient, (losses, moved) = jax.grad(loss, has_aux=True)(params)
         return (
             gradient,
             losses,
@@ -182,12 +182,3 @@ class Trainer:
         # With check_vma, JAX would sum each inner-loop gradient over devices, and tasks would mix.
         whole = PartitionSpec()
         return jax.jit(jax.shard_map(run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False))
-
-
-def _cast_kernels(params: PyTree, precision: str) -> PyTree:
-    """`Dense` multiplies in its kernel's precision. Biases, losses and the optimizer stay in float32."""
-
-    def cast(path: tuple, leaf: Array) -> Array:
-        return leaf.astype(precision) if getattr(path[-1], "key", None) == "kernel" else leaf
-
-    return jax.tree.map_with_path(cast, params)

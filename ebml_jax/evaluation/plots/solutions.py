@@ -50,12 +50,12 @@ def completed_images(findings: Findings) -> Plot | None:
     if shape is None:
         return None
     examples, means = pick_examples(findings, "id", 9), _solution_means(findings)
-    samples = min(SAMPLED_IMAGES, findings.method.samples) if findings.method.learner.stochastic else 0
+    drawn_for = [means(example.task.support, example.task.query.x) for example in examples]
+    samples = min(SAMPLED_IMAGES, len(drawn_for[0])) if findings.method.learner.stochastic else 0
     names = ["image", "support set", "mean", *(f"sample {number + 1}" for number in range(samples))]
     figure, grid = panels(len(names), len(examples), height=1.15)
-    for column, example in zip(grid.T, examples, strict=True):
+    for column, example, drawn in zip(grid.T, examples, drawn_for, strict=True):
         support, query = example.task[:2]
-        drawn = means(support, query.x)
         seen = np.tile(UNSEEN_COLOUR, (len(query.x), 1))
         pixels = np.abs(support.x[:, None] - query.x).sum(-1).argmin(-1)
         seen[pixels[support.mask]] = support.y[support.mask]
