@@ -32,7 +32,7 @@ SETTINGS = {
 }
 BY_LEARNER: dict[str, dict[str, object]] = {
     # The inner loop fits even a ripple's support set, so the energy must judge it from z alone.
-    "ebml_st_maml": {"energy.own_head": (64, 64, 64), "energy.coupling": 0.3, "energy.refine_steps": 40},
+    "ebml_st_maml": {"energy.own_head": (64, 64, 64), "energy.coupling": 0.04, "energy.refine_steps": 40},
 }
 
 

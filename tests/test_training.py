@@ -68,14 +68,16 @@ def test_each_group_of_parameters_has_its_own_optimizer():
     assert np.isfinite(last.chains).all()
 
 
-def test_bfloat16_stays_close_and_keeps_float32_parameters():
+def test_bfloat16_is_asked_for_and_stays_close_and_keeps_float32_parameters():
     def losses(precision):
         trainer = Trainer(METHODS["inner loop"], SETTINGS, task_mesh(1), Runtime(precision=precision))
         state = advance(trainer, trainer.start(new_key(0), Lines()), Lines(), 6)
         assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
+        program = trainer.advance.lower(state, Lines(), 1, 1).as_text()
+        assert ("lhs_precision_type = bf16" in program) == (precision == "bfloat16")
         return state.loss_sums["learner"]
 
-    assert 0 < abs(losses("bfloat16") / losses("float32") - 1) < 0.1
+    assert abs(losses("bfloat16") / losses("float32") - 1) < 0.1
 
 
 def test_an_update_that_is_not_finite_changes_only_the_counters():

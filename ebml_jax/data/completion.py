@@ -71,7 +71,7 @@ def _distinct(key: PRNGKeyArray, count: int, limit: int) -> Int[Array, " count"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion(FewShotData):
-    """Sets of grey images of one size. Validation and test tasks query every pixel, whatever `test_queries` is.
+    """Sets of grey images of one size. Held-out tasks query every pixel, whatever `test_queries` is.
 
     A set's own test file gives its test images. If it has only one file, a tenth of that is held out.
     A tenth of the rest is held out for validation.

@@ -22,6 +22,7 @@ class Runtime:
         micro_batch: The most tasks that a device works on at once, which bounds its memory. 0 picks
             a number that suits the device.
         precision: "float32", or "bfloat16" for the operands of matrix products during training.
+            XLA may still use float32, as it does on a CPU.
         profile: Write a profiler trace of a few steps to `profile/` in the work directory.
         compilation_cache: Keep compiled programs in the user's cache folder.
         cluster: Join the other processes of a Slurm job or a TPU pod, which JAX finds by itself.
