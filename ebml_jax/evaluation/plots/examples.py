@@ -12,6 +12,9 @@ from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots.canvas import SPLIT_NAMES
 from ebml_jax.task import Points, Task
 
+MOST_DOTS = 100
+"""More queries would merge into a line, and hide what is drawn under them."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
@@ -41,10 +44,10 @@ class Example:
         return not np.ptp(self.task.query.x[self.order, 1:], axis=0).any()
 
     def scatter(self, axes: Axes, support: Points | None = None, colour: str = "black") -> None:
-        support, query = support or self.task.support, self.task.query.take(self.order)
+        shown = self.order[:: -(-len(self.order) // MOST_DOTS)]
+        support, query = support or self.task.support, self.task.query.take(shown)
         kept = np.asarray(support.mask)
-        size = 1 if len(query.x) > 200 else 3
-        axes.plot(self.across(query.x), self.up(query.y), ".", color="0.55", markersize=size, label="queries")
+        axes.plot(self.across(query.x), self.up(query.y), ".", color="0.55", markersize=2, label="queries")
         place = self.across(support.x)[kept], self.up(support.y)[kept]
         axes.scatter(*place, s=32, color=colour, edgecolors="white", zorder=5, label="support set")
         axes.set(xlabel=self.schema.inputs[0].name, ylabel=self.schema.targets[0].name)
