@@ -2,12 +2,12 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ebml_jax.data.rows import RowTasks
+from ebml_jax.linear_systems import log_determinant, solve_definite
 from ebml_jax.task import Points, Scalar
 
 
@@ -42,6 +42,7 @@ class LinearReference:
         design = self.design(support.x) * support.mask[:, None]
         residual = (support.y[:, 0] - design @ self.mean) * support.mask
         gram = design @ self.covariance @ design.T + self.noise_variance * jnp.eye(len(design))
-        weights = self.mean + self.covariance @ design.T @ jnp.linalg.solve(gram, residual)
-        log_likelihood = jax.scipy.stats.multivariate_normal.logpdf(residual, jnp.zeros_like(residual), gram)
-        return (self.design(x) @ weights)[:, None], -jnp.asarray(log_likelihood)
+        solved = solve_definite(gram, residual)
+        weights = self.mean + self.covariance @ design.T @ solved
+        nll = 0.5 * (residual @ solved + log_determinant(2 * jnp.pi * gram))
+        return (self.design(x) @ weights)[:, None], nll

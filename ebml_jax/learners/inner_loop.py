@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.errors import require_range
+from ebml_jax.linear_systems import solve_definite
 from ebml_jax.task import Points, PyTree, Scalar
 
 LONGEST_UNROLLED = 5
@@ -90,8 +91,8 @@ def implicit_step(
         # The two forms are equal. The smaller system keeps a large support set cheap.
         if len(features) > features.shape[1]:
             hessian = product(features.T * curvature, features) + jnp.eye(features.shape[1]) / rate
-            return jnp.linalg.solve(hessian, features.T @ residual)
+            return solve_definite(hessian, features.T @ residual)
         gram = curvature[:, None] * product(features, features.T) + jnp.eye(len(features)) / rate
-        return features.T @ jnp.linalg.solve(gram, residual)
+        return features.T @ solve_definite(gram, residual)
 
     return jax.vmap(solve, 1, 1)(curvature, points.y - predicted.mean)
