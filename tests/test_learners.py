@@ -11,13 +11,18 @@ import pytest
 
 from ebml_jax.distributions import Likelihood
 from ebml_jax.learners import LEARNERS
+from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.method import Method, Trained
 from ebml_jax.task import Task
 from tests.small import Lines, assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 
 KEY = jax.random.key(0)
 RECURRENT = ("mmaml", "hsml")
-VARIANTS = {name: (name, {}) for name in LEARNERS} | {"st_maml+head": ("st_maml", {"head_rate": 1.0})}
+VARIANTS = {name: (name, {}) for name in LEARNERS} | {
+    # h adds to the inner loss's curvature, so the other learners' rate would overshoot.
+    "st_maml": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02)}),
+    "st_maml+head": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02), "head_rate": 1.0}),
+}
 TASK = random_task(inputs=1)
 
 
