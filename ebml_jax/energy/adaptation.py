@@ -99,8 +99,16 @@ class Adaptation:
 
     def latent_only(self, steps: int) -> "Adaptation":
         """The rule that lowers the Energy Sum itself, by moving φ alone."""
-        frozen = Adaptation(steps, self.rate, self.latent_scale, 0.0, 0.0, 0.0)
-        return dataclasses.replace(frozen, prior_weight=self.prior_weight, data_term="energy")
+        return Adaptation(
+            steps=steps,
+            rate=self.rate,
+            latent_scale=self.latent_scale,
+            weight_scale=0.0,
+            input_scale=0.0,
+            target_scale=0.0,
+            prior_weight=self.prior_weight,
+            data_term="energy",
+        )
 
     def fit(
         self,

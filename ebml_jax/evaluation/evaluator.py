@@ -70,10 +70,8 @@ class Evaluator:
         names = [name for name in (self.measures.error_name, "nll") if name in familiar.fit.errors]
         figures = {name: float(familiar.fit.errors[name].mean()) for name in names}
         if self.splits.ood_validation is not None:
-            score, strange = (
-                self.method.main_score,
-                self._unadapted(trained, self.draw("ood_validation", count)),
-            )
+            score = self.method.main_score
+            strange = self._unadapted(trained, self.draw("ood_validation", count))
             figures["auroc"] = metrics.detection(familiar.scores[score], strange.scores[score]).auroc
         return figures
 
