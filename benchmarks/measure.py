@@ -31,9 +31,10 @@ MATRIX_SIZE = 2048
 def measure(case: Case, seconds: float) -> dict[str, float | None]:
     Runtime(compilation_cache=False).start()
     config = case_config(case)
-    source = build_data(config).load().train
+    splits = build_data(config).load()
+    source = splits.train
     trainer = Trainer(
-        build_method(config, 1), build(Training(), config.train), task_mesh(case.devices or None)
+        build_method(config, splits.schema), build(Training(), config.train), task_mesh(case.devices or None)
     )
     make = torch_steps if case.form != "jax" else jax_steps if case.work == "train" else test_time
     first, usual = time_work(make(case, trainer, source), seconds)
@@ -54,7 +55,11 @@ def case_config(case: Case) -> ConfigDict:
         return config
     if "energy" in config:
         return update(config, {"energy.data.sgld.steps": case.steps, "energy.prior.sgld.steps": case.steps})
-    return update(config, {"learner.inner.steps": case.steps, "learner.inner.remat": True})
+    # The same distance in smaller steps. At the config's rate a long loop can diverge.
+    rate = config.learner.inner.rate / case.steps
+    return update(
+        config, {"learner.inner.steps": case.steps, "learner.inner.rate": rate, "learner.inner.remat": True}
+    )
 
 
 def time_work(work: Work, seconds: float) -> tuple[float, float]:

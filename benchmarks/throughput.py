@@ -89,15 +89,16 @@ def main(_: Sequence[str]) -> None:
     cases = plan(MODEL_NAMES.value, SWEEP_NAMES.value, batches, forms, machine["devices"])
     if not cases:
         raise app.UsageError("These flags leave nothing to time.", 2)
+    folder, records = Path(OUTPUT.value), []
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        records = [
-            dataclasses.asdict(case) | in_new_process(measure, case, SECONDS.value) for case in tqdm(cases)
-        ]
-    table, folder = tabulate(records, machine["matrix_flops_per_second"]), Path(OUTPUT.value)
-    folder.mkdir(parents=True, exist_ok=True)
-    results = {"machine": machine, "cases": json.loads(table.to_json(orient="records"))}
-    (folder / "throughput.json").write_text(json.dumps(results, indent=2) + "\n")
+        for case in tqdm(cases):
+            records.append(dataclasses.asdict(case) | in_new_process(measure, case, SECONDS.value))
+            # Written after each case, so that a late failure loses nothing.
+            table = tabulate(records, machine["matrix_flops_per_second"])
+            results = {"machine": machine, "cases": json.loads(table.to_json(orient="records"))}
+            (folder / "throughput.json").write_text(json.dumps(results, indent=2) + "\n")
     draw(table, folder / "throughput.png")
     shown = table.replace({"steps": {0: "config"}, "devices": {0: machine["devices"]}})
     print(shown.to_string(index=False, na_rep="", float_format=lambda x: f"{x:,.{0 if x >= 100 else 2}f}"))

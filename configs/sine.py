@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import tuned_config
+from ebml_jax.config import paper_detection, tuned_config
 
 SETTINGS = {
     "train.steps": 24_000,
@@ -14,26 +14,19 @@ SETTINGS = {
     "energy.data.joint": False,
     "energy.data.points": 8,
 }
-
-
-def _detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:
-    names = zip(("auroc", "aupr", "fpr95"), percentages, strict=True)
-    return tuple((f"detect/{score}/{name}", round(value / 100, 4)) for name, value in names)
-
-
 BY_LEARNER: dict[str, dict[str, object]] = {
     "ebml_cnp": {
         "paper": (
             ("id/mse", 0.009),
-            *_detection("energy_sum", 97.74, 98.31, 14.2),
-            *_detection("snll", 96.46, 97.41, 29.4),
+            *paper_detection("energy_sum", 97.74, 98.31, 14.2),
+            *paper_detection("snll", 96.46, 97.41, 29.4),
         )
     },
     "cnp": {
         "paper": (
             ("id/mse", 0.009),
-            *_detection("snll", 95.63, 96.46, 34.22),
-            *_detection("std", 22.72, 35.34, 99.6),
+            *paper_detection("snll", 95.63, 96.46, 34.22),
+            *paper_detection("std", 22.72, 35.34, 99.6),
         )
     },
     "maml": {"paper": (("id/mse", 0.119),)},

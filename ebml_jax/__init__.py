@@ -4,18 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ebml_jax.classifier import Classification, Classifier
     from ebml_jax.data import register_data
     from ebml_jax.errors import UserError
+    from ebml_jax.fitting import fit
     from ebml_jax.learners import register_learner
-    from ebml_jax.model import Model, Prediction, load
+    from ebml_jax.loading import load
+    from ebml_jax.model import Model, Prediction
 
 __version__ = "0.1.0"
-__all__ = ["Model", "Prediction", "UserError", "load", "register_data", "register_learner"]
+__all__ = [
+    "Classification",
+    "Classifier",
+    "Model",
+    "Prediction",
+    "UserError",
+    "fit",
+    "load",
+    "register_data",
+    "register_learner",
+]
 
 _HOMES = {
+    "Classification": "classifier",
+    "Classifier": "classifier",
     "Model": "model",
     "Prediction": "model",
-    "load": "model",
+    "fit": "fitting",
+    "load": "loading",
     "UserError": "errors",
     "register_data": "data",
     "register_learner": "learners",

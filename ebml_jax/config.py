@@ -9,19 +9,25 @@ from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
-from ebml_jax.data import DATA, Data
+from ebml_jax.data import DATA, Data, Schema
 from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.set_prior import SetPrior
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.learners import LEARNERS
+from ebml_jax.inference import Inference
+from ebml_jax.learners import LEARNERS, Learner
+from ebml_jax.learners.embedding import Embedded
 from ebml_jax.method import Method
+from ebml_jax.networks.conv4 import Conv4
+from ebml_jax.networks.resnet import ResNet
+from ebml_jax.selection import Selection
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 
 ENERGY_PREFIX = "ebml_"
-DERIVED_FIELDS = ("likelihood", "targets")
+DERIVED_FIELDS = ("likelihood", "targets", "bits", "frozen", "conv")
 """Fields that come from another section or from the data."""
 
 Settings = TypeVar("Settings")
@@ -35,8 +41,13 @@ def new_config(data: str, learner: str) -> ConfigDict:
         "data": {"name": data, **_defaults(DATA[data]())},
         "learner": {"name": learner, **_defaults(_learner_class(learner)())},
         "likelihood": _defaults(Likelihood()),
-        **({"energy": _defaults(EBML())} if learner.startswith(ENERGY_PREFIX) else {}),
+        **(
+            {"energy": _defaults(_default_energies(_learner_class(learner)))}
+            if learner.startswith(ENERGY_PREFIX)
+            else {}
+        ),
         "adapt": _defaults(Adaptation()),
+        "auto": _defaults(Selection()),
         "train": _defaults(Training()),
         "eval": _defaults(Evaluation()),
         "runtime": _defaults(Runtime()),
@@ -55,8 +66,12 @@ def tuned_config(
     """
     config = new_config(data, learner)
     known = flatten(config)
-    somewhere = {key for name in LEARNERS for key in flatten(new_config(data, ENERGY_PREFIX + name))}
-    shared = {key: value for key, value in settings.items() if key in known or key not in somewhere}
+    others = [
+        {"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))}
+        for kind in LEARNERS.values()
+    ]
+    elsewhere = {key for section in others for key in flatten(section)} - known.keys()
+    shared = {key: value for key, value in settings.items() if key not in elsewhere}
     inherited = {**by_learner.get(base_learner(learner), {}), "paper": ()}
     return update(config, shared | inherited | dict(by_learner.get(learner, {})))
 
@@ -150,17 +165,38 @@ def build_data(config: ConfigDict) -> Data:
     return build(DATA[config.data.name](), config.data)
 
 
-def build_method(config: ConfigDict, targets: int) -> Method:
-    likelihood = build(Likelihood(), config.likelihood, targets=targets)
-    return Method(
-        learner=build(_learner_class(config.learner.name)(), config.learner, likelihood=likelihood),
-        ebml=build(EBML(), config.energy) if "energy" in config else None,
-        adaptation=build(Adaptation(), config.adapt),
-        samples=config.eval.samples,
+def build_inference(config: ConfigDict, schema: Schema, backbone: ResNet | None = None) -> Inference:
+    return Inference(build_method(config, schema, backbone), build(Selection(), config.auto))
+
+
+def build_method(config: ConfigDict, schema: Schema, backbone: ResNet | None = None) -> Method:
+    kind, picture = _learner_class(config.learner.name), schema.picture
+    likelihood = build(Likelihood(), config.likelihood, targets=len(schema.targets))
+    if kind.latent_is_set and not likelihood.categorical:
+        raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
+    from_data = {"bits": schema.bits, "frozen": backbone} | (
+        {"conv": Conv4(picture.channels, picture.strided)} if picture else {}
     )
+    learner = build(kind(), config.learner, likelihood=likelihood, **from_data)
+    ebml = build(_default_energies(kind), config.energy) if "energy" in config else None
+    if picture and ebml and isinstance(ebml.prior, SetPrior):
+        ebml = dataclasses.replace(ebml, prior=dataclasses.replace(ebml.prior, domains=picture.domains))
+    if picture and not learner.reads_pixels:
+        learner = Embedded.around(learner)
+    return Method(learner, ebml, build(Adaptation(), config.adapt), config.eval.samples)
 
 
-def _learner_class(name: str) -> type:
+def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:
+    """Entries of the key `paper` from a score's AUROC, AUPR and FPR95."""
+    names = zip(("auroc", "aupr", "fpr95"), percentages, strict=True)
+    return tuple((f"detect/{score}/{name}", round(value / 100, 4)) for name, value in names)
+
+
+def _default_energies(kind: type[Learner]) -> EBML:
+    return EBML(prior=SetPrior()) if kind.latent_is_set else EBML()
+
+
+def _learner_class(name: str) -> type[Learner]:
     if base_learner(name) not in LEARNERS:
         raise UserError(
             f"There is no learner {name!r}; choose one of {', '.join(LEARNERS)}, with or without the prefix "
@@ -171,7 +207,8 @@ def _learner_class(name: str) -> type:
 
 
 def _defaults(settings: Any) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(settings) if field.name not in DERIVED_FIELDS]
+    derived = DERIVED_FIELDS + (() if isinstance(settings, Data) else ("domains",))
+    names = [field.name for field in dataclasses.fields(settings) if field.name not in derived]
     values = {name: getattr(settings, name) for name in names}
     return {
         name: _defaults(value) if dataclasses.is_dataclass(value) else value for name, value in values.items()

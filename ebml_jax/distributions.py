@@ -76,7 +76,27 @@ class Bernoulli(NamedTuple):
         return y[..., :0]
 
 
-Distribution = Gaussian | Bernoulli
+class Categorical(NamedTuple):
+    """One of several classes. Targets are one-hot."""
+
+    logits: Values
+
+    @property
+    def mean(self) -> Values:
+        return jax.nn.softmax(self.logits)
+
+    variance = Bernoulli.variance
+    std = Bernoulli.std
+    whiten = Bernoulli.whiten
+
+    def nll(self, y: Values) -> PerPoint:
+        return optax.softmax_cross_entropy(self.logits, y)
+
+    error = nll
+
+
+Distribution = Gaussian | Bernoulli | Categorical
+ERROR_NAMES = {"gaussian": "mse", "bernoulli": "bce", "categorical": "accuracy"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +104,7 @@ class Likelihood:
     """What a learner's outputs mean (config section `likelihood`).
 
     Attributes:
-        kind: "gaussian" for real targets, "bernoulli" for targets in [0, 1].
+        kind: "gaussian" for real targets, "bernoulli" for targets in [0, 1], "categorical" for classes.
         min_std: The floor of a Gaussian's standard deviation, in standardised units.
         beta: Training weights each point's Gaussian NLL by its variance to this power (β-NLL, Seitzer et
             al., 2022). 0 is maximum likelihood; at 1 the mean gets the gradient of the squared error.
@@ -97,7 +117,7 @@ class Likelihood:
     targets: int = 1
 
     def __post_init__(self) -> None:
-        require_choice("likelihood.kind", self.kind, ("gaussian", "bernoulli"))
+        require_choice("likelihood.kind", self.kind, ERROR_NAMES)
         require_range("likelihood", 0, 1, min_std=self.min_std, beta=self.beta)
 
     @property
@@ -105,19 +125,35 @@ class Likelihood:
         return self.kind == "gaussian"
 
     @property
+    def error_name(self) -> str:
+        return ERROR_NAMES[self.kind]
+
+    @property
+    def categorical(self) -> bool:
+        return self.kind == "categorical"
+
+    @property
     def outputs(self) -> int:
         return 2 * self.targets if self.continuous else self.targets
 
     def distribution(self, outputs: Values) -> Distribution:
         if not self.continuous:
-            return Bernoulli(outputs)
+            return Categorical(outputs) if self.categorical else Bernoulli(outputs)
         mean, raw_std = jnp.split(outputs, 2, axis=-1)
         return Gaussian(mean, self.min_std + jax.nn.softplus(raw_std))
+
+    def from_moments(self, mean: Values, variance: Values) -> Distribution:
+        """For a learner that regresses on the targets as numbers, whatever their kind."""
+        if self.continuous:
+            return Gaussian(mean, jnp.sqrt(variance))
+        return self.distribution((mean - 0.5) / variance)
 
     def error_of_mean(self, mean: Values, y: Values) -> PerPoint:
         """The squared error, or the cross-entropy, of a prediction that may be a mixture's mean."""
         if self.continuous:
             return ((y - mean) ** 2).mean(-1)
+        if self.categorical:
+            return Categorical(jnp.log(mean + 1e-6)).error(y)
         return Bernoulli(jax.scipy.special.logit(jnp.clip(mean, 1e-6, 1 - 1e-6))).error(y)
 
     def training_loss(self, predicted: Distribution, y: Values) -> PerPoint:

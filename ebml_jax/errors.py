@@ -1,5 +1,6 @@
 """Errors that a user can cure, and checks of settings that raise them."""
 
+import importlib.util
 import math
 from collections.abc import Collection
 
@@ -19,6 +20,11 @@ class Stopped(Exception):
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise UserError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{purpose} needs an extra; run `pip install 'ebml-jax[{extra}]'`.")
 
 
 def require_range(section: str, low: float, high: float = math.inf, **settings: float) -> None:

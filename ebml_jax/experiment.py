@@ -3,17 +3,21 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import build, build_data, build_method, flatten, update
+from ebml_jax.config import build, build_data, build_inference, flatten, update
+from ebml_jax.data import Schema, Splits
+from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.evaluation.evaluator import Evaluator, summarise
+from ebml_jax.evaluation.evaluator import Evaluator
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.evaluation.summary import summarise, summarise_domains
+from ebml_jax.inference import Calibrated
 from ebml_jax.keys import new_key
 from ebml_jax.method import Trained
 from ebml_jax.training.checkpoints import Checkpoints, History
@@ -22,32 +26,55 @@ from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
-from ebml_jax.workdir import Description, Workdir
+from ebml_jax.workdir import BACKBONE, CALIBRATION, Description, Workdir
 
-PLACE_KEYS = ("data.path", "runtime.")
+PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
 """Overrides that leave the results as they are."""
-TEST_TIME_KEYS = ("eval.", "adapt.", "energy.prior_weight", "energy.refine_steps", "learner.inner.test_steps")
+TEST_TIME_KEYS = (
+    "eval.",
+    "adapt.",
+    "auto.",
+    "data.pixels",
+    "data.test_queries",
+    "data.ood_domains",
+    "energy.prior_weight",
+    "energy.refine_steps",
+    "learner.inner.test_steps",
+)
 
 Folder = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, workdir: Folder) -> dict[str, float]:
-    """Trains or resumes the run in `workdir`, evaluates it and writes its report. Returns the metrics."""
+def train(
+    config: ConfigDict, workdir: Folder, load_data: Callable[[], Splits] | None = None
+) -> dict[str, float]:
+    """Trains or resumes the run in `workdir`, evaluates it and writes its report. Returns the metrics.
+
+    `load_data` gives data that are not in files, in place of those that the config names.
+    """
     config, folder = _with_absolute_data_path(config), Workdir(workdir)
     build(Runtime(), config.runtime).start()
     on_leader(lambda: folder.require_same_run(config))
-    experiment = Experiment(config)
+    experiment = Experiment(config, load_data)
     description = Description(config, experiment.splits.schema, experiment.splits.fingerprint())
 
     def claim() -> None:
         folder.require_same_run(config)
         folder.require_same_data(description.fingerprint)
+        if experiment.splits.backbone is not None:
+            folder.write(BACKBONE, backbone.to_bytes(experiment.splits.backbone))
         folder.describe(description)
 
     with on_leader(folder.lock) or contextlib.nullcontext():
         on_leader(claim)
-        loop = Loop(experiment.trainer, experiment.splits.train, experiment.validate, folder.path)
+        loop = Loop(
+            experiment.trainer,
+            experiment.splits.train,
+            experiment.validate,
+            folder.path,
+            experiment.splits.stream,
+        )
         state, model, history = loop.run(new_key(config.seed))
         return experiment.report(model, history, int(state.step), folder)
 
@@ -62,11 +89,13 @@ def evaluate(
     stored.config.runtime.update(vars(Runtime(stored.config.runtime.micro_batch)))
     before = flatten(stored.config)
     config = _with_absolute_data_path(update(stored.config, overrides))
-    for key in (key for key, value in flatten(config).items() if value != before[key]):
+    for key, value in ((key, value) for key, value in flatten(config).items() if value != before[key]):
         if not key.startswith(PLACE_KEYS + TEST_TIME_KEYS):
             raise UserError(
                 f"{key} was fixed by training; eval can change only: {', '.join(TEST_TIME_KEYS)}."
             )
+        if key == "data.pixels" and "all" in (value, before[key]):
+            raise UserError("eval can change data.pixels only between none and held_out.")
         if output is None and not key.startswith(PLACE_KEYS):
             raise UserError(f"Changing {key} changes the results; add --output=FOLDER to keep them apart.")
     build(Runtime(), config.runtime).start()
@@ -83,17 +112,20 @@ def evaluate(
 class Experiment:
     """The data, the trainer and the evaluator that a config describes."""
 
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, load_data: Callable[[], Splits] | None = None) -> None:
         require_range("", 0, 2**31 - 1, seed=config.seed)
         runtime, training = build(Runtime(), config.runtime), build(Training(), config.train)
         evaluation = build(Evaluation(), config.eval)
-        build_method(config, targets=1)  # A bad setting is refused before the data are read.
-        self.config, self.splits = config, build_data(config).load()
-        for note in self.splits.notes if is_leader() else ():
-            _log.info("%s", note)
-        method, mesh = build_method(config, len(self.splits.schema.targets)), task_mesh()
-        self.trainer = Trainer(method, training, mesh, runtime)
-        self.evaluator = Evaluator(method, self.splits, evaluation, mesh, runtime.tasks_at_once())
+        build_inference(config, Schema.plain(1, 1))  # A bad setting is refused before the data are read.
+        self.config, self.splits = config, (load_data or build_data(config).load)()
+        if is_leader():
+            for note in self.splits.notes:
+                _log.info("%s", note)
+            for warning in self.splits.warnings:
+                _log.warning("Warning: %s", warning)
+        inference, mesh = build_inference(config, self.splits.schema, self.splits.backbone), task_mesh()
+        self.trainer = Trainer(inference.method, training, mesh, runtime)
+        self.evaluator = Evaluator(inference, self.splits, evaluation, mesh, runtime.tasks_at_once())
 
     def validate(self, model: Trained) -> dict[str, float]:
         return self.evaluator.validate(model, self.trainer.settings.validation_tasks)
@@ -101,11 +133,15 @@ class Experiment:
     def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
         from ebml_jax.evaluation import outputs  # Matplotlib and pandas need not delay the first step.
 
-        on_leader(lambda: _log.info("Evaluating on %s tasks.", self.config.eval.split))
-        results = self.evaluator.evaluate(model)
+        on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
+        calibration = self.evaluator.calibrate(model, step)
+        on_leader(lambda: folder.write(CALIBRATION, calibration.to_bytes()))
+        results = self.evaluator.evaluate(Calibrated(model, calibration))
         metrics = summarise(results)
+        if self.trainer.method.learner.likelihood.categorical:
+            metrics |= summarise_domains(results, self.splits.families, self.trainer.method.main_score)
         findings = Findings(
-            self.config, self.splits, self.trainer.method, model, history, step, results, metrics
+            self.config, self.splits, self.trainer.method, model, calibration, history, step, results, metrics
         )
 
         def write() -> None:
@@ -122,6 +158,9 @@ class Experiment:
 def _with_absolute_data_path(config: ConfigDict) -> ConfigDict:
     """So that `eval` finds the data from any folder."""
     config = config.copy_and_resolve_references()
-    if config.data.get("path"):
-        config.data.path = str(Path(config.data.path).expanduser().absolute())
+    for key in ("path", "cache", "weights"):
+        path = Path(config.data.get(key, "")).expanduser()
+        # Weights that are not a file are the name of a model.
+        if config.data.get(key) and (key != "weights" or path.exists()):
+            config.data[key] = str(path.absolute())
     return config

@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+BLOCK = 8
+"""Rows that `whitening` takes at once, so that matrix products do most of its work."""
+
 Matrix = Float[Array, "size size"]
 Vector = Float[Array, " size"]
 
@@ -41,3 +44,47 @@ def _gauss_jordan(matrix: Matrix, vector: Vector) -> tuple[Vector, Vector]:
 
     rows, pivots = jax.lax.scan(eliminate, jnp.column_stack([matrix, vector]), jnp.arange(len(matrix)))
     return rows[:, -1], pivots
+
+
+@jax.custom_jvp
+def whitening(matrix: Matrix) -> Matrix:
+    """The inverse W of a positive definite matrix's Cholesky factor, so that W·matrix·Wᵀ = I."""
+    size = -(-len(matrix) // BLOCK) * BLOCK
+    padded = jnp.eye(size).at[: len(matrix), : len(matrix)].set(matrix)
+
+    def add_rows(block: Array, done: Matrix) -> Matrix:
+        start = block * BLOCK
+        rows = jax.lax.dynamic_slice_in_dim(padded, start, BLOCK)
+        known = product(rows, done.T)
+        rest = jax.lax.dynamic_slice_in_dim(rows, start, BLOCK, axis=1) - product(known, known.T)
+        units = jnp.arange(size) == start + jnp.arange(BLOCK)[:, None]
+        new = product(_small_whitening(rest), units - product(known, done))
+        return jax.lax.dynamic_update_slice_in_dim(done, new, start, 0)
+
+    return jax.lax.fori_loop(0, size // BLOCK, add_rows, jnp.zeros_like(padded))[: len(matrix), : len(matrix)]
+
+
+def _small_whitening(matrix: Matrix) -> Matrix:
+    """Gaussian elimination of [matrix | I]."""
+    order = jnp.arange(len(matrix))
+
+    def eliminate(index: Array, rows: Array) -> Array:
+        pivot_row = rows[index] * jax.lax.rsqrt(rows[index, index])
+        below = pivot_row[: len(matrix)] * (order > index)
+        return jnp.where(order[:, None] == index, pivot_row, rows - below[:, None] * pivot_row)
+
+    return jax.lax.fori_loop(0, len(matrix), eliminate, jnp.hstack([matrix, jnp.eye(len(matrix))]))[
+        :, len(matrix) :
+    ]
+
+
+@whitening.defjvp
+def _whitening_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
+    rows = whitening(*primals)
+    change = product(product(rows, tangents[0]), rows.T)
+    return rows, -product(change * (jnp.tri(len(rows)) - jnp.eye(len(rows)) / 2), rows)
+
+
+def product(left: Array, right: Array) -> Array:
+    """A matrix product in full precision, which accelerators do not give by default."""
+    return jnp.matmul(left, right, precision="highest")

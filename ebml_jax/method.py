@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
-from ebml_jax.energy.ebml import EBML, Params
+from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.learners import Learner
 from ebml_jax.task import Points, Scalar, Task
@@ -49,6 +49,14 @@ class Method:
     def has_energy_density(self) -> bool:
         return self.ebml is not None and self.learner.likelihood.continuous
 
+    @property
+    def takes_any_classes(self) -> bool:
+        """Whether a task may have more classes than in training."""
+        ebml = self.ebml
+        return self.learner.latent_is_set and (
+            ebml is None or (ebml.data.residual and ebml.data.joint and not ebml.own_head)
+        )
+
     def init(self, key: PRNGKeyArray, task: Task) -> Params:
         learner_key, energy_key = jax.random.split(key)
         learner_params = self.learner.init(learner_key, task)
@@ -67,40 +75,54 @@ class Method:
         terms, moved = self.ebml.objective(self.learner, params, energy_key, task, state, chain)
         return {"learner": loss, **terms}, None if chain is None else moved
 
-    def solve(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
-        """The learner's own solutions."""
+    def infer(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
+        """The learner's solutions with nothing adapted, from which a task is scored."""
         states = self.learner.solutions(params.learner, key, support, self.samples)
         return Solution(states, Warp.identity(support))
 
+    def solve(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
+        """The learner's own solutions."""
+        if self.learner.fine_tunes:
+            return dataclasses.replace(self, ebml=None).adapt(Trained(params, jnp.inf), key, support)
+        return self.infer(params, key, support)
+
     def adapt(self, trained: Trained, key: PRNGKeyArray, support: Points) -> Solution:
         """The solutions after Eq. 11."""
-        offsets, warp = self.adaptation.fit(self.learner, self.ebml, *trained, key, support)
+        (offsets, warp), _ = self.adaptation.fit(self.learner, self.ebml, *trained, key, support)
         states = self.learner.solutions(
             trained.params.learner, key, warp.points(support), self.samples, offsets
         )
         return Solution(states, warp)
 
+    def energies(self, trained: Trained, key: PRNGKeyArray, support: Points) -> EnergySum:
+        """The main score and its terms. Without energies that is SNLL, and the prior's term is zero."""
+        solution = self.infer(trained.params, key, support)
+        if self.ebml is None:
+            nll = solution.predict_support(self.learner, trained.params, support).nll(support.y).mean(0)
+            return EnergySum(support.mean(nll), nll, jnp.zeros(()))
+        if self.ebml.refine_steps:
+            refining = self.adaptation.latent_only(self.ebml.refine_steps)
+            solution = dataclasses.replace(self, adaptation=refining).adapt(trained, key, support)
+        return self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
+
     def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:
         """OOD scores of a task from its support set: the higher, the stranger."""
-        solution = self.solve(trained.params, key, support)
-        predicted = solution.predict(self.learner, trained.params, support.x)
+        solution = self.infer(trained.params, key, support)
+        predicted = solution.predict_support(self.learner, trained.params, support)
         scores = {
             "std": support.mean(mixture_std(predicted).mean(-1)),
             "snll": support.mean(predicted.nll(support.y).mean(0)),
         }
         if self.ebml is None:
             return scores
-        if self.ebml.refine_steps:
-            refining = dataclasses.replace(
-                self, adaptation=self.adaptation.latent_only(self.ebml.refine_steps)
+        if self.ebml.prior.residual and not self.learner.latent_is_set:
+            # The paper's ablation. The base of the prior is that Gaussian, fitted by maximum likelihood.
+            gaussian = jax.vmap(self.ebml.prior.base_nll, (None, 0))(
+                trained.params.prior_energy, solution.states.latent
             )
-            solution = refining.adapt(trained, key, support)
-        energies = self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
-        return scores | {
-            "data_energy": support.mean(energies.data),
-            "prior_energy": energies.prior,
-            "energy_sum": energies.total,
-        }
+            scores["gaussian_prior"] = support.size * scores["snll"] + gaussian.mean()
+        total, data, prior = self.energies(trained, key, support)
+        return scores | {"data_energy": support.mean(data), "prior_energy": prior, "energy_sum": total}
 
     def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
         if self.ebml is None:

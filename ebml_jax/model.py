@@ -1,57 +1,98 @@
 """A trained model as users hold it."""
 
 import dataclasses
-import functools
+import logging
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array
 
-from ebml_jax.config import build_method
+from ebml_jax.answering import Answer, Answerer, Question, require_share
+from ebml_jax.calibration import LEVELS
 from ebml_jax.data import Schema
-from ebml_jax.data.base import MOST_POINTS
-from ebml_jax.distributions import mixture_std
-from ebml_jax.errors import UserError, require_choice
-from ebml_jax.keys import new_key
-from ebml_jax.method import Method, Trained
-from ebml_jax.task import Points
-from ebml_jax.training.checkpoints import Checkpoints
-from ebml_jax.workdir import Workdir
+from ebml_jax.errors import UserError, require_range
+from ebml_jax.inference import ALPHA, LEVEL, Calibrated, Inference
+from ebml_jax.model_inputs import as_arrays
+from ebml_jax.selection import ADAPTATIONS
 
-SMALLEST_BUCKET = 8
-POINTS_AT_ONCE = 2**15
-"""Tasks are predicted in chunks of about this many points, which bounds the memory."""
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ebml_jax.data.table_files import Rows
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Prediction:
+class Verdict:
+    """Whether a model can be trusted on a task, and what was done about it.
+
+    Attributes:
+        ood_score: The higher, the stranger the task: the Energy Sum, or SNLL for a learner without
+            energies. It does not depend on `adapt`. Compare only scores of equally large support sets.
+        ood_p_value: The share of familiar tasks with as many support rows that score at least as high.
+        is_ood: Whether that is at most `alpha`.
+        prior_share: Of the energy above a familiar task's, the prior's share. Near 1, the task as a whole is
+            unusual. Near 0, some of its rows are.
+        support_energy: (points,), each support row's data energy above a familiar row's.
+        adapted: Whether Eq. 11 was applied.
+        adaptation: "none", "with prior" or "without prior".
+    """
+
+    ood_score: np.ndarray
+    ood_p_value: np.ndarray
+    is_ood: np.ndarray
+    prior_share: np.ndarray
+    support_energy: np.ndarray
+    adapted: np.ndarray
+    adaptation: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prediction(Verdict):
     """The answer for one task, in the data's own units. With a task axis, every field has it too.
 
     Attributes:
         mean: (queries, targets), averaged over the learner's solutions.
+        lower: (queries, targets), where the calibrated interval begins.
+        upper: (queries, targets), where it ends.
         std: (queries, targets), the learner's own standard deviation, which is not calibrated.
         samples: (solutions, queries, targets), the mean of each solution. A deterministic learner has one.
-        ood_score: The higher, the stranger the task: the Energy Sum, or SNLL for a learner without
-            energies. It does not depend on `adapt`. Compare only scores of equally large support sets.
-        adapted: Whether Eq. 11 was applied.
     """
 
     mean: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
     std: np.ndarray
     samples: np.ndarray
-    ood_score: np.ndarray
-    adapted: np.ndarray
+
+
+def verdict_fields(answer: Answer, points: int, alpha: float, has_prior: bool) -> dict[str, Any]:
+    assessment = answer.assessment
+    # Single precision may put a p-value of exactly alpha just above it.
+    p_value = np.round(np.float64(assessment.p_value), 7)
+    return {
+        "ood_score": np.float64(assessment.score),
+        "ood_p_value": p_value,
+        "is_ood": p_value <= alpha,
+        "prior_share": np.float64(assessment.prior_share),
+        "support_energy": np.asarray(assessment.row_energies[:points], float),
+        "adapted": np.bool_(answer.adaptation),
+        "adaptation": np.str_(ADAPTATIONS[answer.adaptation if has_prior else 2 * bool(answer.adaptation)]),
+    }
 
 
 class Model:
-    """Get one from `load`."""
+    """Get one from `fit` or `load`."""
 
-    def __init__(self, method: Method, trained: Trained, schema: Schema) -> None:
-        self._method, self._trained, self._schema = method, jax.device_put(trained), schema
-        self._compiled = jax.jit(self._predict_tasks, static_argnames="adapt")
+    def __init__(self, inference: Inference, model: Calibrated, schema: Schema, task: str | None) -> None:
+        self._answer, self._schema, self._task = Answerer(inference, model), schema, task
+        self._method = inference.method
+        self._widths = jax.jit(
+            jax.vmap(lambda size, level: model.calibration.at(size).width(level), (0, None))
+        )
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -65,112 +106,120 @@ class Model:
 
     def predict(
         self,
-        x_support: ArrayLike,
-        y_support: ArrayLike,
-        x_query: ArrayLike,
+        x_support: Any,
+        y_support: Any,
+        x_query: Any,
         *,
-        adapt: str = "never",
+        adapt: str = "auto",
+        alpha: float = ALPHA,
+        level: float = LEVEL,
         seed: int = 0,
     ) -> Prediction:
         """Predicts the queries of a task from its support set, and says how strange the task is.
+
+        Each argument is an array, or a DataFrame with the model's columns in any order.
 
         Args:
             x_support: (points, inputs), or (tasks, points, inputs).
             y_support: (points, targets), or (tasks, points, targets).
             x_query: (queries, inputs), or (tasks, queries, inputs).
-            adapt: "never", or "always" to adapt to the support set by Eq. 11 first.
+            adapt: Whether to adapt to the support set by Eq. 11: "never", "always", or "auto" where it helps.
+            alpha: The share of familiar tasks that may be flagged.
+            level: The share of targets that the intervals should cover.
             seed: Decides a stochastic learner's solutions.
         """
-        require_choice("adapt", adapt, ("never", "always"))
-        arrays = _as_arrays(x_support=x_support, y_support=y_support, x_query=x_query)
-        x, y = (
-            self._schema.encode_inputs(arrays[0], "x_support"),
-            self._schema.encode_targets(arrays[1], "y_support"),
-        )
-        queries = self._schema.encode_inputs(arrays[2], "x_query")
-        if not self._method.learner.likelihood.continuous and ((y < 0) | (y > 1)).any():
-            raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
+        x, y, queries = as_arrays(self._schema, x_support, y_support, x_query)
         single = x.ndim == 2
         x, y, queries = (array[None] if single else array for array in (x, y, queries))
-        means, std, score = self._in_chunks(x, y, queries, adapt == "always", seed)
-        samples = self._schema.decode_targets(means[:, :, : queries.shape[1]])
-        fields = {
-            "mean": samples.mean(1),
-            "std": std[:, : queries.shape[1]] * self._schema.target_scale,
-            "samples": samples,
-            "ood_score": score.astype(float),
-            "adapted": np.full(len(x), adapt == "always"),
-        }
-        return Prediction(**{name: value[0] if single else value for name, value in fields.items()})
-
-    def _in_chunks(self, x: np.ndarray, y: np.ndarray, queries: np.ndarray, adapt: bool, seed: int) -> Any:
-        """Pads points and tasks to powers of two, so that calls of similar size share a compilation."""
-        support = Points._make(map(_pad_points, (x, y, np.ones(x.shape[:2], bool))))
-        queries, count = _pad_points(queries), len(x)
-        fitting = max(POINTS_AT_ONCE // (support.x.shape[1] + queries.shape[1]), 1)
-        chunk = _power_of_two(min(count, fitting))
-
-        def run(start: int) -> Any:
-            rows = np.minimum(np.arange(start, start + chunk), count - 1)
-            return self._compiled(self._trained, new_key(seed), support.take(rows), queries[rows], adapt)
-
-        parts = [jax.device_get(run(start)) for start in range(0, count, chunk)]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
-
-    def _predict_tasks(self, trained: Trained, key: Array, support: Points, x: Array, adapt: bool) -> Any:
-        # All tasks share the key, so a task's answer does not depend on its place in the batch.
-        return jax.vmap(functools.partial(self._predict_task, trained, key, adapt=adapt))(support, x)
-
-    def _predict_task(self, trained: Trained, key: Array, support: Points, x: Array, adapt: bool) -> Any:
-        method = self._method
-        solution = (
-            method.adapt(trained, key, support) if adapt else method.solve(trained.params, key, support)
+        results = self._predict_each(list(zip(x, y, queries, strict=True)), adapt, alpha, level, seed)
+        if single:
+            return results[0]
+        return Prediction(
+            **{name: np.stack([vars(each)[name] for each in results]) for name in vars(results[0])}
         )
-        predicted = solution.predict(method.learner, trained.params, x)
-        return predicted.mean, mixture_std(predicted), method.scores(trained, key, support)[method.main_score]
 
+    def predict_table(
+        self,
+        table: "Rows",
+        *,
+        task: str | None = None,
+        adapt: str = "auto",
+        alpha: float = ALPHA,
+        level: float = LEVEL,
+        explain: bool = False,
+        seed: int = 0,
+    ) -> "pd.DataFrame":
+        """The table, row for row, with predictions, intervals and each task's verdict.
 
-def load(workdir: str | os.PathLike[str]) -> Model:
-    """Opens the last checkpoint of a work directory. It needs no training data, and runs no code from it."""
-    folder = Workdir(workdir)
-    stored = folder.read()
-    trained, _, _ = Checkpoints(folder.path / "checkpoints").restore_model()
-    return Model(build_method(stored.config, len(stored.schema.targets)), trained, stored.schema)
+        Rows with a target are their task's support set, and rows with an empty one are its queries.
 
+        Args:
+            table: A DataFrame, a file or a folder of files.
+            task: The column that names each row's task, if not the one from training. With "", each file is one task.
+            explain: Add the columns `prior_share`, `support_energy` and `adaptation`.
+        """
+        from ebml_jax.model_tables import TableOfTasks
 
-def _as_arrays(**given: ArrayLike) -> list[np.ndarray]:
-    """The three arguments of `predict`, with shapes that fit each other."""
-    arrays = []
-    for name, values in given.items():
-        try:
-            array = np.asarray(values, float)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{name} must be a rectangular array of numbers ({error}).") from error
-        if array.ndim not in (2, 3):
-            raise UserError(
-                f"{name} has shape {array.shape}; it must be (points, columns) or (tasks, points, columns). "
-                "Write one column as values[:, None]."
+        rows = TableOfTasks.read(table, self._schema, self._task if task is None else task, explain)
+        return rows.with_results(self._predict_each(rows.tasks(), adapt, alpha, level, seed))
+
+    def export(
+        self, path: str | os.PathLike[str], *, adapt: str = "auto", alpha: float = ALPHA, level: float = LEVEL
+    ) -> None:
+        """Writes a `jax.export` artifact that needs only JAX, and its description to `<path>.json`."""
+        from ebml_jax.exporting import export
+
+        _require_level(level)
+        export(self._answer.inference, self._answer.model, self._schema, path, adapt, alpha, level)
+
+    def _predict_each(
+        self, tasks: Sequence[tuple[np.ndarray, ...]], adapt: str, alpha: float, level: float, seed: int
+    ) -> list[Prediction]:
+        _require_level(level)
+        schema, continuous = self._schema, self._method.learner.likelihood.continuous
+        most = self._method.learner.most_support
+        if (largest := max(len(x) for x, _, _ in tasks)) > most:
+            _log.warning(
+                "Warning: a task has %d labelled rows; this learner uses a random %d.", largest, most
             )
-        if array.shape[-2] > MOST_POINTS:
-            raise UserError(
-                f"{name} has {array.shape[-2]:,} points, above the limit of {MOST_POINTS:,} per task."
+        questions, used = [], []
+        for x, y, queries in tasks:
+            y = schema.encode_targets(y)
+            if not continuous and ((y < 0) | (y > 1)).any():
+                raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
+            used.append(np.sort(np.random.default_rng(seed).permutation(len(x))[:most]))
+            questions.append(
+                Question(schema.encode_inputs(x[used[-1]]), y[used[-1]], schema.encode_inputs(queries))
             )
-        arrays.append(array)
-    x, y, queries = arrays
-    if x.shape[:-1] != y.shape[:-1] or x.shape[:-2] != queries.shape[:-2]:
-        raise UserError(
-            f"The shapes {x.shape}, {y.shape} and {queries.shape} do not fit: x_support and y_support need "
-            "the same number of points, and all three the same number of tasks."
-        )
-    if 0 in x.shape[:-1]:
-        raise UserError("The support set is empty; a task needs at least one labelled point.")
-    return arrays
+        answers = self._answer(questions, adapt, alpha, seed)
+        widths = np.asarray(self._widths(np.array([len(rows) for rows in used]), level))
+
+        def prediction(answer: Answer, width: np.ndarray, rows: np.ndarray, task: tuple) -> Prediction:
+            samples, std = (
+                schema.decode_targets(np.asarray(answer.forecast.samples)),
+                answer.forecast.std * schema.target_scale,
+            )
+            mean, reach = samples.mean(0), answer.widening * width * np.asarray(std)
+            lower, upper = (
+                np.clip(end, *((None, None) if continuous else (0, 1)))
+                for end in (mean - reach, mean + reach)
+            )
+            fields = verdict_fields(answer, len(rows), alpha, self._method.ebml is not None)
+            energies = np.full(len(task[0]), np.nan)
+            energies[rows] = fields.pop("support_energy")
+            return Prediction(
+                mean=mean,
+                lower=lower,
+                upper=upper,
+                std=np.asarray(std),
+                samples=samples,
+                support_energy=energies,
+                **fields,
+            )
+
+        return list(map(prediction, answers, widths, used, tasks))
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-def _pad_points(array: np.ndarray) -> np.ndarray:
-    extra = _power_of_two(max(array.shape[1], SMALLEST_BUCKET)) - array.shape[1]
-    return np.pad(array, [(0, extra if axis == 1 else 0) for axis in range(array.ndim)])
+def _require_level(level: float) -> None:
+    require_share("level", level)
+    require_range("", 0, LEVELS[-1], level=level)

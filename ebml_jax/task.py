@@ -7,8 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from ebml_jax.keys import new_key
+
 PyTree = Any
 Scalar = Float[Array, ""]
+
+MOST_POINTS = 65_536
+"""The limit on a task's support points, and on its query points."""
 
 
 class Points(NamedTuple):
@@ -37,9 +42,23 @@ class Points(NamedTuple):
     def take(self, rows: slice | ArrayLike) -> "Points":
         return jax.tree.map(lambda array: array[rows], self)
 
+    def ranks(self) -> Int[Array, " points"]:
+        """A random order of the real points, then the padding, which does not depend on how they are listed."""
+        sums = self.x.reshape(len(self.x), -1).sum(-1, dtype=jnp.float32)
+        places = jnp.argsort(jnp.lexsort((sums, self.y[:, 0], ~self.mask)))
+        # The task seeds its own order. Half precision hides the rounding of the sum.
+        content = self.mean(jnp.abs(self.y).sum(-1) + jnp.abs(jnp.tanh(sums))).astype(jnp.float16)
+        seed = new_key(jax.lax.bitcast_convert_type(content, jnp.uint16).astype(int))
+        draws = jax.vmap(lambda place: jax.random.uniform(jax.random.fold_in(seed, place)))(places)
+        return jnp.argsort(jnp.argsort(jnp.where(self.mask, draws, 2)))
+
+    def subset(self, count: ArrayLike) -> Bool[Array, " points"]:
+        """The mask of `count` points picked at random."""
+        return self.mask & (self.ranks() < count)
+
 
 class Task(NamedTuple):
-    """One few-shot problem. Learners never read `family` or `group`; reports do."""
+    """One few-shot problem. Learners read only its points; reports read the rest."""
 
     support: Points
     query: Points
@@ -47,10 +66,17 @@ class Task(NamedTuple):
     """Which kind of task this is, as an index into its source's `families`."""
     group: Int[Array, ""] | int = -1
     """Shared by tasks that were cut from the same data, such as one station; -1 for independent tasks."""
+    classes: Int[Array, " ways"] | None = None
+    """Which of its source's classes each column of y stands for."""
 
     @property
     def points(self) -> Points:
         return self.support.join(self.query)
+
+
+def are_pixels(x: Array) -> bool:
+    """Whether one task's inputs are images, (points, height, width, 3) from 0 to 255, and not vectors."""
+    return x.ndim == 4
 
 
 def unpadded(x: Float[Array, "points inputs"], y: Float[Array, "points targets"]) -> Points:

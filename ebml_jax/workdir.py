@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import importlib.util
 import json
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,31 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from ebml_jax import __version__
+from ebml_jax.calibration import Calibration
 from ebml_jax.config import flatten, from_stored
 from ebml_jax.data import Schema
-from ebml_jax.errors import UserError
+from ebml_jax.data.images import backbone
+from ebml_jax.errors import UserError, require_extra
+from ebml_jax.files import replacing
+from ebml_jax.networks.resnet import ResNet
 from ebml_jax.training.checkpoints import Checkpoints
+from ebml_jax.training.runtime import describe_devices
 
 FORMAT_VERSION = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-FREE_KEYS = ("train.steps", "train.checkpoint_every", "data.path", "runtime.", "paper")
+FREE_KEYS = (
+    "train.steps",
+    "train.checkpoint_every",
+    "data.path",
+    "data.cache",
+    "data.weights",
+    "runtime.",
+    "paper",
+)
 """Keys that may differ when a run resumes. The data may move, because their fingerprint guards them."""
+CALIBRATION = "calibration.npz"
+UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
+BACKBONE = "backbone.npz"
 OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
 
 
@@ -41,27 +57,44 @@ class Workdir:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.remote = "://" in str(path)
-        if self.remote and importlib.util.find_spec("gcsfs") is None:
-            raise UserError(f"{path} needs an extra: in the checkout, run `pip install '.[gcs]'`.")
+        if self.remote:
+            require_extra("gcsfs", "gcs", str(path))
         self.path = epath.Path(path if self.remote else Path(path).expanduser().resolve())
 
-    def read(self) -> Description:
+    def read_stored(self) -> dict[str, Any]:
+        """config.json as it is, which needs no learner to be registered."""
         file = self.path / "config.json"
         if not file.exists():
             raise UserError(f"{self.path} is not a work directory: it has no config.json. Check --workdir.")
-        try:
+        with self._reading():
             stored = json.loads(file.read_text())
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(
                     f"{self.path} has format version {stored['format_version']}, and this release reads "
                     f"up to {FORMAT_VERSION}; upgrade ebml-jax."
                 )
+            return stored
+
+    def read(self) -> Description:
+        stored = self.read_stored()
+        with self._reading():
             return Description(
                 from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
             )
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+
+    def read_calibration(self) -> Calibration | None:
+        """None if there is none that can be read."""
+        try:
+            return Calibration.from_bytes((self.path / CALIBRATION).read_bytes())
+        except UNREADABLE:
+            return None
+
+    def read_backbone(self) -> ResNet:
+        try:
+            return backbone.from_bytes((self.path / BACKBONE).read_bytes())
+        except UNREADABLE as error:
             raise UserError(
-                f"{file} is damaged or not ebml-jax's; restore it, or use a new --workdir."
+                f"{self.path / BACKBONE} is missing or damaged; copy it again, or rerun the training command."
             ) from error
 
     def require_same_run(self, config: ConfigDict) -> None:
@@ -97,6 +130,7 @@ class Workdir:
         stored = {
             "format_version": FORMAT_VERSION,
             "versions": versions,
+            "machine": describe_devices(),
             "config": description.config.to_dict(),
             "schema": description.schema.to_json(),
             "data": description.fingerprint,
@@ -106,12 +140,9 @@ class Workdir:
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
-    def write(self, name: str, text: str) -> None:
-        """A reader finds the old file or the new one, and never half of one."""
-        partial = self.path / f".{name}.partial"
-        with self._writing():
-            partial.write_text(text)
-            partial.replace(self.path / name)
+    def write(self, name: str, content: str | bytes) -> None:
+        with replacing(self.path / name) as partial:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def lock(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps other runs out until it is exited, or this process dies. Buckets have no locks."""
@@ -125,6 +156,15 @@ class Workdir:
                         f"Another run is using {self.path}; wait, or use a new --workdir."
                     ) from error
         return held
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{self.path / 'config.json'} is damaged or not ebml-jax's; restore it, or use a new --workdir."
+            ) from error
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

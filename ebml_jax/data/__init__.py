@@ -3,8 +3,12 @@
 from ebml_jax.data.base import Data, Source, Splits, static
 from ebml_jax.data.completion import Completion
 from ebml_jax.data.curves import Curves
+from ebml_jax.data.drug import Drug
+from ebml_jax.data.images.celeba import CelebA
+from ebml_jax.data.images.domains import Images
 from ebml_jax.data.schema import Schema
 from ebml_jax.data.sinusoids import Sinusoids
+from ebml_jax.data.table import Table
 from ebml_jax.data.weather import Weather
 
 __all__ = ["DATA", "Data", "Schema", "Source", "Splits", "register_data", "static"]
@@ -14,6 +18,10 @@ DATA: dict[str, type[Data]] = {
     "curves": Curves,
     "weather": Weather,
     "completion": Completion,
+    "table": Table,
+    "drug": Drug,
+    "images": Images,
+    "celeba": CelebA,
 }
 
 

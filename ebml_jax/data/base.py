@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,19 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.task import Points, Scalar, Task
+from ebml_jax.networks.resnet import ResNet
+from ebml_jax.task import MOST_POINTS, Points, Task
 
-MOST_POINTS = 65_536
-"""The limit on a task's support points, and on its query points."""
 
-Reference = Callable[[Points, Array], tuple[Float[Array, "queries targets"], Scalar]]
-"""A simple model to compare with: (support set, query inputs) → (predictions, OOD score)."""
+class Guess(NamedTuple):
+    """What a simple model makes of a batch of tasks: predictions, an OOD score, or both."""
+
+    mean: Float[np.ndarray, "tasks queries targets"] | None = None
+    score: Float[np.ndarray, " tasks"] | None = None
+
+
+Reference = Callable[[Task], Guess]
+"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and must not read query targets."""
 
 
 def static(**options: Any) -> Any:
@@ -36,6 +42,14 @@ class Source(struct.PyTreeNode):
         raise NotImplementedError
 
 
+class Stream(NamedTuple):
+    """Training tasks that are too large for memory, in parts of the same shapes. Part 0 is `Splits.train`."""
+
+    period: int
+    """The steps that each part lasts."""
+    part: Callable[[int], Source]
+
+
 @dataclasses.dataclass(frozen=True)
 class Splits:
     """A data set, ready for training.
@@ -43,10 +57,16 @@ class Splits:
     Attributes:
         ood: Tasks unlike the training tasks, if the benchmark has any.
         ood_validation: Other such tasks, which are logged during training and may be used for tuning.
+        calibration: Tasks that set alarms and intervals. Without them, other validation tasks do.
+        group_names: The names that `Task.group` indexes, if groups have any.
         families: The names that `Task.family` indexes.
         references: Simple models that are evaluated on the same test tasks.
         notes: Sentences about the data for the log and the report.
+        warnings: Those that say what was left out.
         image_shape: Set if a test task's queries are all the pixels of one image, row by row.
+        stream: Set if `train` holds only a part of the training data.
+        backbone: The frozen network that turns images into features.
+        identity: Stands in for the fingerprint, where the arrays of `train` would not do.
     """
 
     train: Source
@@ -55,13 +75,21 @@ class Splits:
     schema: Schema
     ood: Source | None = None
     ood_validation: Source | None = None
+    calibration: Source | None = None
+    group_names: tuple[str, ...] = ()
     families: tuple[str, ...] = ("all",)
     references: Mapping[str, Reference] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     image_shape: tuple[int, int] | None = None
+    stream: Stream | None = None
+    backbone: ResNet | None = None
+    identity: str = ""
 
     def fingerprint(self) -> str:
         """Changes when the training data do."""
+        if self.identity:
+            return self.identity
         digest = hashlib.sha256()
         for array in jax.tree.leaves(self.train):
             # Half precision hides the last bits, in which two machines' sines may differ.
@@ -114,12 +142,19 @@ class FewShotData(Data):
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """How many points a source's tasks have."""
+    """How many points a source's tasks have.
+
+    Attributes:
+        log_uniform: Make each doubling of the support size equally likely, and not each size.
+        spare: A task that is cut from a small set of rows leaves at least this share of them for queries.
+    """
 
     shots: int
     min_shots: int
     queries: int
     full_share: float = 0.0
+    log_uniform: bool = False
+    spare: float = 0.0
 
     @property
     def points(self) -> int:
@@ -128,6 +163,9 @@ class Sizes:
     def support_mask(self, key: PRNGKeyArray) -> Bool[Array, " shots"]:
         if self.min_shots == self.shots:
             return jnp.ones(self.shots, bool)
+        if self.log_uniform:
+            limit = self.min_shots * ((self.shots + 1) / self.min_shots) ** jax.random.uniform(key)
+            return jnp.arange(self.shots) < jnp.floor(limit)
         # One uniform number compiles and runs faster than `randint`.
         choices = (self.shots - self.min_shots + 1) / (1 - self.full_share)
         return jnp.arange(self.shots) < self.min_shots + jnp.floor(choices * jax.random.uniform(key))

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ebml_jax.data.sheet import read_sheet
+from ebml_jax.data.delimited import read_delimited
 from ebml_jax.errors import UserError
 
 MISSING_CODES = {
@@ -50,7 +50,7 @@ def read_folder(folder: Path) -> tuple[pd.DataFrame, int]:
 
 def read_file(path: Path) -> dict[str, np.ndarray]:
     """One file's columns in NOAA's units, with NaN for its codes of missing values."""
-    sheet = read_sheet(path, ["STATION", "DATE", "FRSHTT", *MISSING_CODES])
+    sheet = read_delimited(path, ["STATION", "DATE", "FRSHTT", *MISSING_CODES])
     columns = {name: sheet.numbers(name) for name in MISSING_CODES}
     columns = {
         name: np.where(values == MISSING_CODES[name], np.nan, values) for name, values in columns.items()
@@ -63,9 +63,12 @@ def read_file(path: Path) -> dict[str, np.ndarray]:
     wrong = (digits[:, 0] > 0) | (digits > 1).any(axis=1)
     if wrong.any():
         sheet.refuse("FRSHTT", wrong, "it must be six digits, each 0 or 1")
-    stations = sheet.text("STATION")
+    stations = sheet.text("STATION").to_numpy()
     if (stations == "").any():
         sheet.refuse("STATION", stations == "", "every row needs its station")
     padded = np.array([station.upper().zfill(11) for station in stations], object)
     flags = dict(zip(FLAGS, digits[:, 1:].T, strict=True))
-    return {"STATION": padded, "DATE": sheet.dates("DATE"), **columns, **flags}
+    days = sheet.days("DATE")
+    if np.isnan(days).any():
+        sheet.refuse("DATE", np.isnan(days), "every row needs its date")
+    return {"STATION": padded, "DATE": np.floor(days).astype(int).astype("datetime64[D]"), **columns, **flags}

@@ -5,11 +5,12 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
 
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, require_extra
 
 Images = UInt8[np.ndarray, "images height width"]
 
@@ -58,13 +59,11 @@ def read_idx(path: Path) -> Images:
     return pixels.reshape(shape)
 
 
-def _read_tfds(name: str, folder: str) -> tuple[Images | None, Images | None]:
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError as error:
-        raise UserError(
-            "Reading TFDS needs an extra: in the checkout, run `pip install '.[tfds]'`."
-        ) from error
+def tfds_builder(name: str, folder: str, features: tuple[str, ...]) -> Any:
+    """Of a data set that is already prepared, and has these features."""
+    require_extra("tensorflow_datasets", "tfds", "Reading TFDS")
+    import tensorflow_datasets as tfds
+
     versions = sorted(
         (Path(folder or "~/tensorflow_datasets").expanduser() / name).glob("*/dataset_info.json")
     )
@@ -74,8 +73,16 @@ def _read_tfds(name: str, folder: str) -> tuple[Images | None, Images | None]:
             f"`tfds build {name} --file_format=array_record`, or set data.path to TFDS's data directory."
         )
     builder = tfds.builder_from_directory(versions[-1].parent)
-    if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD or "image" not in builder.info.features:
-        raise UserError(f"{versions[-1].parent} must have an `image` feature and be built as array_record.")
+    lacking = [feature for feature in features if feature not in builder.info.features]
+    if lacking or builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        raise UserError(
+            f"{versions[-1].parent} must be built as array_record, and have {' and '.join(features)}."
+        )
+    return builder
+
+
+def _read_tfds(name: str, folder: str) -> tuple[Images | None, Images | None]:
+    builder = tfds_builder(name, folder, ("image",))
 
     def read(split: str) -> Images | None:
         if split not in builder.info.splits:

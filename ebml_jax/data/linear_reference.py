@@ -2,13 +2,15 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ebml_jax.data.base import Guess
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.linear_systems import log_determinant, solve_definite
-from ebml_jax.task import Points, Scalar
+from ebml_jax.task import Points, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,10 @@ class LinearReference:
     def design(self, x: Array) -> Array:
         return jnp.column_stack([jnp.ones(len(x)), x[:, self.features]])
 
-    def __call__(self, support: Points, x: Array) -> tuple[Array, Scalar]:
+    def __call__(self, tasks: Task) -> Guess:
+        return Guess(*jax.device_get(jax.jit(jax.vmap(self.solve))(tasks.support, tasks.query.x)))
+
+    def solve(self, support: Points, x: Array) -> tuple[Array, Scalar]:
         """The posterior mean at x, and the support set's negative log marginal likelihood."""
         design = self.design(support.x) * support.mask[:, None]
         residual = (support.y[:, 0] - design @ self.mean) * support.mask

@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ebml_jax.data.base import Sizes, Source, static
-from ebml_jax.task import Task
+from ebml_jax.data.schema import unpack_bits
+from ebml_jax.task import Points, Task
 
 
 class RowTasks(Source):
     """Picks a set of rows, then support and query rows from it, without replacement.
 
-    Each set needs more rows than `sizes.shots`. Queries that a small set cannot fill are masked.
+    Each set needs two rows. What a small set cannot fill is masked. The last `bits` features are stored as bytes.
     """
 
     x: Float[Array | np.ndarray, "rows inputs"]
@@ -25,6 +26,7 @@ class RowTasks(Source):
     groups: Int[Array | np.ndarray, " sets"]
     sizes: Sizes = static()
     family: int = static(default=0)
+    bits: int = static(default=0)
     input_jitter: float = static(default=0.0)
     target_jitter: float = static(default=0.0)
 
@@ -45,26 +47,33 @@ class RowTasks(Source):
         start, length, group = (
             jnp.asarray(part)[chosen] for part in (self.starts, self.lengths, self.groups)
         )
-        rows = start + draw_rows(rows_key, length, self.sizes.shots, self.sizes.queries)
-        x, y = self.jitter(jitter_key, jnp.asarray(self.x)[rows], jnp.asarray(self.y)[rows])
-        task = self.sizes.task(size_key, x, y, self.family, group)
-        filled = jnp.arange(self.sizes.queries) < length - self.sizes.shots
-        return task._replace(query=task.query._replace(mask=filled))
+        shots, queries = self.sizes.shots, self.sizes.queries
+        room = length - jnp.maximum((self.sizes.spare * length).astype(int), 1)
+        taken = jnp.minimum(self.sizes.support_mask(size_key).sum(), room)
+        rows = start + draw_rows(rows_key, length, shots, queries, taken)
+        x, y = self.jitter(
+            jitter_key, unpack_bits(jnp.asarray(self.x)[rows], self.bits), jnp.asarray(self.y)[rows]
+        )
+        support = Points(x[:shots], y[:shots], jnp.arange(shots) < taken)
+        query = Points(x[shots:], y[shots:], jnp.arange(queries) < length - taken)
+        return Task(support, query, self.family, group)
 
     def jitter(self, key: PRNGKeyArray, x: Array, y: Array) -> tuple[Array, Array]:
         """Moves a whole task a little, so that a learner cannot recognise it and recall its targets."""
         if not (self.input_jitter or self.target_jitter):
             return x, y
-        inputs, targets = x.shape[-1], y.shape[-1]
+        inputs, targets = x.shape[-1] - self.bits, y.shape[-1]
         noise = jax.random.normal(key, (inputs + 2 * targets,))
         x_shift, y_shift, y_log_scale = jnp.split(noise, [inputs, inputs + targets])
         centred = y - y.mean(0)
         moved = y + self.target_jitter * y_shift + jnp.expm1(self.target_jitter * y_log_scale) * centred
-        return x + self.input_jitter * x_shift, moved
+        return x + self.input_jitter * jnp.pad(x_shift, (0, self.bits)), moved
 
 
-def draw_rows(key: PRNGKeyArray, length: Array, shots: int, queries: int) -> Int[Array, " rows"]:
-    """`shots` + `queries` distinct places below `length`; if there are too few, the last ones repeat.
+def draw_rows(
+    key: PRNGKeyArray, length: Array, shots: int, queries: int, taken: Array | int
+) -> Int[Array, " rows"]:
+    """`shots` + `queries` places below `length`. The first `taken` and the queries are distinct, if they can be.
 
     One place is drawn from each of as many even strata. On shuffled rows that is a uniform sample, and it
     needs no sort, so its cost does not grow with `length`.
@@ -72,14 +81,14 @@ def draw_rows(key: PRNGKeyArray, length: Array, shots: int, queries: int) -> Int
     turn, support_shares, query_shares = jnp.split(
         jax.random.uniform(key, (1 + shots + queries,)), [1, 1 + shots]
     )
-    support = _one_per_stratum(support_shares, length)
-    ranks = _one_per_stratum(query_shares, length - shots)
-    query = ranks + (ranks[:, None] >= support - jnp.arange(shots)).sum(-1)
+    support = _one_per_stratum(support_shares, length, taken)
+    ranks = _one_per_stratum(query_shares, length - taken, queries)
+    query = ranks + ((ranks[:, None] >= support - jnp.arange(shots)) & (jnp.arange(shots) < taken)).sum(-1)
     return (jnp.concatenate([support, query]) + (turn * length).astype(int)) % length
 
 
-def _one_per_stratum(shares: Array, length: Array) -> Array:
-    strata = jnp.minimum(len(shares), length)
+def _one_per_stratum(shares: Array, length: Array, wanted: Array | int) -> Array:
+    strata = jnp.minimum(wanted, length)
     index = jnp.minimum(jnp.arange(len(shares)), strata - 1)
     width = length // strata + (index < length % strata)
     first = index * (length // strata) + jnp.minimum(index, length % strata)

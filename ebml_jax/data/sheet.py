@@ -1,185 +1,208 @@
-"""Delimited text files as people save them, with errors that name the file, the line and the value."""
+"""The cells of a table, read as people spell them, with errors that name the file, the line and the value."""
 
 import contextlib
-import csv
 import dataclasses
-import io
-import itertools
-from collections.abc import Sequence
-from pathlib import Path
+import difflib
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from ebml_jax.errors import UserError
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN_LINES = 50
-MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-"])
+MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "--", ".", "?"])
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+CLOCK = (
+    r"(?i)[T ,]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?\s*(?P<half>[ap]m)?"
+    r"\s*(?:z|utc|gmt|[+-]\d\d:?\d*)?$"
+)
 DATE_FORMATS = (
     *(
         mark.join(order)
-        for mark in "/.-"
+        for mark in "-/."
         for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))
     ),
     *(mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))),
     *(f"%d{mark}%{month}{mark}%{year}" for mark in " -" for month in "bB" for year in "Yy"),
     *(f"%{month} %d{comma} %Y" for month in "bB" for comma in (",", "")),
     "%Y%m%d",
+    "%Y-%m",
 )
+SECONDS_IN_A_DAY = 86_400
 
 
 @dataclasses.dataclass(frozen=True)
 class Sheet:
-    """Some columns of a file, as trimmed text, without its empty rows."""
+    """The rows of one or more files, or of a DataFrame, without the empty ones.
 
-    path: Path
+    Attributes:
+        cells: Text as it was written, or the typed columns of Parquet or a DataFrame.
+        places: The line or row of its source that each row came from.
+        sources: Each source's name, and what its places are called.
+        ends: Where each source's rows end.
+    """
+
     cells: pa.Table
-    lines: np.ndarray
+    places: np.ndarray
+    sources: tuple[tuple[str, str], ...]
+    ends: tuple[int, ...]
+
+    @staticmethod
+    def of(cells: pa.Table, places: np.ndarray, source: str, unit: str, keep_empty: bool = False) -> "Sheet":
+        filled = np.full(len(places), keep_empty)
+        for column in cells.columns:
+            if not filled.all():
+                filled |= pc.fill_null(pc.not_equal(as_text(column), ""), False).to_numpy()
+        if not filled.all():
+            cells, places = cells.filter(filled), places[filled]
+        return Sheet(cells, places, ((source, unit),), (len(places),))
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.places)
+
+    @property
+    def names(self) -> list[str]:
+        return self.cells.column_names
+
+    def find(self, column: str) -> str:
+        return find_column(column, self.names, self.sources[0][0])
+
+    def parts(self) -> Iterator["Sheet"]:
+        """One sheet for each source."""
+        for source, start, end in zip(self.sources, (0, *self.ends), self.ends, strict=False):
+            yield Sheet(self.cells[start:end], self.places[start:end], (source,), (end - start,))
+
+    def where(self, row: int) -> str:
+        source, unit = self.sources[np.searchsorted(self.ends, row, "right")]
+        return f"{source}, {unit} {self.places[row]}"
 
     def refuse(self, column: str, wrong: np.ndarray, cure: str) -> NoReturn:
         """Raises an error about the first row that is `wrong`."""
         row = int(np.argmax(wrong))
-        value = self.cells[column][row].as_py()
-        raise UserError(f"{self.path}, line {self.lines[row]}: {column} is {value[:40]!r}; {cure}.")
+        value = self.text(column)[row].as_py()
+        raise UserError(f"{self.where(row)}: {column} is {value[:60]!r}; {cure}.")
 
-    def text(self, column: str) -> np.ndarray:
-        return self.cells[column].to_numpy()
+    def text(self, column: str) -> pa.ChunkedArray:
+        return pc.fill_null(as_text(self.cells[self.find(column)]), "")
+
+    def present(self, column: str) -> pa.ChunkedArray:
+        """The text, with null for each usual mark of a missing value."""
+        text = self.text(column)
+        return pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING), None, text)
 
     def numbers(self, column: str) -> np.ndarray:
         """NaN where a value is missing. Commas are decimal marks, unless they may as well group thousands."""
-        with contextlib.suppress(pa.ArrowInvalid):
-            plain = pc.cast(self.cells[column], pa.float64()).to_numpy()
-            if np.isfinite(plain).all():
-                return plain
-        cells = pc.replace_substring(self.cells[column], "\N{MINUS SIGN}", "-")
-        cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), MISSING), None, cells)
-        with_comma = _matches(cells, ",")
+        cells = self.cells[self.find(column)]
+        typed = pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)
+        try:
+            values = pc.cast(cells if typed else self.present(column), pa.float64(), safe=False).to_numpy()
+        except pa.ArrowInvalid:
+            values = np.concatenate([part._spelled_numbers(column) for part in self.parts()])
+        if np.isinf(values).any():
+            self.refuse(column, np.isinf(values), "it must be finite, or empty")
+        return values
+
+    def _spelled_numbers(self, column: str) -> np.ndarray:
+        cells = pc.replace_substring(self.present(column), "\N{MINUS SIGN}", "-")
+        cells = pc.replace_substring_regex(cells, r"[\s\x{a0}]*\p{Sc}[\s\x{a0}]*", "")
+        with_comma = matches(cells, r"^[^\pL]*\d,\d")
         if with_comma.any():
-            grouped = _matches(cells, r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$")
+            grouped = matches(cells, r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$")
             if not grouped[with_comma].all():
                 cells = pc.replace_substring(self._without_grouping_points(column, cells), ",", ".")
-            elif _matches(cells, r"\.|,.*,").any():
+            elif matches(cells, r"\.|,.*,").any():
                 cells = pc.replace_substring(cells, ",", "")
             else:
                 self.refuse(
                     column, with_comma, "its comma may mark decimals or thousands, so write 1234 or 1.234"
                 )
-        cells = pc.replace_substring_regex(cells, r"(\d)[ '\x{a0}\x{202f}](\d{3})", r"\1\2")
-        wrong = ~_matches(cells, NUMBER) & pc.is_valid(cells).to_numpy()
+        cells = pc.replace_substring_regex(cells, r"[ '\x{a0}\x{202f}](\d{3})", r"\1")
+        wrong = ~matches(cells, NUMBER) & pc.is_valid(cells).to_numpy()
         if wrong.any():
-            self.refuse(column, wrong, "it must be a number, or empty")
+            self.refuse(column, wrong, "this column holds numbers, so it must be a plain number, or empty")
         return pc.cast(cells, pa.float64()).to_numpy()
 
     def _without_grouping_points(self, column: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        stray = _matches(cells, r"\.") & ~_matches(cells, r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$")
+        stray = matches(cells, r"\.") & ~matches(cells, r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$")
         if stray.any():
             self.refuse(
-                column, _matches(cells, ","), "other rows have a decimal point, so use one mark for all"
+                column, matches(cells, ","), "other rows have a decimal point, so use one mark for all"
             )
         return pc.replace_substring(cells, ".", "")
 
-    def dates(self, column: str) -> np.ndarray:
-        """Days, in any one spelling that leaves no doubt about which number is the month."""
-        days = pc.replace_substring_regex(self.cells[column], r"[T ]\d\d?:\d\d.*$", "")
-        if (
-            _matches(days, r"^\d{4}-\d\d-\d\d$").all()
-            and (iso := _parse_dates(days, "%Y-%m-%d")).notna().all()
-        ):
-            return iso.to_numpy("datetime64[D]")
-        readings = [_parse_dates(days, spelling) for spelling in DATE_FORMATS]
-        best = max(readings, key=lambda dates: dates.notna().sum())
-        if best.isna().any():
-            self.refuse(column, best.isna(), "it must be a date, such as 2023-01-31")
+    def days(self, column: str) -> np.ndarray:
+        """Days since 1970 by the local clock, or NaN. The spelling must leave no doubt about the month."""
+        if len(self.sources) > 1:
+            with contextlib.suppress(UserError):
+                return self._days(column)
+        return np.concatenate([part._days(column) for part in self.parts()])
+
+    def _days(self, column: str) -> np.ndarray:
+        cells = self.present(column)
+        dates = pc.replace_substring_regex(cells, CLOCK, "").combine_chunks().dictionary_encode()
+        which = pc.fill_null(dates.indices, -1).to_numpy()
+        readings = []
+        for spelling in DATE_FORMATS:
+            readings.append(_parse_dates(dates.dictionary, spelling))
+            if spelling.startswith("%Y") and not np.isnan(readings[-1]).any():
+                break
+        best = min(readings, key=lambda days: np.isnan(days).sum())
+        if np.isnan(best).any():
+            wrong = np.append(np.isnan(best), False)[which]
+            self.refuse(column, wrong, "it must be a date spelled like the others, such as 2023-01-31")
         for other in readings:
-            if other.notna().all() and (other != best).any():
-                self.refuse(
-                    column, other != best, "day and month could be swapped, so write dates as 2023-01-31"
-                )
-        return best.to_numpy("datetime64[D]")
+            if not np.isnan(other).any() and (other != best).any():
+                wrong = np.append(other != best, False)[which]
+                self.refuse(column, wrong, "day and month could be swapped, so write dates as 2023-01-31")
+        return np.append(best, np.nan)[which] + _time_of_day(cells)
 
 
-def read_sheet(path: Path, columns: Sequence[str]) -> Sheet:
-    """Reads `columns`, in any letter case, from under the first line that names them all."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as CSV UTF-8.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    if not text.strip():
-        return Sheet(path, pa.table({name: pa.array([], pa.string()) for name in columns}), np.zeros(0, int))
-    above, separator, header = _find_header(path, text, columns)
-    rows, lines = _read_rows(path, text, above, separator, len(header))
-    cells = {name: pc.utf8_trim_whitespace(rows[header.index(_plain(name))]) for name in columns}
-    empty = np.logical_and.reduce([pc.equal(cells[name], "").to_numpy() for name in columns])
-    repeated_header = pc.equal(pc.utf8_lower(cells[columns[0]]), columns[0].lower()).to_numpy()
-    keep = ~(empty | repeated_header)
-    return Sheet(path, pa.table(cells).filter(keep), lines[keep])
+def plain_name(name: str) -> str:
+    return " ".join(name.strip().strip('"').split()).casefold()
 
 
-def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, the separator, and the header's names."""
-    fewest_missing = list(columns)
-    for above, line in enumerate(itertools.islice(io.StringIO(text), HEADER_WITHIN_LINES)):
-        for separator in SEPARATORS:
-            fields = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
-            header = [_plain(field) for field in fields]
-            missing = [name for name in columns if _plain(name) not in header]
-            if not missing:
-                if twice := [name for name in columns if header.count(_plain(name)) > 1]:
-                    raise UserError(f"{path} has two columns called {twice[0]}; rename one.")
-                return above, separator, header
-            fewest_missing = min(fewest_missing, missing, key=len)
-    raise UserError(f"{path} has no column {', '.join(fewest_missing)}; its header must name them all.")
+def find_column(column: str, names: Sequence[str], source: str) -> str:
+    """The one of `names` that `column` means: itself, or the same in another letter case."""
+    found = [name for name in names if name == column] or [
+        name for name in names if plain_name(name) == plain_name(column)
+    ]
+    if len(found) > 1:
+        raise UserError(f"{source} has two columns called {column}; rename one.")
+    if not found:
+        shown = difflib.get_close_matches(column, names, n=12, cutoff=0)
+        more = ", ..." if len(names) > len(shown) else ""
+        raise UserError(
+            f"{source} has no column {column!r}; it has {', '.join(name[:40] for name in shown)}{more}."
+        )
+    return found[0]
 
 
-def _read_rows(path: Path, text: str, above: int, separator: str, width: int) -> tuple[pa.Table, np.ndarray]:
-    """Every cell under the header as text, and the line of each row."""
-    misshapen: list[pyarrow.csv.InvalidRow] = []
-
-    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-        misshapen.append(row)
-        return "skip"
-
-    names = [str(index) for index in range(width)]
-    body = text.split("\n", above)[-1] + "\n"
-    rows = pyarrow.csv.read_csv(
-        io.BytesIO(body.encode()),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    for row in misshapen:
-        if row.text.strip(f' \t"{separator}'):
-            raise UserError(
-                f"{path}, line {above + row.number}: {row.actual_columns} values under a header of {width}; "
-                "complete or remove that line."
-            )
-    numbers = np.delete(np.arange(1, len(rows) + len(misshapen) + 1), [row.number - 1 for row in misshapen])
-    return rows[1:], above + numbers[1:]
+def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.utf8_trim_whitespace(pc.cast(cells, pa.string()))
 
 
-def _plain(name: str) -> str:
-    return name.strip().strip('"').strip().casefold()
-
-
-def _matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
+def matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
     return pc.fill_null(pc.match_substring_regex(cells, pattern), False).to_numpy()
 
 
-def _parse_dates(days: pa.ChunkedArray, spelling: str) -> pd.DatetimeIndex:
-    return pd.to_datetime(days.to_numpy(), format=spelling, errors="coerce")
+def _parse_dates(dates: pa.Array, spelling: str) -> np.ndarray:
+    parsed = pd.to_datetime(dates.to_numpy(zero_copy_only=False), format=spelling, errors="coerce")
+    return (parsed.to_numpy("datetime64[D]") - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+
+
+def _time_of_day(cells: pa.ChunkedArray) -> np.ndarray:
+    clock = pc.extract_regex(cells, CLOCK)
+
+    def field(name: str) -> pa.ChunkedArray:
+        return pc.fill_null(pc.struct_field(clock, name), "")
+
+    hour, minute, second = (
+        pc.cast(pc.utf8_lpad(field(name), 1, "0"), pa.int32()).to_numpy()
+        for name in ("hour", "minute", "second")
+    )
+    half = field("half")
+    hour = np.where(matches(half, "."), hour % 12 + 12 * matches(half, "[pP]"), hour)
+    return (3600 * hour + 60 * minute + second) / SECONDS_IN_A_DAY

@@ -16,6 +16,12 @@ from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners import Learner, Offsets, TaskState
 from ebml_jax.task import Points, PyTree, Scalar
 
+OPTIMIZERS: dict[str, Callable[[float, int], optax.GradientTransformation]] = {
+    "adam": lambda rate, steps: optax.adam(optax.cosine_decay_schedule(rate, max(steps, 1)), b2=0.9),
+    "sgd": lambda rate, _: optax.sgd(rate),
+    "adadelta": lambda rate, _: optax.adadelta(rate),
+}
+
 
 class Warp(NamedTuple):
     """A scale and a shift for each column, which carry a task to where the learner is at home."""
@@ -59,17 +65,25 @@ class Solution(NamedTuple):
         predicted = learner.predict_each(params.learner, self.states, self.warp.inputs(x))
         return self.warp.restore_distribution(predicted)
 
+    def predict_support(self, learner: Learner, params: Params, support: Points) -> Distribution:
+        x, places = self.warp.inputs(support.x), jnp.arange(len(support.x))
+        each = jax.vmap(lambda state: learner.predict_left_out(params.learner, state, x, places))
+        return self.warp.restore_distribution(each(self.states))
+
 
 @dataclasses.dataclass(frozen=True)
 class Adaptation:
-    """Minimises Σ_j E_ω(x_j, y_j, φ) + max(E_λ(φ) − m, 0) over ζ with Adam (config section `adapt`).
+    """Minimises Σ_j E_ω(x_j, y_j, φ) + max(E_λ(φ) − m, 0) over ζ (config section `adapt`).
 
     ζ is the learner's offsets and a warp of the columns. Each part is written as a scale times a variable
     with a standard normal prior, so its scale says how far it may move; 0 freezes it.
 
     Attributes:
-        steps: Adam steps, with a rate that falls to zero along a cosine.
-        rate: The first rate, in units of the scales below.
+        optimizer: "adam", whose rate falls to zero along a cosine, "sgd" or "adadelta".
+        steps: Its steps.
+        rate: Its rate, in units of the scales below.
+        keep: The "best" point that it visits, or the "last" finite one.
+        decay: The weight of the variables' normal prior.
         latent_scale: For the offsets that move φ.
         weight_scale: For the learner's other offsets.
         input_scale: For the log scale and the shift of x.
@@ -80,8 +94,11 @@ class Adaptation:
         samples: Draws of φ for the expectation, if the learner is stochastic.
     """
 
+    optimizer: str = "adam"
     steps: int = 100
     rate: float = 0.1
+    keep: str = "best"
+    decay: float = 1.0
     latent_scale: float = 1.0
     weight_scale: float = 0.05
     input_scale: float = 0.1
@@ -92,7 +109,10 @@ class Adaptation:
 
     def __post_init__(self) -> None:
         require_choice("adapt.data_term", self.data_term, ("head", "energy"))
+        require_choice("adapt.optimizer", self.optimizer, OPTIMIZERS)
         require_range("adapt", 1, samples=self.samples)
+        require_choice("adapt.keep", self.keep, ("best", "last"))
+        require_range("adapt", 0, decay=self.decay)
         require_range("adapt", 0, steps=self.steps, rate=self.rate, prior_weight=self.prior_weight)
         require_range("adapt", 0, latent_scale=self.latent_scale, weight_scale=self.weight_scale)
         require_range("adapt", 0, input_scale=self.input_scale, target_scale=self.target_scale)
@@ -100,6 +120,7 @@ class Adaptation:
     def latent_only(self, steps: int) -> "Adaptation":
         """The rule that lowers the Energy Sum itself, by moving φ alone."""
         return Adaptation(
+            optimizer=self.optimizer,
             steps=steps,
             rate=self.rate,
             latent_scale=self.latent_scale,
@@ -118,17 +139,22 @@ class Adaptation:
         margin: ArrayLike,
         key: PRNGKeyArray,
         support: Points,
-    ) -> tuple[Offsets, Warp]:
-        """ζ for one task. Without energies this is fine-tuning on the support set's NLL."""
+        watch: Callable[[Solution], PyTree] = lambda _: None,
+    ) -> tuple[tuple[Offsets, Warp], PyTree]:
+        """ζ for one task, and what `watch` makes of each step. Without energies this is plain fine-tuning."""
 
-        def loss(variables: tuple[Offsets, Warp]) -> Scalar:
+        def loss(variables: tuple[Offsets, Warp]) -> tuple[Scalar, PyTree]:
             offsets, warp = self.scaled(variables, learner.likelihood.continuous)
             states = learner.solutions(params.learner, key, warp.points(support), self.samples, offsets)
             energy = self.objective(learner, ebml, params, margin, Solution(states, warp), support)
-            return energy + 0.5 * optax.tree.norm(variables, squared=True)
+            distance = optax.tree.norm(variables, squared=True)
+            return energy + 0.5 * self.decay * distance, watch(Solution(states, warp))
 
-        start = learner.zero_offsets(params.learner), Warp.identity(support)
-        return self.scaled(minimise(loss, start, self.steps, self.rate), learner.likelihood.continuous)
+        start = learner.zero_offsets(params.learner, support), Warp.identity(support)
+        best, path = minimise(
+            loss, start, OPTIMIZERS[self.optimizer](self.rate, self.steps), self.steps, self.keep == "best"
+        )
+        return self.scaled(best, learner.likelihood.continuous), path
 
     def scaled(self, variables: tuple[Offsets, Warp], continuous: bool) -> tuple[Offsets, Warp]:
         offsets, warp = variables
@@ -158,22 +184,33 @@ class Adaptation:
             log_jacobian = warp.y_log_scale.sum() - (warp.x_log_scale.sum() if ebml.data.joint else 0)
             data = ebml.energy_sum(learner, params, states, warp.points(support)).data + log_jacobian
         else:
-            data = solution.predict(learner, params, support.x).nll(support.y).mean(0)
+            data = solution.predict_support(learner, params, support).nll(support.y).mean(0)
         if ebml is None:
             return support.sum(data)
         prior = jax.vmap(lambda latent: ebml.prior(params.prior_energy, latent))(states.latent)
         return support.sum(data) + self.prior_weight * jax.nn.relu(prior - margin).mean()
 
 
-def minimise(loss: Callable[[PyTree], Scalar], start: PyTree, steps: int, rate: float) -> PyTree:
-    """The best point that Adam visits, so the result is never worse than `start`, and never NaN."""
-    optimizer = optax.flatten(optax.adam(optax.cosine_decay_schedule(rate, max(steps, 1)), b2=0.9))
+def minimise(
+    loss: Callable[[PyTree], tuple[Scalar, PyTree]],
+    start: PyTree,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    keep_best: bool = True,
+) -> tuple[PyTree, PyTree]:
+    """The best point visited, or else the last, and never NaN; and the loss's second result at each step."""
+    optimizer = optax.flatten(optimizer)
 
-    def step(_: int, carry: PyTree) -> PyTree:
+    def step(carry: PyTree, _: None) -> PyTree:
         point, optimizer_state, best, lowest = carry
-        value, slope = jax.value_and_grad(loss)(point)
-        best, lowest = optax.tree.where(value < lowest, (point, value), (best, lowest))
-        updates, optimizer_state = optimizer.update(slope, optimizer_state)
-        return optax.apply_updates(point, updates), optimizer_state, best, lowest
+        (value, watched), slope = jax.value_and_grad(loss, has_aux=True)(point)
+        best, lowest = optax.tree.where(
+            value < (lowest if keep_best else jnp.inf), (point, value), (best, lowest)
+        )
+        updates, optimizer_state = optimizer.update(slope, optimizer_state, point)
+        return (optax.apply_updates(point, updates), optimizer_state, best, lowest), watched
 
-    return jax.lax.fori_loop(0, steps + 1, step, (start, optimizer.init(start), start, jnp.inf))[2]
+    (_, _, best, _), path = jax.lax.scan(
+        step, (start, optimizer.init(start), start, jnp.inf), length=steps + 1
+    )
+    return best, path

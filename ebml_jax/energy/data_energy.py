@@ -43,6 +43,7 @@ class DataEnergy:
         penalty: The weight on f².
         points: At most this many points of a task train the energy in one step.
         input_min_std: The floor of the Gaussian over x, which keeps a constant column's density finite.
+        input_weight: The weight of that Gaussian's NLL. Below 1, many inputs cannot drown one target.
     """
 
     form: str = "residual"
@@ -53,11 +54,13 @@ class DataEnergy:
     penalty: float = 0.1
     points: int = 16
     input_min_std: float = 0.1
+    input_weight: float = 1.0
 
     def __post_init__(self) -> None:
         require_choice("energy.data.form", self.form, ("residual", "free"))
         require_layers("energy.data", hidden=self.hidden)
         require_range("energy.data", 0, penalty=self.penalty, input_min_std=self.input_min_std)
+        require_range("energy.data", 0, input_weight=self.input_weight)
         require_range("energy.data", 1, points=self.points, candidates=self.candidates)
 
     @property
@@ -93,7 +96,7 @@ class DataEnergy:
     def input_nll(self, params: PyTree, latent: Array, x: Inputs) -> Energies:
         if not (self.residual and self.joint):
             return jnp.zeros(len(x))
-        return self.input_density(params, latent, x.shape[-1]).nll(x)
+        return self.input_weight * self.input_density(params, latent, x.shape[-1]).nll(x)
 
     def coordinates(
         self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets

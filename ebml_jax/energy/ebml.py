@@ -68,21 +68,35 @@ class EBML:
         infer_key, data_key, prior_key = jax.random.split(key, 3)
         state = learner.infer(learner_params, infer_key, task.support)
         predicted = learner.predict(learner_params, state, task.support.x)
-        data_params = self.data.init(data_key, state.latent, predicted, task.support)
+        viewed = task.support._replace(x=learner.view(learner_params, state, task.support.x))
+        prior_params = self.prior.init(prior_key, state.latent)
+        context = self.prior.context(prior_params, state.latent)
+        data_params = self.data.init(data_key, context, predicted, viewed)
         if self.own_head:
-            head_key = jax.random.fold_in(data_key, 0)
-            data_params["head"] = initialize(self.head(learner), head_key, task.support.x, state.latent)
-        return Params(learner_params, data_params, self.prior.init(prior_key, state.latent))
+            data_params["head"] = initialize(
+                self.head(learner), jax.random.fold_in(data_key, 0), viewed.x, context
+            )
+        return Params(learner_params, data_params, prior_params)
 
     def head(self, learner: Learner) -> MLP:
         return MLP(self.own_head, learner.likelihood.outputs, output_gain=0.3)
 
-    def base(self, learner: Learner, params: Params, state: TaskState, x: Array) -> Distribution:
-        """The distribution of y that a residual data energy corrects."""
-        if not self.own_head:
+    def inputs(self, learner: Learner, params: Params, state: TaskState, x: Array) -> tuple[Array, Array]:
+        """x and φ as the data energy reads them."""
+        return learner.view(params.learner, state, x), self.prior.context(params.prior_energy, state.latent)
+
+    def base(
+        self, learner: Learner, params: Params, state: TaskState, x: Array, places: Array | None = None
+    ) -> Distribution:
+        """The distribution of y that a residual data energy corrects. `places` are as in `predict_left_out`."""
+        if self.own_head:
+            outputs = apply(
+                self.head(learner), params.data_energy["head"], *self.inputs(learner, params, state, x)
+            )
+            return learner.likelihood.distribution(outputs)
+        if places is None:
             return learner.predict(params.learner, state, x)
-        outputs = apply(self.head(learner), params.data_energy["head"], x, state.latent)
-        return learner.likelihood.distribution(outputs)
+        return learner.predict_left_out(params.learner, state, x, places)
 
     def objective(
         self,
@@ -99,20 +113,31 @@ class EBML:
         """
         data_key, prior_key = jax.random.split(key)
         latent = scale_gradient(state.latent, self.coupling)
-        points = _spread(task.points, self.data.points)
-        coupled = state._replace(latent=latent)
-        predicted = jax.lax.stop_gradient(self.base(learner, params, coupled, points.x))
-        data = self.data.loss(params.data_energy, data_key, latent, predicted, points)
+        everywhere = jnp.arange(len(task.points.x))
+        # Even strides, so that support and query points are both among them.
+        some = slice(None, None, -(-len(everywhere) // self.data.points))
+        points, coupled, data = task.points.take(some), state._replace(latent=latent), jnp.zeros(())
         if self.own_head:
-            x, y, _ = task.points
-            data += task.points.mean(self.base(learner, params, coupled, x).nll(y))
+            at_all = self.base(learner, params, coupled, task.points.x)
+            data, predicted = (
+                task.points.mean(at_all.nll(task.points.y)),
+                jax.tree.map(lambda part: part[some], at_all),
+            )
+        else:
+            predicted = self.base(learner, params, coupled, points.x, everywhere[some])
+        x, context = self.inputs(learner, params, coupled, points.x)
+        predicted, x = jax.lax.stop_gradient((predicted, x))
+        data += self.data.loss(params.data_energy, data_key, context, predicted, points._replace(x=x))
         prior, chain = self.prior.loss(params.prior_energy, prior_key, latent, chain)
         entropy = scale_gradient(jnp.asarray(state.entropy), self.coupling)
         return {"data_energy": data, "prior_energy": (prior - entropy) / task.points.size}, chain
 
-    def point_energies(self, learner: Learner, params: Params, state: TaskState, x: Array, y: Array) -> Array:
-        """E_ω(x, y, φ) for one solution."""
-        return self.data(params.data_energy, state.latent, self.base(learner, params, state, x), x, y)
+    def point_energies(self, learner: Learner, params: Params, state: TaskState, support: Points) -> Array:
+        """E_ω(x, y, φ) at each support point, for one solution."""
+        x, y, _ = support
+        predicted = self.base(learner, params, state, x, jnp.arange(len(x)))
+        x, context = self.inputs(learner, params, state, x)
+        return self.data(params.data_energy, context, predicted, x, y)
 
     def prior_energy(self, params: Params, states: TaskState) -> Scalar:
         """The mean of E_λ(φ) over solutions."""
@@ -120,11 +145,6 @@ class EBML:
 
     def energy_sum(self, learner: Learner, params: Params, states: TaskState, support: Points) -> EnergySum:
         """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9): the higher, the stranger the task."""
-        each = jax.vmap(lambda state: self.point_energies(learner, params, state, support.x, support.y))
-        data, prior = each(states).mean(0), self.prior_energy(params, states)
-        return EnergySum(support.sum(data) + self.prior_weight * prior, data, prior)
-
-
-def _spread(points: Points, count: int) -> Points:
-    """At most `count` points, at even strides so that support and query points are both among them."""
-    return points.take(slice(None, None, -(-len(points.x) // count)))
+        each = jax.vmap(lambda state: self.point_energies(learner, params, state, support))
+        data, prior = each(states).mean(0), self.prior_weight * self.prior_energy(params, states)
+        return EnergySum(support.sum(data) + prior, data, prior)

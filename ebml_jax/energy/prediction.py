@@ -36,21 +36,22 @@ class EnergyPredictor:
         )
         return Gaussian(predicted.mean, predicted.std)
 
-    def _energy(self, latent: Array, head: Gaussian, y: Targets) -> Float[Array, " points"]:
-        return self.ebml.data(self.params.data_energy, latent, head, self.x, y)
+    def _energy(self, state: TaskState, head: Gaussian, y: Targets) -> Float[Array, " points"]:
+        x, context = self.ebml.inputs(self.learner, self.params, state, self.x)
+        return self.ebml.data(self.params.data_energy, context, head, x, y)
 
     def nll(self, y: Float[Array, "*batch points targets"]) -> Float[Array, "*batch points"]:
         """−log p(y | x), where p ∝ exp(−E_ω) is normalised for each x and averaged over solutions."""
         nodes, log_weights = _quadrature(y.shape[-1], GRID_NODES)
 
-        def log_density(solution: tuple[Array, Gaussian]) -> Array:
-            latent, head = solution
-            energy = jnp.vectorize(lambda y: self._energy(latent, head, y), signature="(p,t)->(p)")
+        def log_density(solution: tuple[TaskState, Gaussian]) -> Array:
+            state, head = solution
+            energy = jnp.vectorize(lambda y: self._energy(state, head, y), signature="(p,t)->(p)")
             at_nodes = energy(head.mean + head.std * nodes[:, None])
             log_z = jax.nn.logsumexp(log_weights[:, None] - at_nodes, axis=0) + jnp.log(head.std).sum(-1)
             return -energy(y) - log_z
 
-        each = jax.lax.map(log_density, (self.states.latent, self._heads()))
+        each = jax.lax.map(log_density, (self.states, self._heads()))
         return jnp.log(len(each)) - jax.nn.logsumexp(each, axis=0)
 
     def minimum(self) -> Targets:
@@ -59,7 +60,7 @@ class EnergyPredictor:
         centre, width = heads.mean.mean(0), mixture_std(heads)
 
         def energy(u: Targets) -> Float[Array, " points"]:
-            each = jax.vmap(self._energy, (0, 0, None))(self.states.latent, heads, centre + width * u)
+            each = jax.vmap(self._energy, (0, 0, None))(self.states, heads, centre + width * u)
             return each.mean(0)
 
         def descend(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -22,10 +22,10 @@ class PriorEnergy:
 
     The "residual" form is −log N(φ; μ, Σ) + f(u), with u the latent whitened by that Gaussian, which is
     fitted by maximum likelihood. The chains move in u, so one step size suits every learner's φ.
-    The "free" form is the paper's: f(φ) alone.
+    The "free" form is the paper's: f(φ) alone. The "gaussian" form is the base alone, the paper's ablation.
 
     Attributes:
-        form: "residual" or "free".
+        form: "residual", "free" or "gaussian".
         hidden: The layers of f.
         sgld: The sampler of negatives.
         penalty: The weight on f².
@@ -46,14 +46,14 @@ class PriorEnergy:
     restart: float = 0.05
 
     def __post_init__(self) -> None:
-        require_choice("energy.prior.form", self.form, ("residual", "free"))
+        require_choice("energy.prior.form", self.form, ("residual", "free", "gaussian"))
         require_layers("energy.prior", hidden=self.hidden)
         require_range("energy.prior", 0, penalty=self.penalty, jitter=self.jitter, persistent=self.persistent)
         require_range("energy.prior", 0, 1, near_share=self.near_share, restart=self.restart)
 
     @property
     def residual(self) -> bool:
-        return self.form == "residual"
+        return self.form != "free"
 
     @property
     def network(self) -> MLP:
@@ -69,6 +69,10 @@ class PriorEnergy:
     def __call__(self, params: PyTree, latent: Latent) -> Scalar:
         return self.base_nll(params, latent) + self.learned(params, self.coordinates(params, latent))
 
+    def context(self, params: PyTree, latent: Latent) -> Array:
+        """What the data energy is told of φ."""
+        return latent
+
     def coordinates(self, params: PyTree, latent: Latent) -> Latent:
         """Whitens φ with a triangular map, whose determinant is the product of its scales."""
         if not self.residual:
@@ -82,7 +86,8 @@ class PriorEnergy:
         return (0.5 * self.coordinates(params, latent) ** 2 + params["log_scale"] + HALF_LOG_TWO_PI).sum()
 
     def learned(self, params: PyTree, coordinates: Latent) -> Scalar:
-        return apply(self.network, params["network"], coordinates)[..., 0]
+        energy = apply(self.network, params["network"], coordinates)[..., 0]
+        return jnp.zeros_like(energy) if self.form == "gaussian" else energy
 
     def new_chain(self, key: PRNGKeyArray, real: Latent) -> Latent:
         """Starts near `real`, at a distance of mixed scale, or from a standard normal."""

@@ -4,6 +4,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
+from ebml_jax.calibration import Calibration
 from ebml_jax.data import Splits
 from ebml_jax.evaluation.evaluator import Results
 from ebml_jax.method import Method, Trained
@@ -16,10 +17,15 @@ class Findings:
     splits: Splits
     method: Method
     model: Trained
+    calibration: Calibration
     history: History
     step: int
     results: dict[str, Results]
     metrics: dict[str, float]
+
+    @property
+    def error_name(self) -> str:
+        return self.method.learner.likelihood.error_name
 
     @property
     def main_results(self) -> dict[str, Results]:

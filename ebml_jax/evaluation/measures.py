@@ -1,7 +1,6 @@
 """What is measured on one task, in the data's own units."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -10,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.data import Schema
-from ebml_jax.data.base import Reference
 from ebml_jax.distributions import mixture_nll, mixture_std
+from ebml_jax.evaluation.detectors import confidence_scores
+from ebml_jax.inference import Calibrated, Inference
 from ebml_jax.method import Method, Trained
 from ebml_jax.task import Points, Scalar, Task
 
@@ -29,39 +29,50 @@ class Measured(NamedTuple):
     scores: dict[str, Scalar]
     latent: Array
     embeddings: dict[str, Array]
+    features: Array | None
+    """Of a classifier's support set."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
     """Pure functions of (model, key, task)."""
 
-    method: Method
+    inference: Inference
     schema: Schema
-    references: Mapping[str, Reference] = dataclasses.field(default_factory=dict)
+
+    @property
+    def method(self) -> Method:
+        return self.inference.method
 
     @property
     def error_name(self) -> str:
-        return "mse" if self.method.learner.likelihood.continuous else "bce"
+        return self.method.learner.likelihood.error_name
 
     def error(self, mean: Array, points: Points) -> Scalar:
+        if self.method.learner.likelihood.categorical:
+            return points.mean(mean.argmax(-1) == points.y.argmax(-1))
         scale = self.schema.target_scale
         return points.mean(self.method.learner.likelihood.error_of_mean(mean * scale, points.y * scale))
+
+    def errors(self, mean: Array, points: Points) -> dict[str, Scalar]:
+        """Those that need only a mean prediction."""
+        errors = {self.error_name: self.error(mean, points)}
+        return errors | (
+            {"r2": squared_correlation(mean, points)} if self.method.learner.likelihood.continuous else {}
+        )
 
     def nll(self, encoded_nll: Array, points: Points) -> Scalar:
         return points.mean(encoded_nll) + np.log(self.schema.target_scale).sum()
 
     def unadapted(self, trained: Trained, key: PRNGKeyArray, task: Task) -> Measured:
-        """The learner's own prediction, the OOD scores, and the same from each reference model."""
+        """The learner's own prediction, and the OOD scores."""
         learner, params, (support, query) = self.method.learner, trained.params, task[:2]
         solution = self.method.solve(params, key, support)
         predicted = solution.predict(learner, params, query.x)
         mean, error = predicted.mean.mean(0), self.error_name
-        errors = {error: self.error(mean, query)}
-        if learner.likelihood.continuous:
-            errors |= {
-                "nll": self.nll(mixture_nll(predicted, query.y), query),
-                "r2": squared_correlation(mean, query),
-            }
+        errors = self.errors(mean, query)
+        if learner.likelihood.kind != "bernoulli":
+            errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
         if learner.stochastic:
             at_support = solution.predict(learner, params, support.x).mean
             errors |= {
@@ -70,12 +81,14 @@ class Measures:
                 "spread": query.mean((predicted.mean.std(0) * self.schema.target_scale).mean(-1)),
             }
         scores = self.method.scores(trained, key, support)
-        for name, reference in self.references.items():
-            guess, scores[name] = reference(support, query.x)
-            errors[f"{error}_{name}"] = self.error(guess, query)
-        first = jax.tree.map(lambda leaf: leaf[0], solution.states)
+        states = self.method.infer(params, key, support).states
+        first, features = jax.tree.map(lambda leaf: leaf[0], states), None
+        if learner.likelihood.categorical:
+            scores |= confidence_scores(learner, params.learner, first, support)
+            features = learner.view(params.learner, first, support.x)
+        latent = first.latent.mean(0) if learner.latent_is_set else first.latent
         fit = Fit(mean, mixture_std(predicted), errors)
-        return Measured(fit, scores, first.latent, learner.embeddings(params.learner, first))
+        return Measured(fit, scores, latent, learner.embeddings(params.learner, first), features)
 
     def adapted(self, trained: Trained, key: PRNGKeyArray, task: Task) -> Fit:
         """The prediction after Eq. 11."""
@@ -83,6 +96,12 @@ class Measures:
         predicted = solution.predict(self.method.learner, trained.params, task.query.x)
         mean = predicted.mean.mean(0)
         return Fit(mean, mixture_std(predicted), {self.error_name: self.error(mean, task.query)})
+
+    def selected(self, model: Calibrated, key: PRNGKeyArray, task: Task) -> tuple[Array, Scalar]:
+        """What adapt="auto" chooses for a task that may adapt, and the error if that is to adapt."""
+        choice, solution = self.inference.select(model, key, task.support)
+        mean = self.inference.forecast(model.trained, solution, task.query.x).samples.mean(0)
+        return choice.adaptation, self.error(mean, task.query)
 
     def by_energy(self, trained: Trained, key: PRNGKeyArray, task: Task) -> dict[str, Scalar]:
         """The NLL under the energy's own density, and the error of its minimum (Eq. 10)."""

@@ -66,6 +66,13 @@ def mean_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str, 
     return {name: float(values.mean(dtype=float)), f"{name}_ci95": float(interval)}
 
 
+def median_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str, float]:
+    interval = half_width(
+        lambda weights: np.quantile(values, 0.5, weights=weights, method="inverted_cdf"), groups
+    )
+    return {name: float(np.median(values)), f"{name}_ci95": float(interval)}
+
+
 def detection_metrics(
     name: str, familiar: np.ndarray, strange: np.ndarray, groups: tuple[np.ndarray, np.ndarray]
 ) -> dict[str, float]:
@@ -74,5 +81,5 @@ def detection_metrics(
     for field, value, interval in zip(
         Detection._fields, detection(familiar, strange), intervals, strict=True
     ):
-        metrics |= {f"detect/{name}/{field}": value, f"detect/{name}/{field}_ci95": float(interval)}
+        metrics |= {f"{name}/{field}": value, f"{name}/{field}_ci95": float(interval)}
     return metrics

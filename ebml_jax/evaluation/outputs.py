@@ -8,11 +8,12 @@ import pandas as pd
 
 from ebml_jax import __version__
 from ebml_jax.config import flatten
+from ebml_jax.data.table_files import as_inert
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots import draw_all
 from ebml_jax.evaluation.tables import tables
-
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from ebml_jax.inference import ALPHA
+from ebml_jax.task import Task
 
 
 def json_metrics(findings: Findings) -> dict[str, float | None]:
@@ -21,23 +22,30 @@ def json_metrics(findings: Findings) -> dict[str, float | None]:
 
 
 def tasks_csv(findings: Findings) -> str:
-    # The apostrophe keeps a spreadsheet from running a family's name as a formula.
-    names = np.array(["'" * name.startswith(FORMULA_STARTS) + name for name in findings.splits.families])
+    names, groups = np.array(findings.splits.families), dict(enumerate(findings.splits.group_names))
     parts = [
         pd.DataFrame(
             {
                 "split": split,
                 "task": np.arange(len(results.groups)),
                 "family": names[results.tasks.family],
-                "group": pd.Series(results.groups, dtype="Int64").mask(results.groups < 0),
+                "group": [groups.get(group, "" if group < 0 else str(group)) for group in results.groups],
                 "shots": results.tasks.support.mask.sum(-1),
+                "signature": _signatures(results.tasks),
                 **dict(sorted(results.errors.items())),
-                **results.measured.scores,
+                **results.scores,
+                "p_value": results.assessment.p_value,
             }
         )
         for split, results in findings.main_results.items()
     ]
-    return pd.concat(parts).to_csv(index=False, lineterminator="\n")
+    return as_inert(pd.concat(parts, ignore_index=True)).to_csv(index=False, lineterminator="\n")
+
+
+def _signatures(tasks: Task) -> np.ndarray:
+    """A number by which `compare` recognises each task."""
+    level = np.mean(tasks.support.y, axis=(1, 2), where=np.asarray(tasks.support.mask)[..., None])
+    return level if tasks.classes is None else np.asarray(tasks.classes).sum(-1)
 
 
 def text_summary(findings: Findings) -> str:
@@ -47,6 +55,7 @@ def text_summary(findings: Findings) -> str:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
         blocks.append("\n".join("   ".join(line).rstrip() for line in lines))
+        blocks += [table.verdict] if table.verdict else []
     return "\n\n".join(blocks)
 
 
@@ -54,7 +63,7 @@ def report_html(findings: Findings) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ebml_jax.evaluation", "."), autoescape=True)
     return environment.get_template("report.html.jinja").render(
         title=f"{findings.config.learner.name} on {findings.config.data.name}",
-        facts=[*_facts(findings), *findings.splits.notes],
+        facts=[*_facts(findings), *findings.splits.notes, *findings.splits.warnings],
         tables=tables(findings),
         plots=list(draw_all(findings)),
         settings=flatten(findings.config),
@@ -67,7 +76,12 @@ def _facts(findings: Findings) -> list[str]:
     counts = " + ".join(f"{config.eval.tasks:,} {split.upper()}" for split in findings.main_results)
     facts = [f"Step {findings.step:,} of {config.train.steps:,}; {counts} {config.eval.split} tasks."]
     if config.train.keep == "best":
-        facts.append("The model is the one with the lowest validation error.")
+        facts.append("The model is the one that did best on validation tasks.")
+    if (independent := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
+        facts.append(
+            f"There are only {independent} calibration tasks, too few to flag any task at α = {ALPHA}, which "
+            f"takes {round(1 / ALPHA) - 1}. The intervals are rough too."
+        )
     if skipped := findings.history and findings.history[-1]["skipped"]:
         facts.append(f"{skipped:,} updates were not finite and were skipped.")
     return [*facts, "± gives 95% intervals."]

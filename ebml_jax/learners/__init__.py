@@ -1,14 +1,21 @@
 """Meta-learners, one per file, behind the protocol in `base`."""
 
+from ebml_jax.learners.abml import ABML
 from ebml_jax.learners.base import Learner, Offsets, TaskState
 from ebml_jax.learners.bmaml import BMAML
 from ebml_jax.learners.cnp import CNP
+from ebml_jax.learners.deep_kernel import DeepKernel
+from ebml_jax.learners.f_pacoh import FPACOH
 from ebml_jax.learners.hsml import HSML
 from ebml_jax.learners.maml import MAML
 from ebml_jax.learners.meta_sgd import MetaSGD
+from ebml_jax.learners.metafun import MetaFun
 from ebml_jax.learners.mmaml import MMAML
 from ebml_jax.learners.neural_process import NP
+from ebml_jax.learners.prototypes import NearestPrototype
+from ebml_jax.learners.simple_cnaps import SimpleCNAPs
 from ebml_jax.learners.st_maml import STMAML
+from ebml_jax.learners.tsa import TSA
 
 __all__ = ["LEARNERS", "Learner", "Offsets", "TaskState", "register_learner"]
 
@@ -20,7 +27,14 @@ LEARNERS: dict[str, type[Learner]] = {
     "mmaml": MMAML,
     "hsml": HSML,
     "bmaml": BMAML,
+    "abml": ABML,
+    "metafun": MetaFun,
+    "f_pacoh_gp": FPACOH,
     "st_maml": STMAML,
+    "deep_kernel": DeepKernel,
+    "prototypes": NearestPrototype,
+    "tsa": TSA,
+    "simple_cnaps": SimpleCNAPs,
 }
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, Gaussian, Likelihood
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.networks.conv4 import Conv4
+from ebml_jax.networks.resnet import ResNet
+from ebml_jax.task import MOST_POINTS, Points, PyTree, Scalar, Task
+
+CONV4 = Conv4()
 
 
 class TaskState(NamedTuple):
@@ -35,9 +39,36 @@ class Offsets(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner(abc.ABC):
-    """A few pure functions of one task. Its fields are the keys of the config section `learner`."""
+    """A few pure functions of one task. Its fields are the keys of the config section `learner`.
+
+    Attributes:
+        bits: How many inputs, at the end of x, are a molecule's fingerprint. It comes from the data.
+        frozen: The pretrained backbone for pixels, if there is one. It comes from the data too.
+        conv: Or else the backbone that is trained with the learner.
+    """
 
     likelihood: Likelihood = Likelihood()
+    bits: int = 0
+    frozen: ResNet | None = None
+    conv: Conv4 = CONV4
+
+    latent_is_set: ClassVar[bool] = False
+    """Whether φ is a set of class prototypes, (classes, features), with zeros for an absent class."""
+
+    @property
+    def reads_pixels(self) -> bool:
+        """A learner that does not is given a backbone's features in their place."""
+        return False
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether its own solution is already the result of adaptation, without the prior."""
+        return False
+
+    @property
+    def most_support(self) -> int:
+        """A larger support set is sampled down to this size."""
+        return MOST_POINTS
 
     @property
     def stochastic(self) -> bool:
@@ -59,13 +90,27 @@ class Learner(abc.ABC):
         """The distribution of y at each x. No row may depend on another."""
 
     @abc.abstractmethod
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """Says, by its shapes, what adaptation may move."""
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         """The meta-training loss per point, and a solution inferred from the support set alone."""
         state = self.infer(params, key, task.support)
         return self.fit_loss(params, state, task.query), state
+
+    def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
+        """`predict` at the task's own points: `places` index the support set, or go past it for queries.
+
+        A learner that fits its support set closely should predict each of those points from the others.
+        """
+        return self.predict(params, state, x)
+
+    def view(self, params: PyTree, state: TaskState, x: Array) -> Float[Array, "points features"]:
+        """The inputs as the data energy models them."""
+        return self.without_bits(x)
+
+    def without_bits(self, x: Array) -> Array:
+        return x[..., : x.shape[-1] - self.bits]
 
     def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:
         """Named vectors of a task, other than φ, that the report should map."""

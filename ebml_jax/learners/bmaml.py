@@ -86,9 +86,9 @@ class BMAML(MAML):
     ) -> TaskState:
         return self.pick(key, self.chase(params, support, training), offsets)
 
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """One shift of all the heads, and a scale and a shift for each hidden unit."""
-        return super().zero_offsets(jax.tree.map(lambda leaf: leaf[0], params))
+        return super().zero_offsets(jax.tree.map(lambda leaf: leaf[0], params), support)
 
     def width_loss(self, weights: PyTree, query: Points) -> Scalar:
         """The chaser loss cannot see a Gaussian's width, so the NLL trains the head's part in that alone."""

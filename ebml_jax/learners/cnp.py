@@ -48,15 +48,18 @@ class CNP(Learner):
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         encoder_key, decoder_key = jax.random.split(key)
-        x = fourier_features(task.support.x, self.octaves)
+        x, y, mask = task.support
+        latent = jnp.zeros(self.latent_size)
         return {
-            "encoder": initialize(self.encoder, encoder_key, x, task.support.y, task.support.mask),
-            "decoder": initialize(self.decoder, decoder_key, x, jnp.zeros(self.latent_size)),
+            "encoder": initialize(self.encoder, encoder_key, self.network_inputs(x), y, mask),
+            "decoder": initialize(self.decoder, decoder_key, self.network_inputs(x), latent),
         }
 
+    def network_inputs(self, x: Array) -> Array:
+        return fourier_features(x, self.octaves)
+
     def encode(self, params: PyTree, points: Points, subsets: Array) -> Array:
-        x = fourier_features(points.x, self.octaves)
-        return apply(self.encoder, params["encoder"], x, points.y, subsets)
+        return apply(self.encoder, params["encoder"], self.network_inputs(points.x), points.y, subsets)
 
     def infer(
         self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
@@ -69,11 +72,12 @@ class CNP(Learner):
         return state._replace(latent=state.latent + offsets.latent, weights=offsets.weights)
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
-        x = fourier_features(x, self.octaves)
-        outputs = apply(self.decoder, params["decoder"], x, state.latent, film=state.weights)
+        outputs = apply(
+            self.decoder, params["decoder"], self.network_inputs(x), state.latent, film=state.weights
+        )
         return self.likelihood.distribution(outputs)
 
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """φ itself, and a scale and a shift for each of the decoder's hidden units."""
         film = [(jnp.zeros(width), jnp.zeros(width)) for width in self.hidden]
         return Offsets(jnp.zeros(self.latent_size), film)

@@ -69,7 +69,7 @@ class HSML(MAML):
         weights = self.fine_tune(self.initial_weights(params, embedding), support, training)
         return TaskState(embedding, weights if offsets is None else {**weights, "film": offsets.weights})
 
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The embedding, and a scale and a shift for each hidden unit."""
         return Offsets(jnp.zeros(self.latent_size), self.zero_film())
 

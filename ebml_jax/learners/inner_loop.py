@@ -1,7 +1,6 @@
 """The one inner loop of every gradient-based learner."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.errors import require_range
-from ebml_jax.linear_systems import solve_definite
+from ebml_jax.linear_systems import product, solve_definite
 from ebml_jax.task import Points, PyTree, Scalar
 
 LONGEST_UNROLLED = 5
@@ -85,7 +84,6 @@ def implicit_step(
     """
     features = jnp.where(points.mask[:, None], features, 0)
     curvature = jnp.ones_like(points.y) if isinstance(predicted, Gaussian) else predicted.variance
-    product = functools.partial(jnp.matmul, precision="highest")
 
     def solve(curvature: Array, residual: Array) -> Array:
         # The two forms are equal. The smaller system keeps a large support set cheap.

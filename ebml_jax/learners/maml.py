@@ -12,14 +12,16 @@ from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Points, PyTree, Scalar, Task, are_pixels
+
+THUMBNAIL = (8, 8, 3)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MAML(Learner):
     """Learns the weights θ from which a few gradient steps solve a task. φ is the adapted head.
 
-    θ is {"body", "head"}. A task's weights may also hold "context", a vector that joins one of the body's
+    θ is {"body", "head"}, and "backbone" for images. A task's weights may also hold "context", a vector that joins one of the body's
     layers, and "film", a scale and shift for each of them.
 
     Attributes:
@@ -27,17 +29,23 @@ class MAML(Learner):
         octaves: Fourier features of x; 0 for none.
         inner: The inner loop.
         head_rate: After the inner loop the head takes one implicit step at this rate; 0 for none.
+        adapt_backbone: On Conv4, whether the inner loop moves it too. If not, a step costs far less.
     """
 
     hidden: tuple[int, ...] = (40, 40)
     octaves: int = 0
     inner: InnerLoop = InnerLoop()
     head_rate: float = 0.0
+    adapt_backbone: bool = True
 
     def __post_init__(self) -> None:
         require_layers("learner", hidden=self.hidden)
         require_range("learner", 0, 16, octaves=self.octaves)
         require_range("learner", 0, head_rate=self.head_rate)
+
+    @property
+    def reads_pixels(self) -> bool:
+        return self.adapt_backbone and self.frozen is None
 
     @property
     def body(self) -> MLP:
@@ -48,7 +56,16 @@ class MAML(Learner):
         return Dense(self.likelihood.outputs, gain=0.3, per_task=True)
 
     def features(self, x: Array) -> Array:
+        """What an encoder reads of x. Of an image that is a thumbnail."""
+        if are_pixels(x):
+            return jax.image.resize(x / 127.5 - 1, (len(x), *THUMBNAIL), "linear").reshape(len(x), -1)
         return fourier_features(x, self.octaves)
+
+    def body_inputs(self, weights: PyTree, x: Array) -> Array:
+        return apply(self.conv, weights["backbone"], x) if are_pixels(x) else self.features(x)
+
+    def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
+        return self.body_inputs(state.weights, x) if are_pixels(x) else self.without_bits(x)
 
     def rows(self, points: Points) -> Array:
         """Each point as one vector, for an encoder."""
@@ -59,14 +76,20 @@ class MAML(Learner):
 
     def init_weights(self, key: PRNGKeyArray, task: Task, context: Array | None = None) -> PyTree:
         body_key, head_key = jax.random.split(key)
-        return {
-            "body": initialize(self.body, body_key, self.features(task.support.x), context),
+        x = task.support.x
+        weights = {"backbone": initialize(self.conv, jax.random.fold_in(key, 0), x)} if are_pixels(x) else {}
+        return weights | {
+            "body": initialize(self.body, body_key, self.body_inputs(weights, x), context),
             "head": initialize(self.head, head_key, jnp.zeros(self.hidden[-1])),
         }
 
     def last_hidden(self, weights: PyTree, x: Array) -> Array:
         return apply(
-            self.body, weights["body"], self.features(x), weights.get("context"), weights.get("film")
+            self.body,
+            weights["body"],
+            self.body_inputs(weights, x),
+            weights.get("context"),
+            weights.get("film"),
         )
 
     def forward(self, weights: PyTree, x: Array) -> Distribution:
@@ -123,7 +146,7 @@ class MAML(Learner):
     def zero_film(self) -> PyTree:
         return [(jnp.zeros(width), jnp.zeros(width)) for width in self.hidden]
 
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The head, and a scale and a shift for each hidden unit."""
         return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), self.zero_film())
 

@@ -65,6 +65,6 @@ class MMAML(MAML):
             film = optax.tree.add(film, offsets.weights)
         return TaskState(embedding, {**weights, "film": film})
 
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The embedding, and a scale and a shift for each hidden unit."""
         return Offsets(jnp.zeros(self.latent_size), self.zero_film())

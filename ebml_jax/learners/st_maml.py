@@ -10,9 +10,13 @@ from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, require_layers, support_and_all
 from ebml_jax.learners.maml import MAML
+from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, apply, initialize
 from ebml_jax.networks.set_encoder import SetEncoder
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Points, PyTree, Scalar, Task, are_pixels
+
+GLANCE = Conv4(channels=6, strided=True, blocks=2)
+"""How the encoder of z looks at an image."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,12 +72,13 @@ class STMAML(MAML):
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         start_key, encoder_key, gate_key, context_key = jax.random.split(key, 4)
         x, y, mask = task.support
+        glance = {"glance": initialize(GLANCE, jax.random.fold_in(key, 0), x)} if are_pixels(x) else {}
         z = jnp.zeros(self.latent_size)
-        params = {
+        params = glance | {
             "start": self.init_weights(
                 start_key, task, jnp.zeros(self.context_size) if self.augment else None
             ),
-            "encoder": initialize(self.encoder, encoder_key, self.features(x), y, mask),
+            "encoder": initialize(self.encoder, encoder_key, self.encoder_inputs(glance, x), y, mask),
         }
         if self.tailor:
             params["gate"] = initialize(Dense(self.hidden[-1]), gate_key, z)
@@ -81,9 +86,14 @@ class STMAML(MAML):
             params["context"] = initialize(Dense(self.context_size), context_key, z)
         return params
 
+    def encoder_inputs(self, params: PyTree, x: Array) -> Array:
+        return apply(GLANCE, params["glance"], x) if are_pixels(x) else self.features(x)
+
     def task_variable(self, params: PyTree, points: Points, subsets: Array) -> Gaussian:
         """The distribution of z given each subset of the points (Eqs. 6 to 10)."""
-        statistics = apply(self.encoder, params["encoder"], self.features(points.x), points.y, subsets)
+        statistics = apply(
+            self.encoder, params["encoder"], self.encoder_inputs(params, points.x), points.y, subsets
+        )
         return latent_gaussian(statistics, self.latent_min_std)
 
     def gate(self, params: PyTree, z: Array) -> Array:
@@ -127,7 +137,7 @@ class STMAML(MAML):
         prior = self.task_variable(params, support, support.mask)
         return self.solve_from(params, key, prior, support, offsets, training)
 
-    def zero_offsets(self, params: PyTree) -> Offsets:
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """z, and a scale and a shift for each hidden unit."""
         return Offsets(jnp.zeros(self.latent_size), self.zero_film())
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 import time
@@ -14,25 +13,25 @@ from etils import epath
 from jaxtyping import PRNGKeyArray
 
 from ebml_jax.data import Source
-from ebml_jax.energy.ebml import Params
+from ebml_jax.data.base import Stream
 from ebml_jax.errors import Stopped, UserError
-from ebml_jax.keys import new_key
 from ebml_jax.method import Trained
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
-from ebml_jax.training.mesh import TaskMap, from_leader, is_leader, largest_anywhere, on_leader, place
+from ebml_jax.training.feed import Feed
+from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader, place
 from ebml_jax.training.progress import Progress
+from ebml_jax.training.sampling import TrainingSample
 from ebml_jax.training.signals import deferred_signals
 from ebml_jax.training.step import PATIENCE, Trainer, TrainState
 
 DISPATCH_SECONDS = 0.5
 """Long enough to hide the host's work, and short enough to answer a signal at once."""
-MARGIN_TASKS = 512
 MOST_TROUBLE_SAVED = 5
 """A state with more recent bad steps than this may be diverging, and must not replace a good checkpoint."""
 PROFILED_STEPS = 5
 
 Validate = Callable[[Trained], dict[str, float]]
-"""Figures from validation tasks. `train.keep="best"` looks for the lowest of the first one."""
+"""Figures from validation tasks, of which the first is the error."""
 
 _log = logging.getLogger(__name__)
 
@@ -45,11 +44,15 @@ class Loop:
     source: Source
     validate: Validate
     folder: epath.Path
+    stream: Stream | None = None
 
     def __post_init__(self) -> None:
         self.settings = self.trainer.settings
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
-        self.source = place(self.trainer.mesh, self.source)
+        self.feed = Feed(self.trainer.mesh, self.source, self.stream)
+        self.sample = TrainingSample(
+            self.trainer.method, self.trainer.mesh, self.trainer.runtime.tasks_at_once()
+        )
         self.history: History = []
         self.best: Trained | None = None
         self.saved_step = 0
@@ -58,7 +61,7 @@ class Loop:
         """Trains from the last checkpoint, or from `key`, up to `train.steps`."""
         with deferred_signals() as signals:
             state = self.resume(key)
-            if state.step < self.settings.steps:
+            if state.step < self.settings.steps and not self.stalled():
                 progress = Progress(self.folder, int(state.step), self.settings.steps)
                 with contextlib.closing(progress):
                     state = self.train(state, progress, signals)
@@ -70,7 +73,7 @@ class Loop:
         template = jax.eval_shape(self.trainer.init, key, self.source)
         found = on_leader(lambda: self.checkpoints.restore(template))
         if not largest_anywhere(found is not None)[0]:
-            return self.trainer.start(key, self.source)
+            return self.refitted(self.trainer.start(key, self.feed.at(0)))
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
         found = found or Checkpoint(blank, Trained(blank.params, np.zeros((), np.float32)), [])
         state, model = from_leader((found.state, found.model))
@@ -86,7 +89,8 @@ class Loop:
         while step < settings.steps:
             validation = min(_next_multiple(step, settings.validate_every), settings.steps)
             checkpoint = min(_next_multiple(step, settings.checkpoint_every), settings.steps)
-            until, began = min(step + stride, validation, checkpoint), time.perf_counter()
+            refresh = _next_multiple(step, self.feed.period)
+            until, began = min(step + stride, validation, checkpoint, refresh), time.perf_counter()
             state = self.advance(state, until)
             pace = (until - step) / (time.perf_counter() - began)
             if profile:
@@ -96,17 +100,21 @@ class Loop:
             progress.reach(step)
             self.require_stable(state)
             if step == validation:
-                state = self.record(state, progress)
+                state = self.record(self.refitted(state), progress)
             stride, stop = largest_anywhere(math.ceil(DISPATCH_SECONDS * pace), max(signals, default=0))
-            if step == checkpoint or stop:
+            stalled = step == validation and self.stalled()
+            if step == checkpoint or stop or stalled:
                 self.save(state)
             if stop:
                 raise Stopped(self.saved_step, stop)
+            if stalled:
+                break
         return state
 
     def advance(self, state: TrainState, until: int) -> TrainState:
         arguments = place(
-            self.trainer.mesh, (state, self.source, np.int32(until), np.int32(self.settings.steps))
+            self.trainer.mesh,
+            (state, self.feed.at(int(state.step)), np.int32(until), np.int32(self.settings.steps)),
         )
         return jax.block_until_ready(self.trainer.advance(*arguments))
 
@@ -132,20 +140,30 @@ class Loop:
     def record(self, state: TrainState, progress: Progress) -> TrainState:
         """Validates, logs the mean losses since the last time, and starts new sums."""
         sums = jax.device_get(state.loss_sums)
-        model = self.with_margin(state.params)
+        model = self.with_margin(state)
         figures = {f"validation/{name}": value for name, value in self.validate(model).items()}
-        if self.settings.keep == "best":
-            error = next(iter(figures))
-            improved = is_leader() and figures[error] < min(
-                (r[error] for r in self.history), default=math.inf
-            )
-            self.best = model if largest_anywhere(improved)[0] else self.best
         updates = max(float(sums["updates"]), 1)
         losses = {f"loss/{name}": float(sums[name]) / updates for name in self.trainer.method.loss_names}
         counters = {"step": int(state.step), "time": time.time(), "skipped": int(state.skipped)}
         self.history.append(counters | losses | figures)
+        if self.settings.keep == "best" and largest_anywhere(is_leader() and not self.since_best())[0]:
+            self.best = model
         progress.record(self.history[-1])
         return state._replace(loss_sums=jax.tree.map(np.zeros_like, sums))
+
+    def since_best(self) -> int:
+        """How many validations came after the best one. Only the leader's history is whole."""
+        names = [name for name in self.history[-1] if name.startswith("validation/")]
+        name = (
+            "validation/nll" if self.settings.criterion == "nll" and "validation/nll" in names else names[0]
+        )
+        values = np.nan_to_num([record[name] for record in self.history], nan=np.inf)
+        return len(values) - 1 - int(values.argmin())
+
+    def stalled(self) -> bool:
+        patience = self.settings.patience
+        waited = is_leader() and bool(self.history) and self.since_best() >= patience
+        return bool(patience and largest_anywhere(waited)[0])
 
     def save(self, state: TrainState) -> None:
         if state.trouble > MOST_TROUBLE_SAVED:
@@ -155,22 +173,13 @@ class Loop:
         self.saved_step = int(state.step)
 
     def model(self, state: TrainState) -> Trained:
-        return self.best or self.with_margin(state.params)
+        return self.best or self.with_margin(state)
 
-    def with_margin(self, params: Params) -> Trained:
-        if self.trainer.method.ebml is None:
-            return Trained(jax.device_get(params), np.zeros((), np.float32))
-        energies = self.prior_energies((params, self.source), np.arange(MARGIN_TASKS))
-        return Trained(jax.device_get(params), np.asarray(energies.mean()))
+    def with_margin(self, state: TrainState) -> Trained:
+        return self.sample.with_margin(state.params, self.feed.at(int(state.step)))
 
-    @functools.cached_property
-    def prior_energies(self) -> TaskMap:
-        def energy(shared: tuple[Params, Source], number: jax.Array) -> jax.Array:
-            params, source = shared
-            task_key, latent_key = jax.random.split(new_key(number))
-            return self.trainer.method.prior_energy(params, latent_key, source.sample(task_key).support)
-
-        return TaskMap(self.trainer.mesh, energy, self.trainer.runtime.tasks_at_once())
+    def refitted(self, state: TrainState) -> TrainState:
+        return state._replace(params=self.sample.refitted(state.params, self.feed.at(int(state.step))))
 
 
 def _next_multiple(step: int, period: int) -> int:

@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ebml_jax.errors import UserError
+from ebml_jax.keys import new_key
 from ebml_jax.task import PyTree
 
 TASKS = "tasks"
@@ -67,17 +68,20 @@ def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:
 class TaskMap:
     """Applies `function(shared, item)` to many items, `at_once` on each device, with one compilation."""
 
-    def __init__(self, mesh: Mesh, function: Callable[[PyTree, PyTree], PyTree], at_once: int) -> None:
+    def __init__(
+        self, mesh: Mesh, function: Callable[[PyTree, PyTree], PyTree], at_once: int, fixed: bool = False
+    ) -> None:
+        """With `fixed`, even a few items fill a whole batch, so that their number never needs a new compilation."""
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
         each = jax.vmap(function, (None, 0))
         sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
         self._run = jax.jit(sharded, out_shardings=NamedSharding(mesh, whole))
-        self._mesh, self._at_once = mesh, at_once
+        self._mesh, self._at_once, self._fixed = mesh, at_once, fixed
 
     def __call__(self, shared: PyTree, items: PyTree) -> PyTree:
         """`items` and the result are trees of NumPy arrays with a leading axis. Every process gets it all."""
         count, devices = len(jax.tree.leaves(items)[0]), self._mesh.size
-        chunk = devices * min(self._at_once, -(-count // devices))
+        chunk = devices * (self._at_once if self._fixed else min(self._at_once, -(-count // devices)))
         shared = place(self._mesh, shared)
 
         def run(start: int) -> PyTree:
@@ -87,3 +91,19 @@ class TaskMap:
 
         results = [run(start) for start in range(0, count, chunk)]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+
+
+class KeyedMap:
+    """A `TaskMap` of `function(shared, key, item)`, where each item's key comes from its number."""
+
+    def __init__(
+        self, mesh: Mesh, function: Callable[..., PyTree], at_once: int, fixed: bool = False
+    ) -> None:
+        self._map = TaskMap(
+            mesh, lambda shared, item: function(shared, new_key(item[0]), item[1]), at_once, fixed
+        )
+
+    def __call__(self, shared: PyTree, items: PyTree, numbers: np.ndarray | None = None) -> PyTree:
+        return self._map(
+            shared, (np.arange(len(jax.tree.leaves(items)[0])) if numbers is None else numbers, items)
+        )

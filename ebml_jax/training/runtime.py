@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import platform
 import re
 
 import jax
@@ -88,6 +89,15 @@ class Runtime:
             jax.distributed.initialize()
         except ValueError as error:
             raise UserError("runtime.cluster found no Slurm job or TPU pod; see launch/ for both.") from error
+
+
+def describe_devices() -> str:
+    kind = jax.devices()[0].device_kind
+    return (
+        f"{_cores()} {platform.machine()} core{'s' * (_cores() > 1)}"
+        if kind == "cpu"
+        else f"{jax.device_count()} × {kind}"
+    )
 
 
 def _cores() -> int:

@@ -73,7 +73,9 @@ class Training:
         checkpoint_every: Steps between checkpoints.
         validate_every: Steps between validations, which are also the points of the training curves.
         validation_tasks: Tasks in each validation.
-        keep: Which parameters become the model: the "last", or the "best" by validation error.
+        keep: Which parameters become the model: the "last", or the "best" on validation tasks.
+        criterion: What is best: the lowest "error", or the lowest "nll".
+        patience: Stop after this many validations without a new best; 0 for never.
         warmup: Steps over which the rates rise from zero.
         decay_share: The last share of the steps, over which the rates fall to zero in a straight line.
         learner: The optimizer of ψ.
@@ -87,6 +89,8 @@ class Training:
     validate_every: int = 1_000
     validation_tasks: int = 256
     keep: str = "last"
+    criterion: str = "error"
+    patience: int = 0
     warmup: int = 100
     decay_share: float = 0.7
     learner: Optimizer = Optimizer()
@@ -99,7 +103,8 @@ class Training:
         require_range(
             "train", 1, MOST_TASKS, batch_size=self.batch_size, validation_tasks=self.validation_tasks
         )
-        require_range("train", 0, warmup=self.warmup)
+        require_range("train", 0, warmup=self.warmup, patience=self.patience)
+        require_choice("train.criterion", self.criterion, ("error", "nll"))
         require_range("train", 0, 1, decay_share=self.decay_share)
         require_choice("train.keep", self.keep, ("last", "best"))
 

@@ -64,7 +64,7 @@ class Trainer:
         chains = None
         if self.method.ebml is not None and self.method.ebml.prior.persistent:
             latent = self.method.learner.infer(params.learner, init_key, task.support).latent
-            shape = self.method.ebml.prior.persistent, self.settings.batch_size, len(latent)
+            shape = self.method.ebml.prior.persistent, self.settings.batch_size, *latent.shape
             chains = jnp.full(shape, jnp.nan)
         sums = dict.fromkeys([*self.method.loss_names, "updates"], jnp.zeros(()))
         zero = jnp.zeros((), int)

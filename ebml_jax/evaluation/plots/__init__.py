@@ -5,14 +5,18 @@ from collections.abc import Iterator
 import matplotlib
 
 from ebml_jax.evaluation.findings import Findings
-from ebml_jax.evaluation.plots import fits, latents, overview, solutions
+from ebml_jax.evaluation.plots import domains, fits, latents, overview, probes, solutions, trust
 from ebml_jax.evaluation.plots.canvas import STYLE, Plot
 
 MAKERS = (
     overview.training_curves,
+    trust.calibration_curves,
+    domains.domain_overview,
+    domains.adaptation_path,
     overview.score_histograms,
     overview.roc_curves,
     fits.energy_landscapes,
+    probes.energy_probes,
     latents.latent_space,
     fits.example_fits,
     solutions.sampled_solutions,

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ebml_jax.data import Schema
+from ebml_jax.data.schema import Cyclic, Date, Numeric
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots.canvas import SPLIT_NAMES
 from ebml_jax.task import Points, Task
@@ -26,7 +27,7 @@ class Example:
 
     def across(self, x: np.ndarray | jax.Array) -> np.ndarray:
         """The horizontal place of encoded inputs."""
-        return self.schema.inputs[0].decode(np.asarray(x))
+        return self.schema.inputs[0].decode(np.asarray(x))  # type: ignore[union-attr]
 
     def up(self, y: np.ndarray | jax.Array) -> np.ndarray:
         """The vertical place of encoded targets."""
@@ -53,6 +54,13 @@ class Example:
         axes.set(xlabel=self.schema.inputs[0].name, ylabel=self.schema.targets[0].name)
 
 
+def has_curves(findings: Findings) -> bool:
+    """Whether the first input column can be an axis."""
+    return not findings.splits.image_shape and isinstance(
+        findings.splits.schema.inputs[0], Numeric | Cyclic | Date
+    )
+
+
 def pick_examples(findings: Findings, split: str, count: int) -> list[Example]:
     """The first tasks of each family in turn, however well they were solved. Curves come before surfaces."""
     tasks, names = findings.results[split].tasks, findings.splits.families
@@ -60,7 +68,9 @@ def pick_examples(findings: Findings, split: str, count: int) -> list[Example]:
 
     def example(index: int) -> Example:
         task = jax.tree.map(lambda leaf: leaf[index], tasks)
-        title = f"{SPLIT_NAMES[split]}: {names[families[index]].replace('_', ' ')}"
+        groups = findings.splits.group_names
+        name = groups[task.group][-24:] if groups else names[families[index]].replace("_", " ")
+        title = f"{SPLIT_NAMES[split]}: {name}"
         return Example(split, index, title, task, findings.splits.schema)
 
     turns = itertools.zip_longest(*(np.flatnonzero(families == each)[:count] for each in np.unique(families)))

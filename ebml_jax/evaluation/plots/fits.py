@@ -9,7 +9,7 @@ from ebml_jax.distributions import mixture_nll
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.measures import Fit
 from ebml_jax.evaluation.plots.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels, shared_legend
-from ebml_jax.evaluation.plots.examples import Example, pick_examples, slice_note
+from ebml_jax.evaluation.plots.examples import Example, has_curves, pick_examples, slice_note
 from ebml_jax.keys import new_key
 from ebml_jax.task import Points, PyTree
 
@@ -21,7 +21,7 @@ LANDSCAPE_DEPTH = 8
 
 def energy_landscapes(findings: Findings) -> Plot | None:
     method = findings.method
-    if not method.has_energy_density or len(findings.splits.schema.targets) > 1:
+    if not method.has_energy_density or len(findings.splits.schema.targets) > 1 or not has_curves(findings):
         return None
 
     @jax.jit
@@ -55,7 +55,7 @@ def energy_landscapes(findings: Findings) -> Plot | None:
 
 
 def example_fits(findings: Findings) -> Plot | None:
-    if findings.splits.image_shape:
+    if not has_curves(findings):
         return None
     rows = [pick_examples(findings, split, 4) for split in findings.main_results]
     figure, grid = panels(len(rows), len(rows[0]), height=2.4)

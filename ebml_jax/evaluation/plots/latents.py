@@ -18,7 +18,7 @@ def latent_space(findings: Findings) -> Plot | None:
     latents = np.nan_to_num(np.concatenate([result.measured.latent for result in results]))
     latents = np.pad(latents, ((0, 0), (0, 1)))  # A latent of one number still needs two axes.
     places = PCA(2, random_state=0).fit(latents[: len(findings.results["id"].groups)]).transform(latents)
-    energies = np.concatenate([result.measured.scores["prior_energy"] for result in results])
+    energies = np.concatenate([result.scores["prior_energy"] for result in results])
     figure, ((left, right),) = panels(1, 2, height=3.8, sharex=True, sharey=True)
     _scatter_families(left, places, np.concatenate([result.tasks.family for result in results]), findings)
     low, high = np.nanquantile(energies, [0.01, 0.85])

@@ -33,7 +33,7 @@ def training_curves(findings: Findings) -> Plot | None:
 def score_histograms(findings: Findings) -> Plot | None:
     if "ood" not in findings.results:
         return None
-    familiar, strange = (findings.results[split].measured.scores for split in ("id", "ood"))
+    familiar, strange = (findings.results[split].scores for split in ("id", "ood"))
     names = [name for name in HISTOGRAM_SCORES if name in familiar][:4]
     figure, (row,) = panels(1, len(names))
     for axes, name in zip(row, names, strict=True):
@@ -52,7 +52,7 @@ def score_histograms(findings: Findings) -> Plot | None:
 def roc_curves(findings: Findings) -> Plot | None:
     if "ood" not in findings.results:
         return None
-    familiar, strange = (findings.results[split].measured.scores for split in ("id", "ood"))
+    familiar, strange = (findings.results[split].scores for split in ("id", "ood"))
     figure, (row,) = panels(1, 2, height=3.4)
     for name in familiar:
         curve = metrics.roc(np.asarray(familiar[name]), np.asarray(strange[name]))

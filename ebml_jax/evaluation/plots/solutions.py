@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots.canvas import ID_COLOUR, Plot, finish, panels, shared_legend
-from ebml_jax.evaluation.plots.examples import pick_examples, slice_note
+from ebml_jax.evaluation.plots.examples import has_curves, pick_examples, slice_note
 from ebml_jax.keys import new_key
 from ebml_jax.task import Points, PyTree
 
@@ -19,7 +19,7 @@ UNSEEN_COLOUR = (0.35, 0.55, 0.8)
 
 
 def sampled_solutions(findings: Findings) -> Plot | None:
-    if not findings.method.learner.stochastic or findings.splits.image_shape:
+    if not findings.method.learner.stochastic or not has_curves(findings):
         return None
     (example,), means = pick_examples(findings, "id", 1), _solution_means(findings)
     support, x = example.task.support, example.task.query.x[example.order]

@@ -1,0 +1,154 @@
+"""The runs behind the tables of results, and the data that they need."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class DataSet(NamedTuple):
+    """`places` are tried in order under the data folder. `publisher` says where to get it."""
+
+    places: tuple[str, ...]
+    publisher: str
+
+    def find(self, folder: Path) -> Path | None:
+        return next((folder / place for place in self.places if any(folder.glob(place))), None)
+
+
+DATA_SETS = {
+    "gsod": DataSet(
+        ("gsod", "weather/gsod"),
+        "NOAA's Global Surface Summary of the Day, from the National Centers for Environmental Information",
+    ),
+    "chembl": DataSet(
+        ("chembl32_ic50", "molecules/chembl32_ic50"),
+        "IC50 tables from ChEMBL 32, in the GitHub repository rinikerlab/overlapping_assays",
+    ),
+    "drugood": DataSet(
+        ("lbap_general_ic50_size.json",), "DrugOOD, from the GitHub repository tencent-ailab/DrugOOD"
+    ),
+    "digits": DataSet(
+        ("digits",),
+        "mnist/ (LeCun, Cortes and Burges), fashion-mnist/ (zalandoresearch/fashion-mnist on GitHub) and kmnist/ "
+        "(rois-codh/kmnist on GitHub), as IDX files",
+    ),
+    "images": DataSet(
+        ("images",), "class folders of the ten domains in docs/data.md, from the publishers named there"
+    ),
+    "meta_dataset": DataSet(
+        ("meta_dataset",),
+        "Meta-Dataset's records, made with the GitHub repository google-research/meta-dataset",
+    ),
+    "plain_multi": DataSet(("plainmulti",), "Plain-Multi, from the GitHub repository huaxiuyao/HSML"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    """A config at one budget.
+
+    Attributes:
+        data: A key of `DATA_SETS`, or empty if the tasks are generated.
+        about: How the data and the budget compare with the paper's.
+    """
+
+    config: str
+    about: str
+    data: str = ""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    seeds: tuple[int, ...] = (0,)
+
+
+SEEDS = (0, 1, 2)
+FOUR_DOMAINS = "cub,dtd,aircraft_edges,flowers"
+WEATHER_TABLE = {
+    "data.task": "STATION",
+    "data.target": "TEMP",
+    "data.inputs": "DATE,ELEVATION,SLP,STP,VISIB,WDSP,MXSPD,GUST,PRCP,SNDP,FRSHTT",
+}
+ASSAY_TABLE = {
+    "data.task": "assay_chembl_id",
+    "data.target": "pchembl_value",
+    "data.inputs": "canonical_smiles",
+    "data.shots": 16,
+}
+AS_CONFIGURED = {
+    "sine_default": Benchmark("sine", "The config as it is.", seeds=SEEDS),
+    "multi_sine": Benchmark("multi_sine", "The config as it is."),
+    "curves_default": Benchmark("curves", "The config, with adaptation on.", settings={"eval.adapt": True}),
+    "curves_shift": Benchmark("curves_shift", "The config as it is."),
+    "weather_shift": Benchmark("weather_shift", "The config as it is.", "gsod"),
+    "weather_table": Benchmark(
+        "table", "The weather files as a plain table, with default settings.", "gsod", WEATHER_TABLE
+    ),
+    "assays": Benchmark(
+        "table",
+        "ChEMBL's assays as a plain table, with 16 shots and default settings.",
+        "chembl",
+        ASSAY_TABLE,
+    ),
+    "completion_default": Benchmark("completion", "The config as it is.", "digits"),
+}
+QUICK = AS_CONFIGURED | {
+    "sine": Benchmark("sine", "The paper's tasks.", settings={"train.steps": 6_000, "eval.adapt": False}),
+    "drug": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),
+    "curves": Benchmark("curves", "The paper's tasks.", settings={"train.steps": 3_000, "eval.samples": 8}),
+    "weather": Benchmark(
+        "weather", "Other and far fewer stations than the paper's.", "gsod", {"eval.samples": 8}
+    ),
+    "completion": Benchmark(
+        "completion",
+        "MNIST and KMNIST had only their test files, which gave 8,100 training images each.",
+        "digits",
+        {"train.steps": 2_000, "train.validate_every": 2_000, "eval.tasks": 1_000, "eval.samples": 4},
+    ),
+    "images": Benchmark(
+        "images",
+        "Samples of ten domains in place of Meta-Dataset; an ImageNet ResNet-18 with β alone, or Conv4 at 32 pixels.",
+        "images",
+    ),
+    "mixed_images": Benchmark(
+        "images",
+        "Samples of four domains at 32 pixels, with Flowers in place of Fungi. The inner loop leaves Conv4 alone.",
+        "images",
+        {"data.domains": FOUR_DOMAINS},
+    ),
+}
+PAPER = AS_CONFIGURED | {
+    "sine": Benchmark("sine", "The paper's tasks.", settings={"train.steps": 100_000}, seeds=SEEDS),
+    "drug": Benchmark("drug", "DrugOOD.", "drugood", {"train.steps": 20_000, "train.keep": "best"}, SEEDS),
+    "curves": Benchmark(
+        "curves",
+        "The paper's tasks, and as many.",
+        settings={"train.steps": 250_000, "train.batch_size": 36},
+        seeds=SEEDS,
+    ),
+    "weather": Benchmark("weather", "GSOD.", "gsod", {"train.steps": 100_000, "train.keep": "best"}, SEEDS),
+    "completion": Benchmark(
+        "completion",
+        "The paper's tasks.",
+        "digits",
+        {"train.steps": 200_000, "runtime.micro_batch": 0},
+        SEEDS,
+    ),
+    "images": Benchmark("meta_dataset", "Meta-Dataset, with an ImageNet ResNet-18.", "meta_dataset"),
+    "mixed_images": Benchmark("plain_multi", "Plain-Multi.", "plain_multi"),
+}
+BUDGETS = {"quick": QUICK, "paper": PAPER}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A learner on a benchmark, with one more setting if it is an ablation."""
+
+    benchmark: str
+    learner: str
+    variant: tuple[str, Any] | None = None
+
+    def folder_name(self, seed: int) -> str:
+        variant = [f"{self.variant[0].rpartition('.')[2]}={self.variant[1]}".lower()] if self.variant else []
+        return "-".join([self.benchmark, self.learner, *variant, str(seed)])
+
+    def settings(self, benchmark: Benchmark, seed: int) -> dict[str, Any]:
+        return {**benchmark.settings, **dict([self.variant] if self.variant else []), "seed": seed}

@@ -1,0 +1,73 @@
+"""A table of results as Markdown, with the budget, the data and the hardware behind it."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchmarks.runs import BUDGETS, Run
+from benchmarks.tables import Cell, Table
+from ebml_jax import comparison
+
+PERCENTAGES = ("accuracy", "auroc", "aupr", "fpr95", "flagged", "coverage")
+
+
+def section(name: str, table: Table, budget: str, finished: Mapping[Run, list[Path]]) -> str:
+    metrics = {
+        run: comparison.over_seeds([*map(comparison.Run.read, finished[run])])
+        for run in table.runs
+        if run in finished
+    }
+    rows = [[label, *(_cell(cell, metrics) for cell in cells)] for label, cells in table.rows.items()]
+    lines = [f"| {' | '.join(row)} |" for row in (["", *table.columns], ["---"] * len(rows[0]), *rows)]
+    facts, machines = {}, set()
+    for run in metrics:
+        stored = json.loads((finished[run][0] / "config.json").read_text())
+        train, benchmark = stored["config"]["train"], BUDGETS[budget][run.benchmark]
+        size = (
+            f"{train['steps']:,} steps of {train['batch_size']} tasks"
+            + f", {len(benchmark.seeds)} seeds" * (len(benchmark.seeds) > 1)
+        )
+        facts[f"- `{benchmark.config}`, {size}. {benchmark.about}"] = None
+        machines.add(stored.get("machine", "an unknown machine"))
+    source = (
+        f"`python -m benchmarks.reproduce {name} --budget={budget}`"
+        + f", on {' and '.join(sorted(machines))}" * bool(machines)
+    )
+    return "\n".join([*lines, "", f"{source}.", *([""] if facts else []), *facts])
+
+
+def with_sections(page: str, sections: Mapping[str, str]) -> str:
+    """Puts each section between `<!-- NAME -->` and `<!-- end -->`, where the page has those marks."""
+
+    def refill(found: re.Match[str]) -> str:
+        return (
+            f"<!-- {found[1]} -->\n{sections[found[1]]}\n<!-- end -->" if found[1] in sections else found[0]
+        )
+
+    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", refill, page, flags=re.DOTALL)
+
+
+def _cell(cell: Cell | None, metrics: Mapping[Run, dict[str, float]]) -> str:
+    """Ours with its interval, then the paper's in brackets."""
+    if cell is None:
+        return ""
+    theirs = "" if cell.paper is None else f" ({cell.paper:g})"
+    if cell.run not in metrics:
+        return f"not run{theirs}"
+    found = metrics[cell.run]
+    key = next((key for key in cell.keys.split() if found.get(key) is not None), None)
+    if key is None:
+        return f"no data{theirs}" if theirs else ""
+    scale = 100 if any(word in key for word in PERCENTAGES) else 1
+    value, interval = scale * found[key], scale * found[f"{key}_ci95"]
+    digits = (
+        1 + key.endswith("gain")
+        if scale > 1 or value >= 10
+        else 2
+        if value >= 1
+        else 3
+        if value >= 0.02
+        else 4
+    )
+    return f"{value:.{digits}f} ± {interval:.{digits}f}{theirs}"

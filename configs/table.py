@@ -1,0 +1,43 @@
+"""Your own table. It needs `data.path` and `data.target`, and `data.task` unless each file is one task."""
+
+from ml_collections import ConfigDict
+
+from ebml_jax.config import tuned_config
+
+SETTINGS = {
+    # With a few hundred tasks or fewer, a learner would otherwise recall each one.
+    "data.input_jitter": 0.05,
+    "data.target_jitter": 0.15,
+    "train.learner.rate": 0.002,
+    "train.steps": 4_000,
+    "train.validate_every": 200,
+    "train.checkpoint_every": 1_000,
+    "train.validation_tasks": 512,
+    "train.keep": "best",
+    "train.criterion": "nll",
+    "train.patience": 8,
+    "train.learner.weight_decay": 0.1,
+    "train.data_energy.rate": 0.005,
+    "train.prior_energy.rate": 0.01,
+    "learner.point_hidden": (32, 32),
+    "learner.set_hidden": (32,),
+    "learner.inner.steps": 1,
+    "learner.inner.rate": 0.02,
+    "learner.head_rate": 0.1,
+    "energy.data.points": 8,
+    "energy.data.sgld.steps": 3,
+    "energy.data.input_min_std": 0.5,
+    "energy.data.input_weight": 0.25,
+    "energy.prior.hidden": (32, 32),
+    "energy.prior.penalty": 0.3,
+    "energy.prior.sgld.steps": 5,
+    "adapt.steps": 30,
+    "adapt.prior_weight": 0.3,
+    "adapt.input_scale": 0.0,
+    "eval.samples": 8,
+    "eval.fewer_shots": (2, 5),
+}
+
+
+def get_config(learner: str = "ebml_deep_kernel") -> ConfigDict:
+    return tuned_config("table", learner, SETTINGS)

@@ -1,0 +1,1 @@
+"""Few-shot classification of images: catalogs of files → a store of pixels or features → episodes."""

@@ -1,0 +1,87 @@
+"""The frozen backbone: its pretrained weights, and images as its features."""
+
+import dataclasses
+import functools
+import hashlib
+import io
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ebml_jax.errors import UserError, require_extra
+from ebml_jax.networks.resnet import FEATURES, ResNet, fold, resnet_features
+
+WEIGHTS_FILE = "model.safetensors"
+IMAGES_AT_ONCE = 32
+
+
+def pretrained(source: str) -> ResNet:
+    """From a safetensors file, a folder with one, or the name of a model on the Hugging Face hub."""
+    require_extra("safetensors", "images", "A pretrained backbone")
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    path = Path(source).expanduser()
+    path = path / WEIGHTS_FILE if path.is_dir() else path
+    if not path.exists():
+        if path.is_absolute() or path.suffix in (".safetensors", ".pth", ".pt", ".bin"):
+            raise UserError(f"data.weights names {path}, which does not exist.")
+        path = _download(source)
+    try:
+        return ResNet(fold(load_file(path)))
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise UserError(
+            f"{source} does not hold a ResNet-18 as safetensors, in timm's or torchvision's names ({error})."
+        ) from error
+
+
+def _download(name: str) -> Path:
+    require_extra("huggingface_hub", "images", "Downloading a backbone")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, WEIGHTS_FILE))
+    except Exception as error:  # Its errors come from whichever HTTP library it uses.
+        raise UserError(
+            f"Cannot fetch {name} from the Hugging Face hub ({str(error).partition(chr(10))[0][:120]}); "
+            f"check the name, or set data.weights to a local {WEIGHTS_FILE}."
+        ) from error
+
+
+def to_bytes(backbone: ResNet) -> bytes:
+    np.savez(file := io.BytesIO(), **backbone.weights)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def from_bytes(stored: bytes) -> ResNet:
+    return ResNet(dict(np.load(io.BytesIO(stored), allow_pickle=False)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Extractor:
+    """Turns pixels into features in batches of one size, which need one compilation."""
+
+    backbone: ResNet
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(
+            b"".join(w.tobytes() for _, w in sorted(self.backbone.weights.items()))
+        ).hexdigest()
+
+    @functools.cached_property
+    def _weights(self) -> list[dict[str, jax.Array]]:
+        return [jax.device_put(self.backbone.weights, device) for device in jax.local_devices()]
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """In half precision. The batches go to the devices in turn."""
+        padded = np.resize(pixels, (-(-len(pixels) // IMAGES_AT_ONCE) * IMAGES_AT_ONCE, *pixels.shape[1:]))
+        batches = padded.reshape(-1, IMAGES_AT_ONCE, *pixels.shape[1:])
+        parts = [
+            _features(self._weights[index % len(self._weights)], batch) for index, batch in enumerate(batches)
+        ]
+        return np.asarray(jax.device_get(parts), np.float16).reshape(-1, FEATURES)[: len(pixels)]
+
+
+_features = jax.jit(resnet_features)

@@ -1,0 +1,171 @@
+"""Images in domains, each of them a tree or archive of class folders, Meta-Dataset's records, or a TFDS data set."""
+
+import dataclasses
+from pathlib import Path
+
+from ebml_jax.data.images.catalog import ARCHIVES, SPLIT_FOLDERS, Catalog, archive_catalog, folder_catalog
+from ebml_jax.data.images.decoding import is_image_name
+from ebml_jax.data.images.recipe import MOST_NAMED, ImageData, Part, Plan
+from ebml_jax.data.images.records import SPECIFICATION, meta_dataset_catalog, tfds_catalog
+from ebml_jax.data.images.store import Store
+from ebml_jax.data.rows import deal
+from ebml_jax.data.table import names_in
+from ebml_jax.errors import UserError, require_range
+
+USUAL_OOD = ("gtsrb", "cifar10", "cifar100", "mnist")
+HELD_OUT_SHARE = 0.2
+MOST_DOMAINS = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Images(ImageData):
+    """`path` holds the domains, or is the only one.
+
+    Attributes:
+        domains: Those to train on, between commas; by default all that are not out of distribution.
+            `tfds:<name>` is a prepared TFDS data set, with `path` as TFDS's data directory.
+        ood_domains: Those that only the test sees. With neither key set, GTSRB, CIFAR-10, CIFAR-100 and MNIST
+            take that part if all four are there.
+        ood_validation_domains: Other unfamiliar ones, for tuning.
+        images_per_class: A larger class is sampled down to this size.
+    """
+
+    domains: str = ""
+    ood_domains: str = ""
+    ood_validation_domains: str = ""
+    images_per_class: int = 1_000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("data", self.shots + 1, images_per_class=self.images_per_class)
+
+    def plan(self) -> Plan:
+        familiar, strange, tuning = map(
+            names_in, (self.domains, self.ood_domains, self.ood_validation_domains)
+        )
+        on_disk = not familiar or not all(name.startswith("tfds:") for name in familiar + strange + tuning)
+        found = _domains_in(self.folder()) if on_disk else {}
+        if not familiar:
+            strange = strange or (list(USUAL_OOD) if set(USUAL_OOD) < set(found) else [])
+            apart = {name.casefold() for name in strange + tuning}
+            familiar = [name for name in found if name not in apart]
+        names = familiar + strange + tuning
+        catalogs = {name: self.catalog(name, found) for name in names}
+        if len({name.casefold() for name in names}) < len(names) or not 0 < len(familiar) <= MOST_DOMAINS:
+            raise UserError(
+                f"Name from 1 to {MOST_DOMAINS} data.domains, and none that is also out of distribution; "
+                f"now there are {len(familiar)}."
+            )
+
+        def divide(stores: dict[str, Store], warnings: list[str]) -> dict[str, list[Part]]:
+            parts: dict[str, list[Part]] = {"train": [], "validation": [], "test": []}
+            for name, store in stores.items():
+                labels, own = self.usable_classes(name, store, warnings), catalogs[name].splits
+                if name in familiar:
+                    chosen = self.split_classes(name, labels, dict(own), warnings)
+                else:
+                    tested = [label for label in labels if own.get(label, "test") == "test"]
+                    chosen = {"ood" if name in strange else "ood_validation": tested}
+                for split, members in chosen.items():
+                    self.require_classes(name, len(members), self.ways, f"for its {split} tasks")
+                    parts.setdefault(split, []).append(
+                        Part(name, [store.classes[label] for label in sorted(members)])
+                    )
+            if not parts["validation"]:
+                raise UserError(
+                    f"No domain has classes left for validation, which takes {3 * self.ways}; lower data.ways."
+                )
+            return parts
+
+        return Plan(catalogs, len(familiar), divide)
+
+    def catalog(self, name: str, found: dict[str, Path]) -> Catalog:
+        if name.startswith("tfds:"):
+            return tfds_catalog(name.removeprefix("tfds:"), self.path, self.images_per_class)
+        path = found.get(name.casefold())
+        if path is None:
+            raise UserError(f"{self.path} has no domain {name!r}; it has {', '.join(list(found)[:20])}.")
+        if path.is_file():
+            return archive_catalog(path, self.images_per_class)
+        read = meta_dataset_catalog if (path / SPECIFICATION).exists() else folder_catalog
+        return read(path, self.images_per_class)
+
+    def usable_classes(self, domain: str, store: Store, warnings: list[str]) -> list[str]:
+        small = [label for label, rows in store.classes.items() if len(rows) <= self.shots]
+        if small:
+            warnings.append(
+                f"Left out {len(small):,} of the classes of {domain}, which have fewer than {self.shots + 1} images: "
+                f"{', '.join(small[:MOST_NAMED])}."
+            )
+        labels = sorted(set(store.classes) - set(small))
+        self.require_classes(
+            domain,
+            len(labels),
+            self.ways,
+            f"for a task{f', and {small[0]} has fewer images' if small else ''}",
+        )
+        return labels
+
+    def split_classes(
+        self, domain: str, labels: list[str], own: dict[str, str], warnings: list[str]
+    ) -> dict[str, list[str]]:
+        """As the data set says, or else 60/20/20, with at least `ways` classes in each part."""
+        if own:
+            parts = {
+                split: [label for label in labels if own[label] == split]
+                for split in ("train", "validation", "test")
+            }
+            if len(parts["validation"]) >= self.ways:
+                return parts
+            labels, held = parts["train"] + parts["validation"], {"test": parts["test"]}
+        else:
+            self.require_classes(
+                domain, len(labels), 2 * self.ways, "to keep training and test classes apart"
+            )
+            held = {}
+        count = max(self.ways, round(HELD_OUT_SHARE * len(labels)))
+        for split in ("test", "validation"):
+            if split not in held and len(labels) - count >= self.ways:
+                taken, rest = deal(labels, (count / len(labels),), self.split_seed)
+                held[split], labels = list(taken), list(rest)
+        if "validation" not in held:
+            warnings.append(
+                f"{domain} has too few classes to validate or calibrate on; its tasks may be flagged more often."
+            )
+        return {"train": labels, **held}
+
+    def require_classes(self, domain: str, count: int, fewest: int, purpose: str) -> None:
+        if count < fewest:
+            raise UserError(
+                f"{domain} has {count} classes of at least {self.shots + 1} images, and needs {fewest} {purpose}; "
+                "add some, or lower data.ways or data.shots."
+            )
+
+
+def _domains_in(path: Path) -> dict[str, Path]:
+    """By their names in lower case. If the folders in `path` are classes, it is itself the one domain."""
+
+    def stem(entry: Path) -> str:
+        return next(
+            (entry.name[: -len(end)] for end in ARCHIVES if entry.name.lower().endswith(end)), entry.name
+        ).casefold()
+
+    def children(folder: Path) -> list[Path]:
+        return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
+
+    if path.is_file() or (path / SPECIFICATION).exists():
+        return {stem(path): path}
+    entries = children(path)
+    folders = [entry for entry in entries if entry.is_dir()]
+    nested = [
+        folder
+        for folder in folders
+        if (folder / SPECIFICATION).exists() or any(map(Path.is_dir, children(folder)))
+    ]
+    flat = [f for f in folders if f not in nested and any(is_image_name(each.name) for each in children(f))]
+    found = {stem(entry): entry for entry in entries if entry.name.lower().endswith(ARCHIVES)} | {
+        stem(f): f for f in nested
+    }
+    if not found or len(flat) > len(nested) or set(found) <= set(SPLIT_FOLDERS):
+        return {stem(path.resolve()): path}
+    return dict(sorted(found.items()))

@@ -1,0 +1,93 @@
+"""N-way K-shot tasks, drawn on the device from images or their features."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from ebml_jax.data.base import Source, static
+from ebml_jax.data.rows import draw_rows
+from ebml_jax.task import Points, Task
+
+
+class Pool(NamedTuple):
+    """Classes that may meet in a task: for each, its rows of `images`."""
+
+    images: np.ndarray
+    classes: Sequence[np.ndarray]
+    family: int
+
+
+class Episodes(Source):
+    """Picks a pool, then classes from it in random order, then images of each, all without replacement.
+
+    y is one-hot. Points go round the classes, so that any first few are as balanced as they can be.
+    """
+
+    x: Array | np.ndarray
+    starts: Int[Array | np.ndarray, " classes"]
+    lengths: Int[Array | np.ndarray, " classes"]
+    pool_starts: Int[Array | np.ndarray, " pools"]
+    pool_lengths: Int[Array | np.ndarray, " pools"]
+    families: Int[Array | np.ndarray, " pools"]
+    ways: int = static()
+    shots: int = static()
+    queries: int = static()
+
+    @staticmethod
+    def gather(
+        pools: Sequence[Pool], ways: int, shots: int, queries: int, most: int, seed: int = 0
+    ) -> "Episodes":
+        """Copies at most `most` images of each class, picked by `seed`, into memory."""
+        generator = np.random.default_rng(seed)
+        chosen = [
+            (pool.images, generator.permutation(rows)[:most]) for pool in pools for rows in pool.classes
+        ]
+        lengths = np.array([len(rows) for _, rows in chosen], np.int32)
+        counts = np.array([len(pool.classes) for pool in pools], np.int32)
+        starts, pool_starts = (np.cumsum(each, dtype=np.int32) - each for each in (lengths, counts))
+        x = np.empty((lengths.sum(), *pools[0].images.shape[1:]), pools[0].images.dtype)
+        for start, (images, rows) in zip(starts, chosen, strict=True):
+            x[start : start + len(rows)] = images[rows]
+        families = np.array([pool.family for pool in pools], np.int32)
+        return Episodes(x, starts, lengths, pool_starts, counts, families, ways, shots, queries)
+
+    def sample(self, key: PRNGKeyArray) -> Task:
+        pool_key, class_key, image_key = jax.random.split(key, 3)
+        pool = jax.random.randint(pool_key, (), 0, len(self.families))
+        first, count, family = (
+            jnp.asarray(part)[pool] for part in (self.pool_starts, self.pool_lengths, self.families)
+        )
+        classes = first + _distinct(class_key, self.ways, count)
+        starts, lengths = jnp.asarray(self.starts)[classes], jnp.asarray(self.lengths)[classes]
+        places = jax.vmap(lambda key, length: draw_rows(key, length, self.shots, self.queries, self.shots))(
+            jax.random.split(image_key, self.ways), lengths
+        )
+        x = jnp.asarray(self.x)[(starts + places.T).ravel()]
+        rounds = self.shots + self.queries
+        points = Points(
+            x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), (jnp.arange(rounds)[:, None] < lengths).ravel()
+        )
+        cut = self.ways * self.shots
+        return Task(points.take(slice(cut)), points.take(slice(cut, None)), family, -1, classes)
+
+
+def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
+    """How many images of each class fit in `budget` bytes, but at least `fewest`."""
+    lengths = np.array([len(rows) for pool in pools for rows in pool.classes])
+    totals = (
+        np.cumsum([(lengths > count).sum() for count in range(lengths.max())]) * pools[0].images[0].nbytes
+    )
+    return max(int((totals <= budget).sum()), fewest)
+
+
+def _distinct(key: PRNGKeyArray, count: int, limit: Array) -> Int[Array, " count"]:
+    """Numbers below `limit`, in random order."""
+    numbers = jax.random.randint(key, (count,), 0, limit - jnp.arange(count))
+    # Each was drawn from what the earlier ones left, so it skips over them.
+    for index in reversed(range(count - 1)):
+        numbers += (jnp.arange(count) > index) & (numbers >= numbers[index])
+    return numbers

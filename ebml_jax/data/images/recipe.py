@@ -1,0 +1,151 @@
+"""The settings that all image data share, and the way from pools of classes to `Splits`."""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import platformdirs
+
+from ebml_jax.data.base import Data, Splits, Stream
+from ebml_jax.data.images.backbone import Extractor, pretrained
+from ebml_jax.data.images.catalog import Catalog
+from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
+from ebml_jax.data.images.store import Store, open_store
+from ebml_jax.data.schema import Numeric, Picture, Schema
+from ebml_jax.errors import UserError, require_choice, require_range
+
+MOST_NAMED = 10
+
+
+class Part(NamedTuple):
+    """Classes of one domain that may meet in a task: each one's rows of that domain's store."""
+
+    domain: str
+    classes: list[np.ndarray]
+
+
+class Plan(NamedTuple):
+    catalogs: dict[str, Catalog]
+    familiar: int
+    """The first so many catalogs are the domains of training."""
+    divide: Callable[[dict[str, Store], list[str]], dict[str, list[Part]]]
+    """From the stores to the parts of each split. It may add to the warnings."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageData(Data):
+    """N-way K-shot tasks, each from one domain. Training, validation and test classes are kept apart.
+
+    Attributes:
+        path: Where the images are.
+        ways: Classes in a task.
+        shots: Support images of each class.
+        queries: Query images of each class in a training task.
+        test_queries: The same in a held-out task, if the class has so many.
+        size: Images are stretched to squares of this many pixels a side.
+        backbone: "resnet18", which is pretrained and frozen, or "conv4", which is trained with the learner.
+        channels: The width of Conv4.
+        strided: Give Conv4 strides in place of max pooling, which costs far less.
+        weights: For ResNet-18: a model on the Hugging Face hub, or a local safetensors file.
+        pixels: Which tasks give the learner ResNet-18's pixels, and not its cached features: "none", the "held_out"
+            ones, which lets TSA adapt inside the backbone, or "all", which Simple CNAPs needs.
+        cache: The folder for decoded images and features; by default one in the user's cache folder.
+        memory_gb: A split with more data holds only some images of each class at a time.
+        refresh_every: Training then moves on to other images after this many steps.
+        split_seed: Decides which classes are held out, where the data set does not; `seed` does not.
+    """
+
+    path: str = ""
+    ways: int = 5
+    shots: int = 1
+    queries: int = 5
+    test_queries: int = 10
+    size: int = 84
+    backbone: str = "resnet18"
+    channels: int = 32
+    strided: bool = False
+    weights: str = "timm/resnet18.a1_in1k"
+    pixels: str = "none"
+    cache: str = ""
+    memory_gb: float = 1.0
+    refresh_every: int = 500
+    split_seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("data.backbone", self.backbone, ("resnet18", "conv4"))
+        require_choice("data.pixels", self.pixels, ("none", "held_out", "all"))
+        require_range("data", 2, 100, ways=self.ways)
+        require_range("data", 1, 100, shots=self.shots, queries=self.queries, test_queries=self.test_queries)
+        require_range("data", 16, 512, size=self.size)
+        require_range("data", 0, memory_gb=self.memory_gb, split_seed=self.split_seed)
+        require_range("data", 1, 1024, channels=self.channels)
+        require_range("data", 1, refresh_every=self.refresh_every)
+
+    @abc.abstractmethod
+    def plan(self) -> Plan: ...
+
+    def load(self) -> Splits:
+        plan, warnings = self.plan(), list[str]()
+        extractor = Extractor(pretrained(self.weights)) if self.backbone == "resnet18" else None
+        cache = Path(self.cache or platformdirs.user_cache_path("ebml-jax") / "images").expanduser()
+        names = list(plan.catalogs)
+
+        @functools.cache
+        def store(domain: str, held_out: bool) -> Store:
+            as_pixels = self.pixels == "all" or (held_out and self.pixels == "held_out")
+            return open_store(
+                domain, plan.catalogs[domain], self.size, None if as_pixels else extractor, cache
+            )
+
+        stores = {name: store(name, held_out=index >= plan.familiar) for index, name in enumerate(names)}
+        if broken := [message for each in stores.values() for message in each.broken]:
+            warnings.append(f"Left out {len(broken):,} of the images: {' '.join(broken[:MOST_NAMED])}")
+        parts = plan.divide(stores, warnings)
+
+        def episodes(split: str, seed: int = 0) -> Episodes:
+            held_out = split not in ("train", "calibration")
+            chosen = parts["validation" if split == "calibration" else split]
+            pools = [
+                Pool(store(domain, held_out).rows, classes, names.index(domain)) for domain, classes in chosen
+            ]
+            queries = self.test_queries if held_out else self.queries
+            most = most_per_class(pools, self.memory_gb * 2**30, self.shots + queries)
+            return Episodes.gather(pools, self.ways, self.shots, queries, most, seed)
+
+        sources = {split: episodes(split) for split in (*parts, "calibration")}
+        whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
+        content = [stores[name].digest for name in names[: plan.familiar]] + [
+            extractor.digest if extractor else ""
+        ]
+        picture = Picture(
+            "image",
+            self.size,
+            self.backbone,
+            self.channels,
+            self.strided,
+            bool(extractor) and self.pixels == "none",
+            plan.familiar,
+        )
+        counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
+        return Splits(
+            **sources,  # type: ignore[arg-type]
+            schema=Schema((picture,), tuple(Numeric(f"class {number}") for number in range(self.ways))),
+            families=tuple(names),
+            notes=(f"{self.ways}-way {self.shots}-shot tasks. Classes: {counts}.",),
+            warnings=tuple(warnings),
+            stream=None if whole else Stream(self.refresh_every, functools.partial(episodes, "train")),
+            backbone=extractor.backbone if extractor else None,
+            identity=hashlib.sha256(" ".join(content).encode()).hexdigest()[:16],
+        )
+
+    def folder(self) -> Path:
+        if not self.path:
+            raise UserError("This benchmark reads images; pass --config.data.path=FOLDER.")
+        if not (path := Path(self.path).expanduser()).exists():
+            raise UserError(f"There is no folder {path}; check data.path.")
+        return path

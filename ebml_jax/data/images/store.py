@@ -1,0 +1,95 @@
+"""A domain's images, decoded once into a file of pixels or features that is read from disk as needed."""
+
+import concurrent.futures
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from ebml_jax.data.images.backbone import Extractor
+from ebml_jax.data.images.catalog import Catalog, Entry
+from ebml_jax.data.images.decoding import decode
+from ebml_jax.errors import UserError
+from ebml_jax.files import replacing
+from ebml_jax.networks.resnet import FEATURES
+
+VERSION = 1
+"""Raise it when decoding or the features change, so that stale files are not reused."""
+IMAGES_AT_ONCE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """
+    Attributes:
+        rows: A memory map, with one row for each image that could be read.
+        classes: The rows of each class, in the order of the images' names.
+        broken: What is wrong with each of the other images.
+        digest: Of the pixels and their classes.
+    """
+
+    rows: np.ndarray
+    classes: dict[str, np.ndarray]
+    broken: list[str]
+    digest: str
+
+
+def open_store(name: str, catalog: Catalog, size: int, extractor: Extractor | None, cache: Path) -> Store:
+    """Holds features if there is an `extractor`, and else pixels. It is built if `cache` lacks it."""
+    recipe = f"{VERSION} {size} {extractor and extractor.digest} {catalog.signature}"
+    stem = hashlib.sha256(recipe.encode(errors="surrogateescape")).hexdigest()[:32]
+    data, index = cache / f"{stem}.rows", cache / f"{stem}.json"
+    dtype, shape = (np.dtype(np.float16), (FEATURES,)) if extractor else (np.dtype(np.uint8), (size, size, 3))
+    stored = json.loads(index.read_text()) if index.exists() and data.exists() else None
+    if stored is None or data.stat().st_size != stored["count"] * dtype.itemsize * np.prod(shape):
+        stored = _build(name, catalog, size, extractor, data)
+        with replacing(index) as partial:
+            partial.write_text(json.dumps(stored))
+    if not stored["count"]:
+        raise UserError(f"{name} has no image that can be read. {' '.join(stored['broken'][:1])}")
+    rows = np.memmap(data, dtype, "r", shape=(stored["count"], *shape))
+    classes = {label: np.array(members) for label, members in stored["classes"].items()}
+    return Store(rows, classes, stored["broken"], stored["digest"])
+
+
+def _build(name: str, catalog: Catalog, size: int, extractor: Extractor | None, path: Path) -> dict:
+    found: list[tuple[str, str, str]] = []
+    broken: list[str] = []
+    with replacing(path) as partial, partial.open("wb") as file:
+        for batch in _decoded(
+            tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2), size
+        ):
+            broken += [str(pixels) for _, pixels in batch if isinstance(pixels, UserError)]
+            good = [(entry, pixels) for entry, pixels in batch if isinstance(pixels, np.ndarray)]
+            found += [
+                (entry.label, entry.name, hashlib.sha256(pixels.data).hexdigest()) for entry, pixels in good
+            ]
+            if good:
+                stacked = np.stack([pixels for _, pixels in good])
+                file.write((extractor(stacked) if extractor else stacked).tobytes())
+    order = sorted(range(len(found)), key=found.__getitem__)
+    classes = {label: list(rows) for label, rows in itertools.groupby(order, lambda row: found[row][0])}
+    digest = hashlib.sha256(json.dumps([found[row][::2] for row in order]).encode()).hexdigest()
+    return {"count": len(found), "classes": classes, "broken": broken, "digest": digest}
+
+
+def _decoded(entries: Iterator[Entry], size: int) -> Iterator[list[tuple[Entry, np.ndarray | UserError]]]:
+    """Batches, of which the next is decoded while the caller works on this one."""
+    entries = iter(entries)
+
+    def attempt(entry: Entry) -> tuple[Entry, np.ndarray | UserError]:
+        try:
+            return entry, decode(entry.picture, size, entry.name)
+        except UserError as error:
+            return entry, error
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pending = pool.map(attempt, itertools.islice(entries, IMAGES_AT_ONCE))
+        while batch := list(pending):
+            pending = pool.map(attempt, itertools.islice(entries, IMAGES_AT_ONCE))
+            yield batch

@@ -1,0 +1,48 @@
+"""Measures the calibration tasks at every support size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ebml_jax.calibration import Calibration, Survey, plan_sizes
+from ebml_jax.distributions import mixture_std
+from ebml_jax.method import Method, Trained
+from ebml_jax.task import Points, Task
+from ebml_jax.training.mesh import KeyedMap
+
+QUERIES = 8
+"""Residuals from each task at each size. More tasks add more than more queries would."""
+
+
+def survey_task(method: Method, trained: Trained, key: PRNGKeyArray, task: Task) -> Survey:
+    support, query = task[:2]
+    total, rows, prior = method.energies(trained, key, support)
+    predicted = method.infer(trained.params, key, support).predict(method.learner, trained.params, query.x)
+    residuals = jnp.abs(query.y - predicted.mean.mean(0)) / mixture_std(predicted)
+    return Survey(total, prior, support.mean(rows), jnp.where(query.mask[:, None], residuals, jnp.nan))
+
+
+def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int) -> Calibration:
+    """`survey` maps `survey_task`. `tasks` are NumPy arrays, with support rows in random order."""
+    sizes, weights = plan_sizes(tasks.support.mask.sum(-1), np.asarray(tasks.group))
+    order = np.argsort(np.random.default_rng(0).random(tasks.query.mask.shape) - tasks.query.mask)[
+        :, :QUERIES
+    ]
+    tasks = tasks._replace(query=tasks.query.take((np.arange(len(order))[:, None], order)))  # type: ignore[arg-type]
+
+    def cut(size: int) -> Task:
+        # Few widths mean few compilations, and a narrow one is cheaper.
+        narrow = size <= 16 and tasks.support.mask[:, :size].any(0).all()
+        support: Points = jax.tree.map(
+            lambda part: part[:, : 16 if narrow and sizes[-1] > 32 else None], tasks.support
+        )
+        return tasks._replace(support=first_points(support, size))
+
+    surveys = [survey(trained, cut(size)) for size in sizes]
+    return Calibration.fit(sizes, weights, jax.tree.map(lambda *rows: np.stack(rows), *surveys), step)
+
+
+def first_points(support: Points, count: int) -> Points:
+    """A batch of support sets, each with only its first `count` points."""
+    return support._replace(mask=support.mask & (np.cumsum(support.mask, axis=-1) <= count))

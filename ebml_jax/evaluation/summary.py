@@ -1,0 +1,42 @@
+"""From what was measured on each task to the contents of metrics.json."""
+
+import numpy as np
+
+from ebml_jax.evaluation import metrics
+from ebml_jax.evaluation.evaluator import Results
+
+
+def summarise(results: dict[str, Results]) -> dict[str, float]:
+    """Means over the tasks of each split, and how well each score tells the splits apart."""
+    summary: dict[str, float] = {}
+    for split, result in results.items():
+        for name in sorted(result.errors):
+            summary |= metrics.mean_metric(f"{split}/{name}", result.errors[name], result.groups)
+            if name == "r2":
+                summary |= metrics.median_metric(f"{split}/r2_median", result.errors[name], result.groups)
+    for split in (split for split in results if split.startswith("ood")):
+        size = split.removeprefix("ood")
+        familiar, strange = results[f"id{size}"], results[split]
+        for name, scores in familiar.scores.items():
+            groups = familiar.groups, strange.groups
+            summary |= metrics.detection_metrics(f"detect{size}/{name}", scores, strange.scores[name], groups)
+    return summary
+
+
+def summarise_domains(results: dict[str, Results], names: tuple[str, ...], score: str) -> dict[str, float]:
+    """A classifier's figures for each domain. An OOD domain's AUROC is against all ID tasks."""
+    summary: dict[str, float] = {}
+    for split in results.keys() & {"id", "ood"}:
+        result, familiar = results[split], results["id"]
+        for family in np.unique(result.tasks.family):
+            own, prefix = result.tasks.family == family, f"domain/{names[family]}"
+            for name in result.errors.keys() & {"accuracy", "accuracy_adapted", "accuracy_gain", "flagged"}:
+                summary |= metrics.mean_metric(
+                    f"{prefix}/{name}", result.errors[name][own], result.groups[own]
+                )
+            if split == "ood":
+                groups = familiar.groups, result.groups[own]
+                summary |= metrics.detection_metrics(
+                    prefix, familiar.scores[score], result.scores[score][own], groups
+                )
+    return dict(sorted(summary.items()))

@@ -1,0 +1,76 @@
+"""Amortised Bayesian meta-learning (Ravi and Beatson, 2019): MAML on a diagonal Gaussian over the weights."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import PRNGKeyArray
+
+from ebml_jax.distributions import Gaussian
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.maml import MAML
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+FIRST_LOG_STD = (-4.0, -3.0)
+PRECISION_SHAPE, PRECISION_RATE = 2.0, 0.001
+"""Of the gamma hyperprior on each weight's precision."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ABML(MAML):
+    """The inner loop is variational inference, from the meta-prior and under it. φ is a sampled head.
+
+    Attributes:
+        kl_weight: The weight of KL(posterior ‖ meta-prior), in the inner loss and in the outer one.
+        hyperprior_weight: The weight of a standard normal prior on the means and a gamma prior on the precisions.
+    """
+
+    kl_weight: float = 1e-4
+    hyperprior_weight: float = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("learner", 0, kl_weight=self.kl_weight, hyperprior_weight=self.hyperprior_weight)
+
+    @property
+    def stochastic(self) -> bool:
+        return True
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        start_key, std_key = jax.random.split(key)
+        start = self.init_weights(start_key, task)
+        shape = ravel_pytree(start)[0].shape
+        return {"start": start, "log_std": jax.random.uniform(std_key, shape, jnp.float32, *FIRST_LOG_STD)}
+
+    def draw(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, training: bool
+    ) -> tuple[PyTree, Scalar]:
+        """Weights from the task's posterior, and that posterior's KL."""
+        inner_key, sample_key = jax.random.split(key)
+        mean, unflatten = ravel_pytree(params["start"])
+        prior = Gaussian(mean, jnp.exp(params["log_std"]))
+
+        def gaussian(variational: PyTree) -> Gaussian:
+            return Gaussian(variational[0], jnp.exp(variational[1]))
+
+        def loss(variational: PyTree) -> Scalar:
+            weights = unflatten(gaussian(variational).sample(inner_key))
+            return self.inner_loss(weights, support) + self.kl_weight * gaussian(variational).kl(prior)
+
+        posterior = gaussian(self.inner.descend(loss, (mean, params["log_std"]), self.inner.length(training)))
+        return self.settle_head(unflatten(posterior.sample(sample_key)), support), posterior.kl(prior)
+
+    def solve(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+    ) -> TaskState:
+        return self.head_state(self.draw(params, key, support, training)[0], offsets)
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        weights, kl = self.draw(params, key, task.support, training=True)
+        state, log_precision = self.head_state(weights, None), -2 * params["log_std"]
+        gamma = PRECISION_RATE * jnp.exp(log_precision) - (PRECISION_SHAPE - 1) * log_precision
+        hyperprior = (0.5 * ravel_pytree(params["start"])[0] ** 2 + gamma).sum()
+        fit = self.fit_loss(params, state, task.query)
+        return fit + self.kl_weight * kl + self.hyperprior_weight * hyperprior, state

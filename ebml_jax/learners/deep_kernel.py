@@ -1,0 +1,140 @@
+"""A conditional neural process whose residuals a Gaussian process fits, with learned kernels.
+
+The network carries what tasks share, and the kernels what is particular to this one. It therefore works
+with one support row or a thousand, and with few training tasks. After Patacchiola et al., 2020.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ebml_jax.distributions import Distribution
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.cnp import CNP
+from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances
+from ebml_jax.linear_systems import product
+from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+RELEVANCE_SPEED = 3.0
+"""A relevance is a single weight, which must travel further than a network's in as many steps."""
+
+
+class Rows(NamedTuple):
+    """What the kernels need to know of some inputs."""
+
+    mean: Float[Array, "rows targets"]
+    noise: Float[Array, "rows targets"]
+    linear: Float[Array, "rows features"]
+    smooth: Float[Array, "rows features"]
+    bits: Float[Array, "rows bits"]
+
+
+class Fitted(NamedTuple):
+    film: Film | None
+    support: Rows
+    y: Float[Array, "points targets"]
+    posteriors: Posterior
+    """One for each target."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepKernel(CNP):
+    """φ embeds the support set. It conditions the mean, the noise, the features and each kernel's weight.
+
+    The kernels are a constant, a linear, a squared-exponential and an exponential one, on learned features and on
+    the inputs weighted by their relevance, and Tanimoto's and its square on a fingerprint.
+
+    Attributes:
+        feature_size: Learned features for the linear kernel, and as many for the smooth ones.
+    """
+
+    feature_size: int = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("learner", 1, 4096, feature_size=self.feature_size)
+
+    @property
+    def most_support(self) -> int:
+        return MOST_SUPPORT
+
+    @property
+    def decoder(self) -> MLP:
+        return MLP(self.hidden, 2 * (self.likelihood.targets + self.feature_size), output_gain=0.3)
+
+    @property
+    def mixer(self) -> Dense:
+        return Dense((6 if self.bits else 4) * self.likelihood.targets, gain=0.1)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        mixer = initialize(self.mixer, jax.random.fold_in(key, 0), jnp.zeros(self.latent_size))
+        relevance = jnp.zeros((2, task.support.x.shape[-1] - self.bits))
+        bits = {"bit_relevance": jnp.zeros(self.bits)} if self.bits else {}
+        return super().init(key, task) | {"mixer": mixer, "relevance": relevance, **bits}
+
+    def network_inputs(self, x: Array) -> Array:
+        """Without the fingerprint. A network would recall training molecules by it, and grow overconfident."""
+        return super().network_inputs(self.without_bits(x))
+
+    def rows(self, params: PyTree, latent: Array, film: Film | None, x: Array) -> Rows:
+        targets, dense = self.likelihood.targets, self.without_bits(x)
+        outputs = apply(self.decoder, params["decoder"], self.network_inputs(x), latent, film=film)
+        mean, noise, linear, smooth = jnp.split(
+            outputs, [targets, 2 * targets, 2 * targets + self.feature_size], -1
+        )
+        weighted = dense * jnp.exp(RELEVANCE_SPEED * params["relevance"][:, None]) / dense.shape[-1] ** 0.5
+        return Rows(
+            mean,
+            (self.likelihood.min_std + jax.nn.softplus(noise - 1)) ** 2,
+            jnp.concatenate([linear, weighted[0]], axis=-1),
+            jnp.concatenate([smooth, weighted[1]], axis=-1),
+            x[:, dense.shape[-1] :] * jnp.exp(params.get("bit_relevance", 0.0)),
+        )
+
+    def mix(self, params: PyTree, latent: Array, dots: Array, squares: Array, overlap: Array) -> Array:
+        """The kernel of each target, from the pairs' dot products, squared distances and Tanimoto similarities."""
+        kernels = [jnp.ones_like(dots), dots, jnp.exp(-0.5 * squares), jnp.exp(-jnp.sqrt(squares + 1e-4))]
+        kernels += [overlap, overlap**2] if self.bits else []
+        weights = jnp.exp(2 * apply(self.mixer, params["mixer"], latent) - 2).reshape(-1, len(kernels))
+        return jnp.stack([sum(map(jnp.multiply, row, kernels)) for row in weights])
+
+    def kernel(self, params: PyTree, latent: Array, first: Rows, second: Rows) -> Float[Array, "targets a b"]:
+        shared = product(first.bits, second.bits.T)
+        either = (first.bits**2).sum(-1)[:, None] + (second.bits**2).sum(-1) - shared
+        dots, squares = product(first.linear, second.linear.T), squared_distances(first.smooth, second.smooth)
+        return self.mix(params, latent, dots, squares, shared / jnp.maximum(either, 1e-6))
+
+    def infer(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
+    ) -> TaskState:
+        latent, film, _ = super().infer(params, key, support, offsets)
+        rows = self.rows(params, latent, film, support.x)
+        posteriors = jax.vmap(Posterior.given, (0, 1, 1, None))(
+            self.kernel(params, latent, rows, rows), rows.noise, support.y - rows.mean, support.mask
+        )
+        return TaskState(latent, Fitted(film, rows, support.y, posteriors))
+
+    def moments(self, params: PyTree, state: TaskState, x: Array) -> tuple[Array, Array]:
+        latent, (film, support, _, posteriors), _ = state
+        rows = self.rows(params, latent, film, x)
+        own = self.mix(params, latent, (rows.linear**2).sum(-1), jnp.zeros(len(x)), jnp.ones(len(x)))
+        mean, variance = jax.vmap(Posterior.at, out_axes=1)(
+            posteriors, self.kernel(params, latent, rows, support), own
+        )
+        return rows.mean + mean, rows.noise + variance
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
+        return self.likelihood.from_moments(*self.moments(params, state, x))
+
+    def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
+        _, _, y, posteriors = state.weights
+        return self.likelihood.from_moments(*leave_out(posteriors, y, places, self.moments(params, state, x)))
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        state = self.infer(params, key, task.support)
+        return self.fit_loss(params, state, task.query), state

@@ -1,0 +1,152 @@
+"""F-PACOH-GP (Rothfuss et al., 2021): a Gaussian process prior, meta-learned under a KL term in function space."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ebml_jax.distributions import Distribution
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.learners.gaussian_process import (
+    MOST_SUPPORT,
+    Posterior,
+    gaussian_kl,
+    leave_out,
+    squared_distances,
+)
+from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
+from ebml_jax.task import Points, PyTree, Scalar, Task
+
+GRID = np.array(list(itertools.product((-1, 0, 1), repeat=2)), np.float32)
+"""Places in the kernel's two features."""
+MEASURED_POINTS = 20
+MEASURED_RANGE = 2.5
+"""Inputs are standardised, so this is about their range."""
+
+
+class Fitted(NamedTuple):
+    features: Float[Array, "points 2"]
+    y: Float[Array, "points targets"]
+    posteriors: Posterior
+    bumps: Float[Array, "grid targets"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FPACOH(Learner):
+    """A neural mean, and an RBF kernel on two neural features. φ is the posterior mean on a grid of those.
+
+    Attributes:
+        hidden: The layers of both networks.
+        octaves: Fourier features of x; 0 for none.
+        kl_weight: The factor of (1/√n + 1/(n·m))·KL, for n tasks of m points.
+        tasks: n. Tasks are drawn without end here, so it is a setting.
+    """
+
+    hidden: tuple[int, ...] = (32, 32)
+    octaves: int = 0
+    kl_weight: float = 0.1
+    tasks: int = 10_000
+
+    def __post_init__(self) -> None:
+        require_layers("learner", hidden=self.hidden)
+        require_range("learner", 0, 16, octaves=self.octaves)
+        require_range("learner", 0, kl_weight=self.kl_weight)
+        require_range("learner", 1, tasks=self.tasks)
+
+    @property
+    def most_support(self) -> int:
+        return MOST_SUPPORT
+
+    @property
+    def networks(self) -> dict[str, MLP]:
+        return {
+            "mean": MLP(self.hidden, self.likelihood.targets, output_gain=0.3),
+            "features": MLP(self.hidden, 2),
+        }
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        x, named = (
+            fourier_features(task.support.x, self.octaves),
+            zip(self.networks.items(), jax.random.split(key), strict=True),
+        )
+        params = {name: initialize(network, key, x) for (name, network), key in named}
+        return params | {"log_variance": jnp.zeros(()), "log_noise": jnp.array(-1.0)}
+
+    def prior(self, params: PyTree, x: Array, bumps: Array | None = None) -> tuple[Array, Array]:
+        """The mean and the kernel's features."""
+        x = fourier_features(x, self.octaves)
+        mean, features = (apply(network, params[name], x) for name, network in self.networks.items())
+        return mean if bumps is None else mean + self.kernel(
+            params, features, jnp.asarray(GRID)
+        ) @ bumps, features
+
+    def kernel(self, params: PyTree, first: Array, second: Array) -> Array:
+        return jnp.exp(params["log_variance"] - 0.5 * squared_distances(first, second))
+
+    def noise(self, params: PyTree) -> Scalar:
+        return (self.likelihood.min_std + jnp.exp(params["log_noise"])) ** 2
+
+    def condition(self, params: PyTree, points: Points) -> tuple[Array, Posterior]:
+        mean, features = self.prior(params, points.x)
+        kernel, noise = self.kernel(params, features, features), jnp.full(len(mean), self.noise(params))
+        return features, jax.vmap(lambda residual: Posterior.given(kernel, noise, residual, points.mask), 1)(
+            points.y - mean
+        )
+
+    def process(
+        self, params: PyTree, posteriors: Posterior, support: Array, features: Array
+    ) -> tuple[Array, Array]:
+        cross, own = (
+            self.kernel(params, features, support),
+            jnp.full(len(features), jnp.exp(params["log_variance"])),
+        )
+        return jax.vmap(lambda posterior: posterior.at(cross, own), out_axes=1)(posteriors)
+
+    def infer(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
+    ) -> TaskState:
+        features, posteriors = self.condition(params, support)
+        on_grid, _ = self.process(params, posteriors, features, jnp.asarray(GRID))
+        bumps = jnp.zeros_like(on_grid) if offsets is None else offsets.latent
+        return TaskState((on_grid + bumps).ravel(), Fitted(features, support.y, posteriors, bumps))
+
+    def moments(self, params: PyTree, fitted: Fitted, x: Array) -> tuple[Array, Array]:
+        mean, features = self.prior(params, x, fitted.bumps)
+        residual, variance = self.process(params, fitted.posteriors, fitted.features, features)
+        return mean + residual, variance + self.noise(params)
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
+        return self.likelihood.from_moments(*self.moments(params, state.weights, x))
+
+    def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
+        features, y, posteriors, bumps = state.weights
+        moved = y + self.kernel(params, features, jnp.asarray(GRID)) @ bumps
+        return self.likelihood.from_moments(
+            *leave_out(posteriors, moved, places, self.moments(params, state.weights, x))
+        )
+
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
+        """A bump of the kernel's shape at each place of the grid."""
+        return Offsets(jnp.zeros((len(GRID), self.likelihood.targets)))
+
+    def functional_kl(self, params: PyTree, key: PRNGKeyArray, points: Points) -> Scalar:
+        """To a zero-mean RBF process, at random inputs of which up to half are the task's."""
+        x = MEASURED_RANGE * jax.random.uniform(key, (MEASURED_POINTS, points.x.shape[-1]), minval=-1)
+        own = points.take(jnp.argsort(points.ranks())[: MEASURED_POINTS // 2])
+        x = x.at[: len(own.x)].set(jnp.where(own.mask[:, None], own.x, x[: len(own.x)]))
+        (mean, features), jitter = self.prior(params, x), 1e-2 * jnp.eye(MEASURED_POINTS)
+        wide = jnp.exp(-0.5 * squared_distances(x, x) / x.shape[-1])
+        return gaussian_kl(mean, self.kernel(params, features, features) + jitter, wide + jitter)
+
+    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        size = task.points.size
+        nll = jax.vmap(Posterior.nll)(self.condition(params, task.points)[1]).sum()
+        weight = self.kl_weight * (self.tasks**-0.5 + 1 / (self.tasks * size))
+        return nll / size + weight * self.functional_kl(params, key, task.points), self.infer(
+            params, key, task.support
+        )

@@ -1,0 +1,83 @@
+"""Gaussian process regression on a padded support set, for one target."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ebml_jax.distributions import HALF_LOG_TWO_PI
+from ebml_jax.linear_systems import product, whitening
+from ebml_jax.task import Scalar
+
+MOST_SUPPORT = 1_024
+"""Conditioning costs the cube of the support size."""
+JITTER = 1e-6
+"""A share of the kernel's trace, which bounds the condition number for single precision."""
+
+Values = Float[Array, " points"]
+Queries = Float[Array, " queries"]
+
+
+class Posterior(NamedTuple):
+    """A zero-mean process, given noisy values at the support points. Padding has rows of zeros."""
+
+    whitener: Float[Array, "points points"]
+    white_values: Values
+
+    @staticmethod
+    def given(
+        kernel: Float[Array, "points points"], noise: Values, values: Values, mask: Bool[Array, " points"]
+    ) -> "Posterior":
+        kernel = jnp.where(mask[:, None] & mask, kernel, 0)
+        covariance = kernel + jnp.diag(jnp.where(mask, noise + JITTER * jnp.trace(kernel), 1))
+        whitener = whitening(covariance) * mask
+        return Posterior(whitener, product(whitener, jnp.where(mask, values, 0)))
+
+    def at(self, cross: Float[Array, "queries points"], variance: Queries) -> tuple[Queries, Queries]:
+        """The mean and variance of the process at inputs with this covariance to the support, and this variance."""
+        white = product(cross, self.whitener.T)
+        return product(white, self.white_values), jnp.maximum(variance - (white**2).sum(-1), 0)
+
+    def left_out(self) -> tuple[Values, Values]:
+        """For each support point, its value minus what the others predict, and the variance of that."""
+        precision = (self.whitener**2).sum(0)
+        variance = 1 / jnp.where(precision > 0, precision, 1)
+        return variance * product(self.white_values, self.whitener), variance
+
+    def nll(self) -> Scalar:
+        """The negative log marginal likelihood of the support set."""
+        scales = self.whitener.diagonal()
+        real = scales > 0
+        return (
+            0.5 * self.white_values**2 - jnp.log(jnp.where(real, scales, 1)) + real * HALF_LOG_TWO_PI
+        ).sum()
+
+
+def squared_distances(
+    first: Float[Array, "rows features"], second: Float[Array, "columns features"]
+) -> Array:
+    squares = (first**2).sum(-1)[:, None] + (second**2).sum(-1) - 2 * product(first, second.T)
+    return jnp.maximum(squares, 0)
+
+
+def leave_out(
+    posteriors: Posterior, y: Array, places: Array, moments: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """`moments`, except that where `places` index the support set, its other points predict. One posterior a target."""
+    residual, variance = jax.vmap(Posterior.left_out, out_axes=1)(posteriors)
+    known = (places < len(y))[:, None]
+    return jnp.where(known, (y - residual)[places], moments[0]), jnp.where(
+        known, variance[places], moments[1]
+    )
+
+
+def gaussian_kl(means: Float[Array, "points targets"], covariance: Array, other: Array) -> Scalar:
+    """KL(N(mean, covariance) ‖ N(0, other)), summed over the columns of `means`."""
+    mine, theirs = whitening(covariance), whitening(other)
+    spread = (
+        (product(theirs, covariance) * theirs).sum()
+        - len(means)
+        + 2 * jnp.log(mine.diagonal() / theirs.diagonal()).sum()
+    )
+    return 0.5 * (means.shape[1] * spread + (product(theirs, means) ** 2).sum())

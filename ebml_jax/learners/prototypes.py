@@ -1,0 +1,79 @@
+"""Nearest prototypes by cosine (Snell et al., 2017). φ is the set of class prototypes."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ebml_jax.distributions import Categorical
+from ebml_jax.learners.base import Learner, Offsets, TaskState
+from ebml_jax.learners.embedding import embed, init_backbone
+from ebml_jax.task import Points, PyTree, Task
+
+FIRST_SCALE = 10.0
+ABSENT_LOGIT = -1e4
+
+Prototypes = Float[Array, "classes features"]
+
+
+def class_means(features: Float[Array, "points features"], support: Points) -> Prototypes:
+    """A class without support points gets zeros."""
+    members = support.y * support.mask[:, None]
+    return members.T @ jnp.where(support.mask[:, None], features, 0) / jnp.maximum(members.sum(0), 1)[:, None]
+
+
+def present(prototypes: Prototypes) -> Bool[Array, " classes"]:
+    return (prototypes != 0).any(-1)
+
+
+def unit(vectors: Array) -> Array:
+    return vectors * jax.lax.rsqrt((vectors**2).sum(-1, keepdims=True) + 1e-12)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NearestPrototype(Learner):
+    """A prototype is its class's mean feature. The scale of the cosines is learned, and so is Conv4 if it is used."""
+
+    latent_is_set: ClassVar[bool] = True
+
+    @property
+    def reads_pixels(self) -> bool:
+        return True
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        return {"log_scale": jnp.zeros(()), **init_backbone(self, key, task.support.x)}
+
+    def features(self, params: PyTree, weights: PyTree, x: Array) -> Array:
+        """Under a task's own `weights`."""
+        return embed(self, params, x)
+
+    def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
+        return self.features(params, state.weights, x)
+
+    def infer(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
+    ) -> TaskState:
+        prototypes = class_means(self.features(params, None, support.x), support)
+        return TaskState(
+            prototypes if offsets is None else prototypes + present(prototypes)[:, None] * offsets.latent
+        )
+
+    def by_cosine(self, features: Array, prototypes: Prototypes, scale: Array | float) -> Categorical:
+        return Categorical(
+            jnp.where(present(prototypes), scale * unit(features) @ unit(prototypes).T, ABSENT_LOGIT)
+        )
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Categorical:
+        return self.by_cosine(
+            self.view(params, state, x), state.latent, FIRST_SCALE * jnp.exp(params["log_scale"])
+        )
+
+    def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Categorical:
+        """With the cosines times 10. At the learned scale every support image would be certain of its class."""
+        return self.by_cosine(self.view(params, state, x), state.latent, FIRST_SCALE)
+
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
+        """The prototypes themselves."""
+        return Offsets(jnp.zeros_like(class_means(self.features(params, None, support.x), support)))

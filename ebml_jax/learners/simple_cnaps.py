@@ -1,0 +1,134 @@
+"""Simple CNAPs (Bateni et al., 2020): a set encoder modulates the backbone, and a Mahalanobis distance classifies."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ebml_jax.distributions import Categorical
+from ebml_jax.errors import require_range
+from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.embedding import embed
+from ebml_jax.learners.prototypes import ABSENT_LOGIT, NearestPrototype, Prototypes, class_means, present
+from ebml_jax.linear_systems import whitening
+from ebml_jax.networks.conv4 import Conv4
+from ebml_jax.networks.mlp import MLP, Film, apply, initialize
+from ebml_jax.networks.recurrent import masked_mean
+from ebml_jax.networks.resnet import CONVOLUTIONS
+from ebml_jax.task import Points, PyTree, Task, are_pixels
+
+FIRST_REACH = 0.01
+"""r, the size of the modulation, starts near zero."""
+
+
+class Modulated(NamedTuple):
+    film: Film
+    factors: Float[Array, "classes rank features"]
+    """Each class's Q⁻¹ is I − factorᵀ·factor."""
+
+
+def inverse_covariance_factors(features: Array, prototypes: Prototypes, support: Points) -> Array:
+    """For Q = λ·Σ_class + (1 − λ)·Σ_task + I and λ = n/(n + 1). A class of one image has Σ_class = 0.
+
+    Q − I has a low rank, so Woodbury's identity needs a system no larger than twice the support set.
+    """
+    features = jnp.where(support.mask[:, None], features, 0)
+    around_task = (
+        (features - support.mean(features))
+        * support.mask[:, None]
+        / jnp.sqrt(jnp.maximum(support.size - 1, 1))
+    )
+
+    def factor(prototype: Array, members: Array) -> Array:
+        count = members.sum()
+        around_class = (features - prototype) * members[:, None] / jnp.sqrt(jnp.maximum(count - 1, 1))
+        roots = jnp.concatenate([jnp.sqrt(count) * around_class, around_task]) / jnp.sqrt(count + 1)
+        return whitening(jnp.eye(len(roots)) + roots @ roots.T) @ roots
+
+    return jax.vmap(factor)(prototypes, (support.y * support.mask[:, None]).T)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SimpleCNAPs(NearestPrototype):
+    """φ is the set of prototypes under the task's FiLM: γ = 1 + r ⊙ f(task), and likewise the shift.
+
+    It modulates ResNet-18 if the task gives pixels (`data.pixels=all`), Conv4, which is trained with it, or else
+    the cached features themselves.
+
+    Attributes:
+        latent_size: The length of the task's embedding.
+    """
+
+    latent_size: int = 32
+
+    def __post_init__(self) -> None:
+        require_range("learner", 1, 4096, latent_size=self.latent_size)
+
+    def widths(self, x: Array) -> list[int]:
+        if not are_pixels(x):
+            return [x.shape[-1]]
+        return (
+            [self.conv.channels] * self.conv.blocks
+            if self.frozen is None
+            else [outputs for _, _, outputs in CONVOLUTIONS]
+        )
+
+    def encoder(self, x: Array) -> Conv4 | MLP:
+        return Conv4(8, strided=True) if are_pixels(x) else MLP((self.latent_size,))
+
+    def generator(self, x: Array) -> MLP:
+        return MLP((self.latent_size,), 2 * sum(self.widths(x)))
+
+    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+        base_key, encoder_key, generator_key = jax.random.split(key, 3)
+        x = task.support.x
+        encoder = initialize(self.encoder(x), encoder_key, x)
+        return super().init(base_key, task) | {
+            "encoder": encoder,
+            "generator": initialize(self.generator(x), generator_key, apply(self.encoder(x), encoder, x)[0]),
+            "reach": jnp.full(2 * sum(self.widths(x)), FIRST_REACH),
+        }
+
+    def film(self, params: PyTree, support: Points) -> Film:
+        embedding = masked_mean(apply(self.encoder(support.x), params["encoder"], support.x), support.mask)
+        both = (params["reach"] * apply(self.generator(support.x), params["generator"], embedding)).reshape(
+            2, -1
+        )
+        return [
+            (scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.widths(support.x))[:-1], axis=1)
+        ]
+
+    def features(self, params: PyTree, weights: Modulated, x: Array) -> Array:
+        if are_pixels(x):
+            return embed(self, params, x, film=weights.film)
+        ((scale, shift),) = weights.film
+        return x * (1 + scale) + shift
+
+    def infer(
+        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
+    ) -> TaskState:
+        film = self.film(params, support)
+        film = film if offsets is None else optax.tree.add(film, offsets.latent)
+        features = self.features(params, Modulated(film, jnp.zeros(())), support.x)
+        prototypes = class_means(features, support)
+        return TaskState(
+            prototypes, Modulated(film, inverse_covariance_factors(features, prototypes, support))
+        )
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Categorical:
+        """The logit is −(x − μ)ᵀQ⁻¹(x − μ), times a learned scale."""
+        offsets = self.view(params, state, x) - state.latent[:, None]
+        distances = (offsets**2).sum(-1) - ((offsets @ state.weights.factors.mT) ** 2).sum(-1)
+        scale = jnp.exp(params["log_scale"]) / offsets.shape[-1] ** 0.5
+        return Categorical(jnp.where(present(state.latent), -scale * distances.T, ABSENT_LOGIT))
+
+    def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Categorical:
+        return self.predict(params, state, x)
+
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
+        """The FiLM."""
+        return Offsets([(jnp.zeros(width), jnp.zeros(width)) for width in self.widths(support.x)])

@@ -1,0 +1,41 @@
+"""A convolution whose derivatives are fast on a CPU too."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def convolve(
+    x: Float[Array, "images height width inputs"],
+    kernel: Float[Array, "size size inputs outputs"],
+    stride: int = 1,
+    differentiated: bool = True,
+) -> Float[Array, "images height width outputs"]:
+    """Padded by half the kernel, as in PyTorch.
+
+    Inside a loop, XLA's CPU backend runs a convolution's gradient some fifty times slower than outside one. So where
+    gradients are wanted there, this multiplies patches by a matrix.
+    """
+    size, margin = len(kernel), len(kernel) // 2
+    if not differentiated or jax.default_backend() != "cpu":
+        layout = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(
+            x, kernel, (stride,) * 2, [(margin,) * 2] * 2, dimension_numbers=layout
+        )
+    count, height, width, channels = x.shape
+    rows, columns, reach = -(-height // stride), -(-width // stride), (size - 1) // stride
+    ends = [
+        (margin, (length + reach) * stride - margin - whole)
+        for length, whole in ((rows, height), (columns, width))
+    ]
+    # With each phase of the stride on an axis of its own, every patch is a plain slice.
+    phases = jnp.pad(x, [(0, 0), *ends, (0, 0)]).reshape(
+        count, rows + reach, stride, columns + reach, stride, channels
+    )
+    shifts = [divmod(offset, stride) for offset in range(size)]
+    patches = [
+        phases[:, down : down + rows, row_phase, across : across + columns, column_phase]
+        for down, row_phase in shifts
+        for across, column_phase in shifts
+    ]
+    return jnp.concatenate(patches, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])

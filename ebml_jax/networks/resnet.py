@@ -1,0 +1,88 @@
+"""A frozen ResNet-18 (He et al., 2016), as a function of weights in PyTorch's names.
+
+Batch normalisation keeps its stored statistics, so no image can see another.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ebml_jax.networks.convolution import convolve
+from ebml_jax.networks.mlp import Film
+
+WIDTHS = (64, 128, 256, 512)
+CONVOLUTIONS = tuple(
+    (f"layer{stage + 1}.{block}.conv{number}", WIDTHS[max(stage - (block + number == 1), 0)], width)
+    for stage, width in enumerate(WIDTHS)
+    for block in (0, 1)
+    for number in (1, 2)
+)
+"""The name, input channels and output channels of each 3 × 3 convolution."""
+FEATURES = sum(WIDTHS)
+PIXEL_MEAN, PIXEL_STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+EPSILON = 1e-5
+
+Weights = Mapping[str, np.ndarray]
+Images = Float[Array, "images height width 3"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ResNet:
+    """Weights as `fold` gives them. It is compared by identity, so that it can be part of a learner's settings."""
+
+    weights: Weights
+
+
+def fold(state: Weights) -> dict[str, np.ndarray]:
+    """From a PyTorch state dict to kernels in JAX's layout, each with its batch norm's scale and shift."""
+    pairs = [("conv1", "bn1"), *((name, name.replace("conv", "bn")) for name, _, _ in CONVOLUTIONS)]
+    pairs += [(f"layer{stage}.0.downsample.0", f"layer{stage}.0.downsample.1") for stage in (2, 3, 4)]
+    weights = {}
+    for convolution, norm in pairs:
+        scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + EPSILON)
+        weights[f"{convolution}.kernel"] = state[f"{convolution}.weight"].transpose(2, 3, 1, 0)
+        weights[f"{convolution}.scale"] = scale
+        weights[f"{convolution}.shift"] = state[f"{norm}.bias"] - scale * state[f"{norm}.running_mean"]
+    return {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
+
+
+def resnet_features(
+    weights: Weights, images: Images, adapters: list[Array] | None = None, film: Film | None = None
+) -> Float[Array, "images features"]:
+    """The roots of `stage_means`, which are less skewed. The early stages tell drawings and domains apart."""
+    return jnp.sqrt(stage_means(weights, images, adapters, film) + 1e-4)
+
+
+def stage_means(
+    weights: Weights, images: Images, adapters: list[Array] | None = None, film: Film | None = None
+) -> Float[Array, "images features"]:
+    """The mean of each stage's output, the last stage's 512 numbers last, for pixels from 0 to 255.
+
+    `adapters` are 1 × 1 convolutions beside the 3 × 3 ones, and `film` scales and shifts their normalised outputs.
+    """
+    order = {name: index for index, (name, _, _) in enumerate(CONVOLUTIONS)}
+
+    def layer(name: str, x: Array, stride: int = 1) -> Array:
+        differentiated = name != "conv1" and (adapters is not None or film is not None)
+        y = convolve(x, jnp.asarray(weights[f"{name}.kernel"]), stride, differentiated)
+        if adapters is not None and name in order:
+            y += x[:, ::stride, ::stride] @ adapters[order[name]]
+        y = y * weights[f"{name}.scale"] + weights[f"{name}.shift"]
+        return (
+            y if film is None or name not in order else y * (1 + film[order[name]][0]) + film[order[name]][1]
+        )
+
+    x = nn.relu(layer("conv1", (images / 255 - PIXEL_MEAN) / PIXEL_STD, 2))
+    x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    pooled = []
+    for stage in (1, 2, 3, 4):
+        for block in (0, 1):
+            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
+            shortcut = layer(f"{name}.downsample.0", x, stride) if stride == 2 else x
+            x = nn.relu(shortcut + layer(f"{name}.conv2", nn.relu(layer(f"{name}.conv1", x, stride))))
+        pooled.append(x.mean((1, 2)))
+    return jnp.concatenate(pooled, axis=-1)

@@ -1,0 +1,59 @@
+"""What training measures on a fixed sample of its own tasks: the margin, and a set prior's statistics."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from ebml_jax.data import Source
+from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.set_prior import Sample, SetPrior
+from ebml_jax.keys import new_key
+from ebml_jax.method import Method, Trained
+from ebml_jax.training.mesh import TaskMap
+
+MARGIN_TASKS = 512
+IMAGES_PER_DOMAIN = 6_000
+MOST_IMAGES = 100_000
+
+
+class TrainingSample:
+    """Every process must make the same calls."""
+
+    def __init__(self, method: Method, mesh: Mesh, at_once: int) -> None:
+        self.method = method
+
+        def energy(shared: tuple[Params, Source], number: Array) -> Array:
+            params, source = shared
+            task_key, latent_key = jax.random.split(new_key(number))
+            return method.prior_energy(params, latent_key, source.sample(task_key).support)
+
+        def features(shared: tuple[Params, Source], number: Array) -> Sample:
+            params, source = shared
+            task, learner = source.sample(new_key(number)), method.learner
+            x, y, mask = task.points
+            viewed = learner.view(params.learner, learner.infer(params.learner, new_key(0), task.support), x)
+            return Sample(viewed, y * mask[:, None], task.family, task.classes)  # type: ignore[arg-type]
+
+        self._energies, self._features = TaskMap(mesh, energy, at_once), TaskMap(mesh, features, at_once)
+
+    def with_margin(self, params: Params, source: Source) -> Trained:
+        if self.method.ebml is None:
+            return Trained(jax.device_get(params), np.zeros((), np.float32))
+        energies = self._energies((params, source), np.arange(MARGIN_TASKS))
+        return Trained(jax.device_get(params), np.asarray(energies.mean()))
+
+    def features(self, params: Params, source: Source, domains: int) -> Sample:
+        points = len(jax.eval_shape(lambda: source.sample(new_key(0)).points).x)
+        count = -(-min(IMAGES_PER_DOMAIN * domains, MOST_IMAGES) // points)
+        return self._features((params, source), np.arange(count))
+
+    def refitted(self, params: Params, source: Source) -> Params:
+        """With a set prior's statistics brought up to date with the learner's features."""
+        prior = self.method.ebml and self.method.ebml.prior
+        if not isinstance(prior, SetPrior):
+            return params
+        fitted = prior.refit(
+            jax.device_get(params.prior_energy), self.features(params, source, prior.domains)
+        )
+        return params._replace(prior_energy=fitted)
