@@ -7,9 +7,10 @@ from ebml_jax.config import tuned_config
 SETTINGS = {
     "data.queries": 64,
     "likelihood.kind": "bernoulli",
-    "train.steps": 30_000,
+    "train.steps": 75_000,
     "train.batch_size": 64,
-    "train.validate_every": 3_000,
+    "train.validate_every": 5_000,
+    "train.validation_tasks": 1_024,
     "train.checkpoint_every": 3_000,
     "train.learner.weight_decay": 0.02,
     "train.learner.kind": "muon",
@@ -25,6 +26,7 @@ SETTINGS = {
     "learner.head_rate": 0.1,
     "eval.adapt": False,
     "eval.tasks": 3_000,
+    "eval.calibration_tasks": 200,
     "eval.samples": 8,
     "runtime.micro_batch": 8,
 }

@@ -29,6 +29,7 @@ SIZES = {
     "latent_size": 3,
     "context_size": 4,
     "particles": 3,
+    "iterations": 2,
 }
 
 
@@ -107,6 +108,7 @@ def small_settings(name, extra=None):
         "train.validation_tasks": 16,
         "data.test_queries": 16,
         "eval.tasks": 16,
+        "eval.calibration_tasks": 16,
         "eval.samples": 3,
         "adapt.steps": 5,
         "train.data_energy.kind": "adam",

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,8 +23,14 @@ def params():
 
 
 def test_minimise_finds_a_known_minimum_and_survives_nan():
-    assert_close(minimise(lambda x: ((x - 2) ** 2).sum(), jnp.zeros(2), 200, 0.2), np.full(2, 2), 0.01)
-    assert_close(minimise(lambda x: jnp.sqrt(x).sum(), jnp.full(2, 0.1), 20, 5.0), np.full(2, 0.1))
+    best, path = minimise(lambda x: (((x - 2) ** 2).sum(), x), jnp.zeros(2), optax.sgd(0.25), 30)
+    assert_close(best, np.full(2, 2))
+    assert_close(path[:, 0], 2 - 2 * 0.5 ** np.arange(31))
+    for keep_best in (True, False):
+        kept, _ = minimise(
+            lambda x: (jnp.sqrt(x).sum(), None), jnp.full(2, 0.1), optax.sgd(5.0), 20, keep_best
+        )
+        assert_close(kept, np.full(2, 0.1))
 
 
 @given(st.lists(st.floats(-1, 1), min_size=5, max_size=5))

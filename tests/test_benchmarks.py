@@ -8,6 +8,7 @@ import pytest
 from benchmarks.cases import MODELS, Case
 from benchmarks.measure import case_config
 from ebml_jax.config import build, build_data, build_method
+from ebml_jax.data import Schema
 from ebml_jax.training.settings import Training
 from tests.small import assert_close, finish, norm, start
 
@@ -39,7 +40,7 @@ def test_pytorch_gives_the_same_loss_and_gradients(model, monkeypatch):
     from benchmarks.pytorch.training import TorchTrainer
 
     config = case_config(Case("batch", model, batch=3))
-    method, source = build_method(config, 1), build_data(config).load().train
+    method, source = build_method(config, Schema.plain(1, 1)), build_data(config).load().train
     keys = jax.random.split(jax.random.key(0), 3)
     tasks = jax.jit(jax.vmap(source.sample))(keys)
     params = jax.jit(method.init)(keys[0], jax.tree.map(lambda leaf: leaf[0], tasks))

@@ -67,7 +67,7 @@ def test_a_run_writes_the_whole_work_directory(finished):
     )
     assert list(workdir.glob("events.*"))
     page = (workdir / "report.html").read_text()
-    assert len(re.findall('src="data:image/png', page)) == page.count("src=") == 6
+    assert len(re.findall('src="data:image/png', page)) == page.count("src=") == 8
 
 
 def test_a_run_that_is_stopped_and_killed_ends_like_one_left_alone(finished, tmp_path):
@@ -146,6 +146,42 @@ def test_eval_does_not_overwrite_results_with_other_ones(finished, override, mes
         main.main(["eval", f"--workdir={finished[0]}", f"--config.{override}"])
 
 
+def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path):
+    def copy(name, error, change):
+        workdir = shutil.copytree(finished[0], tmp_path / name)
+        stored, metrics = (
+            json.loads((workdir / file).read_text()) for file in ("config.json", "metrics.json")
+        )
+        change(stored["config"])
+        (workdir / "config.json").write_text(json.dumps(stored))
+        (workdir / "metrics.json").write_text(json.dumps(metrics | {"id/mse": error}))
+        return str(workdir)
+
+    seeds = [copy(f"seed{n}", n + 1.0, lambda config, n=n: config.update(seed=n)) for n in range(3)]
+    longer = copy("longer", 0.5, lambda config: config["train"].update(steps=999))
+    main.main(["compare", *seeds, longer, f"--output={tmp_path / 'out'}"])
+    table = pd.read_csv(tmp_path / "out" / "comparison.csv")
+    assert table.run.tolist() == ["ebml_cnp train.steps=400", "ebml_cnp train.steps=999"]
+    assert table.seeds.tolist() == [3, 1] and table["id/mse"].tolist() == [2, 0.5]
+    assert table["id/mse_ci95"][0] == pytest.approx(4.303 / 3**0.5, rel=1e-3)
+    assert (tmp_path / "out" / "comparison.png").stat().st_size > 1000
+
+    tasks = pd.read_csv(f"{longer}/tasks.csv")
+    tasks.assign(signature=tasks.signature + 0.01).to_csv(f"{longer}/tasks.csv")
+    with pytest.raises(UserError, match="tested on different tasks"):
+        main.main(["compare", seeds[0], longer, f"--output={tmp_path / 'out'}"])
+
+
+def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path):
+    workdir = shutil.copytree(finished[0], tmp_path / "copy")
+    limited = 'trap "" XFSZ; ulimit -f 8; exec "$0" -m ebml_jax.main "$@"'
+    command = ["bash", "-c", limited, sys.executable, *arguments(workdir, {"train.steps": 420})]
+    output = finish(start([*command, "--config.runtime.compilation_cache=false"]), 2)
+    assert "Error: Cannot write" in output
+    assert saved(workdir)[2] == 400 and json.loads((workdir / "config.json").read_text())
+    assert (workdir / "report.html").read_text() == (finished[0] / "report.html").read_text()
+
+
 def test_a_newer_format_is_refused(finished, tmp_path):
     stored = json.loads((finished[0] / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
@@ -168,6 +204,12 @@ def test_a_newer_format_is_refused(finished, tmp_path):
         ("--config=weather", "pass --config.data.path"),
         ("--config=weather --config.data.path=nowhere", "is not a folder"),
         ("--config=completion --config.data.path=nowhere", "Found no train-images"),
+        ("--config=sine:tsa", "only classifies"),
+        ("--config=table", "Name the table"),
+        ("--config=images", "pass --config.data.path"),
+        ("--config=sine --alpha=0.1", "train does not take --alpha"),
+        ("predict --workdir=nowhere", "predict needs --input and --output"),
+        ("compare", "Name the work directories"),
         ("evaluate", "choose one of: train, eval"),
         ("eval --workdir=nowhere", "not a work directory"),
     ],

@@ -1,4 +1,4 @@
-"""The suite that every learner passes."""
+"""The suite that every learner of real targets passes. test_classifiers.py has its counterpart."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from ebml_jax.distributions import Likelihood
+from ebml_jax.distributions import ERROR_NAMES, Likelihood
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.method import Method, Trained
@@ -18,7 +18,7 @@ from tests.small import Lines, assert_close, query_error, random_task, small_ebm
 
 KEY = jax.random.key(0)
 RECURRENT = ("mmaml", "hsml")
-VARIANTS = {name: (name, {}) for name in LEARNERS} | {
+VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if not kind.latent_is_set} | {
     # h adds to the inner loss's curvature, so the other learners' rate would overshoot.
     "st_maml": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02)}),
     "st_maml+head": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02), "head_rate": 1.0}),
@@ -88,7 +88,7 @@ def test_evaluation_changes_no_state(subject):
 
 def test_zero_offsets_change_nothing_and_others_move_the_latent(subject):
     params = subject.params.learner
-    zeros = subject.learner.zero_offsets(params)
+    zeros = subject.learner.zero_offsets(params, TASK.support)
 
     @jax.jit
     def solve(offsets):
@@ -127,8 +127,8 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
     assert np.mean(errors[-30:]) < min(0.5, 0.7 * np.mean(errors[:5]))
 
 
-@pytest.mark.parametrize("likelihood", [Likelihood(targets=3), Likelihood("bernoulli", targets=3)])
-def test_takes_several_targets_of_either_kind(subject, likelihood):
+@pytest.mark.parametrize("likelihood", [Likelihood(kind, targets=3) for kind in ERROR_NAMES])
+def test_takes_several_targets_of_any_kind(subject, likelihood):
     method = dataclasses.replace(
         subject.method, learner=dataclasses.replace(subject.learner, likelihood=likelihood)
     )

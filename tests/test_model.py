@@ -26,7 +26,10 @@ def model(tmp_path_factory):
         "train.checkpoint_every": 1500,
         "adapt.steps": 60,
     }
-    experiment.train(small_config("sine", sizes | budget | {"train.batch_size": 16}), folder / "first")
+    experiment.train(
+        small_config("sine", sizes | budget | {"train.batch_size": 16, "eval.calibration_tasks": 1000}),
+        folder / "first",
+    )
     return ebml_jax.load(shutil.move(folder / "first", folder / "second"))
 
 
@@ -52,6 +55,34 @@ def test_a_task_axis_gives_what_single_calls_give(model):
     alone = model.predict(X.tolist(), targets[2], QUERIES)
     assert together.mean.shape == (3, 11, 1)
     assert_close((together.mean[2], together.ood_score[2]), (alone.mean, alone.ood_score))
+
+
+def test_false_alarms_and_coverage_are_as_promised_at_each_support_size(model):
+    generator = np.random.default_rng(0)
+    for shots in (1, 3, 5, 9):
+        x = generator.uniform(-5, 5, (640, shots + 4, 1))
+        y = generator.uniform(1, 4, (640, 1, 1)) * np.sin(x + generator.uniform(0, np.pi / 2, (640, 1, 1)))
+        result = model.predict(x[:, :shots], y[:, :shots], x[:, shots:], adapt="never", alpha=0.1, level=0.8)
+        assert result.is_ood.mean() == pytest.approx(0.1, abs=0.04)
+        if shots <= 5:
+            inside = (result.lower <= y[:, shots:]) & (y[:, shots:] <= result.upper)
+            assert inside.mean() == pytest.approx(0.8, abs=0.05)
+
+
+def test_auto_adapts_only_the_strange_task_and_names_a_spoiled_row(model):
+    spoiled = wave(X) + 4 * (np.arange(5) == 3)[:, None]
+    result = model.predict(
+        np.stack([X] * 3), np.stack([wave(X), wave(X, 7), spoiled]), np.stack([QUERIES] * 3)
+    )
+    assert result.is_ood.tolist() == [False, True, True] and result.adapted.tolist()[:2] == [False, True]
+    assert result.adaptation[0] == "none" and result.support_energy[2].argmax() == 3
+    assert np.mean((result.mean[1] - wave(QUERIES, 7)) ** 2) < 2
+
+
+def test_the_order_of_many_support_rows_does_not_change_the_p_value(model):
+    x = np.linspace(-4, 4, 12)[:, None]
+    first, second = (model.predict(x[::step], wave(x)[::step], QUERIES, adapt="never") for step in (1, -1))
+    assert first.ood_p_value == pytest.approx(second.ood_p_value, abs=0.003)
 
 
 def test_a_task_without_queries_is_still_scored(model):

@@ -80,7 +80,7 @@ compiled_rows = jax.jit(draw_rows, static_argnums=(2, 3))
 
 @given(st.integers(0, 1000), st.integers(5, 60))
 def test_drawn_rows_are_distinct_and_in_range(seed, length):
-    rows = np.asarray(compiled_rows(jax.random.key(seed), length, 4, 9))[:length]
+    rows = np.asarray(compiled_rows(jax.random.key(seed), length, 4, 9, 4))[:length]
     assert len(set(rows)) == len(rows) and rows.min() >= 0 and rows.max() < length
 
 

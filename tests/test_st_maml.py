@@ -6,6 +6,7 @@ from scipy.special import expit
 from ebml_jax import UserError
 from ebml_jax.data import Schema
 from ebml_jax.evaluation.measures import Measures
+from ebml_jax.inference import Inference
 from ebml_jax.method import Method, Trained
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner
 
@@ -15,7 +16,7 @@ OTHER_TARGETS = TASK._replace(query=TASK.query._replace(y=TASK.query.y + 3))
 
 def test_query_targets_reach_the_training_posterior_but_no_prediction():
     method = Method(small_learner("st_maml"), small_ebml(), samples=3)
-    measures, params = Measures(method, Schema.plain(2, 1)), jax.jit(method.init)(KEY, TASK)
+    measures, params = Measures(Inference(method), Schema.plain(2, 1)), jax.jit(method.init)(KEY, TASK)
 
     @jax.jit
     def answers(task):

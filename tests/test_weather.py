@@ -1,6 +1,5 @@
 import datetime
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -90,7 +89,7 @@ def test_short_and_empty_files_are_skipped_and_counted(tmp_path):
 
 def test_the_linear_reference_is_a_gaussian_process_with_a_linear_kernel():
     support, query = random_task()[:2]
-    mean, score = LinearReference(slice(2), np.zeros(3), np.eye(3), 0.3)(support, query.x)
+    mean, score = LinearReference(slice(2), np.zeros(3), np.eye(3), 0.3).solve(support, query.x)
     process = GaussianProcessRegressor(DotProduct(1.0), alpha=0.3, optimizer=None).fit(*support[:2])
     assert_close((mean[:, 0], score), (process.predict(query.x), -process.log_marginal_likelihood_value_))
 
@@ -123,5 +122,5 @@ def test_real_stations_are_split_by_hemisphere_with_none_shared(gsod_dir):
 
     assert july_minus_january(splits.test) > 0 > july_minus_january(splits.ood)
     tasks = draw(splits.test, 300)
-    guess, _ = jax.jit(jax.vmap(splits.references["seasonal_linear"]))(tasks.support, tasks.query.x)
+    guess, _ = splits.references["seasonal_linear"](tasks)
     assert np.mean((guess - tasks.query.y) ** 2) < 0.4 * tasks.query.y.var(1).mean()

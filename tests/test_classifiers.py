@@ -1,0 +1,168 @@
+"""The suite that every learner passes, on classes; and the mathematics of the learners with prototypes."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from ebml_jax.distributions import Likelihood
+from ebml_jax.energy.adaptation import Adaptation
+from ebml_jax.energy.set_prior import Sample, SetPrior
+from ebml_jax.energy.sgld import SGLD
+from ebml_jax.learners import LEARNERS
+from ebml_jax.learners.embedding import Embedded
+from ebml_jax.learners.prototypes import class_means, unit
+from ebml_jax.learners.simple_cnaps import inverse_covariance_factors
+from ebml_jax.method import Method, Trained
+from ebml_jax.networks.conv4 import Conv4
+from ebml_jax.networks.convolution import convolve
+from ebml_jax.task import Points, Task, unpadded
+from tests.small import assert_close, small_ebml, small_learner, with_junk
+
+KEY, CLASSES = jax.random.key(0), Likelihood("categorical", targets=3)
+DESCENT = Adaptation(optimizer="sgd", steps=3, rate=0.01, decay=0.0, keep="last", input_scale=0.0)
+VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if kind.latent_is_set} | {
+    "st_maml in the inner loop": ("st_maml", {}),
+    "maml on top": ("maml", {"adapt_backbone": False, "head_rate": 1.0}),
+}
+
+
+def colours(key):
+    """Three classes of 4 × 4 images, each of one colour under noise."""
+    colour_key, noise_key = jax.random.split(key)
+    x = jnp.tile(jax.random.uniform(colour_key, (3, 1, 1, 3), maxval=255), (4, 4, 4, 1))
+    points = unpadded(x + 30 * jax.random.normal(noise_key, x.shape), jnp.tile(jnp.eye(3), (4, 1)))
+    return Task(points.take(slice(6)), points.take(slice(6, None)))
+
+
+TASK = jax.device_get(jax.jit(colours)(KEY))
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def subject(request):
+    name, settings = VARIANTS[request.param]
+    learner = small_learner(name, likelihood=CLASSES, conv=Conv4(6, name == "maml", blocks=1), **settings)
+    ebml = small_ebml()
+    if learner.latent_is_set:
+        pooling = "attention" if name == "tsa" else "deep_sets"
+        ebml = dataclasses.replace(
+            ebml, prior=SetPrior(hidden=(8,), sgld=SGLD(steps=2), rank=2, pooling=pooling)
+        )
+    method = Method(learner if learner.reads_pixels else Embedded.around(learner), ebml, DESCENT, samples=2)
+    return method, jax.jit(method.init)(KEY, TASK)
+
+
+def test_padding_order_other_queries_and_other_tasks_change_nothing(subject):
+    method, params = subject
+
+    def answer(support, x):
+        predicted = method.solve(params, KEY, support).predict(method.learner, params, x)
+        return predicted.mean[:, 0], method.energies(Trained(params, 0.0), KEY, support).total
+
+    chex.clear_trace_counter()
+    batched = jax.jit(jax.vmap(chex.assert_max_traces(answer, n=1)))
+    shuffled = with_junk(TASK.support.take(np.array([3, 0, 5, 4, 2, 1])), value=-5.0)
+    supports = jax.tree.map(lambda *parts: np.stack(parts), with_junk(TASK.support, (6, 6, 6)), shuffled)
+    queries = np.stack([TASK.query.x, np.concatenate([TASK.query.x[:1], 255 - TASK.query.x[1:]])])
+    first = batched(supports, queries)
+    assert_close(*(jax.tree.map(lambda part, index=index: part[index], first) for index in (0, 1)), 2e-3)
+    second = batched(supports._replace(x=supports.x * np.float32([1, 0.5]).reshape(2, 1, 1, 1, 1)), queries)
+    assert_close([part[0] for part in second], [part[0] for part in first])
+    assert np.abs(second[0][1] - first[0][1]).max() > 1e-4
+
+
+def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
+    (method, params), optimizer = subject, optax.flatten(optax.adam(0.01))
+
+    @jax.jit
+    def step(params, state, number):
+        def loss(params):
+            keys = jax.random.split(jax.random.key(number), 4)
+            terms = jax.vmap(lambda key: method.losses(params, key, colours(key))[0])(keys)
+            return sum(terms.values()).mean(), terms["learner"].mean()
+
+        gradient, error = jax.grad(loss, has_aux=True)(params)
+        updates, state = optimizer.update(gradient, state)
+        return optax.apply_updates(params, updates), state, gradient, error
+
+    state, errors = jax.jit(optimizer.init)(params), []
+    for number in range(150):
+        params, state, gradient, error = step(params, state, number)
+        errors.append(error)
+    leaves = jax.tree.leaves_with_path(gradient)
+    dead = [jax.tree_util.keystr(path) for path, leaf in leaves if not np.any(np.asarray(leaf))]
+    # The statistics are fitted in closed form, and a softmax cannot see the bias of its keys.
+    assert not [name for name in dead if "statistics" not in name and "['key']['bias']" not in name]
+    assert np.mean(errors[-20:]) < min(0.6, np.mean(errors[:20]))
+
+
+def vectors(shots, features=10):
+    x = np.random.default_rng(0).normal(1, 1, (3 * shots, features)).astype(np.float32)
+    return Points(x, np.tile(np.eye(3, dtype=np.float32), (shots, 1)), np.ones(3 * shots, bool))
+
+
+def test_tsas_low_rank_beta_is_gradient_descent_on_the_whole_matrix():
+    support, queries = vectors(2), vectors(3).x[::-1] ** 2
+    method = Method(LEARNERS["tsa"](likelihood=CLASSES), adaptation=DESCENT)
+    params = method.init(KEY, Task(support, support))
+
+    def logits(beta, x):
+        return 10 * unit(x @ beta) @ unit(class_means(support.x @ beta, support)).T
+
+    beta = jnp.eye(10)
+    for _ in range(DESCENT.steps):
+        beta -= DESCENT.rate * jax.grad(
+            lambda b: optax.softmax_cross_entropy(logits(b, support.x), support.y).sum()
+        )(beta)
+    ours = jax.jit(
+        lambda: method.solve(params, KEY, support).predict(method.learner, params, queries).logits[0]
+    )()
+    assert_close(ours, logits(beta, queries), 2e-3)
+    assert np.abs(ours - logits(jnp.eye(10), queries)).max() > 0.1
+
+
+@pytest.mark.parametrize("shots", [1, 3])
+def test_simple_cnaps_inverts_the_papers_covariance(shots):
+    support = vectors(shots)
+    (factor, *_), share = (
+        inverse_covariance_factors(support.x, class_means(support.x, support), support),
+        shots / (shots + 1),
+    )
+    own = np.cov(support.x[::3].T) if shots > 1 else 0
+    expected = np.linalg.inv(share * own + (1 - share) * np.cov(support.x.T) + np.eye(10))
+    assert_close(np.eye(10) - factor.T @ factor, expected)
+
+
+def test_the_set_prior_sees_a_shared_offset_that_no_single_member_shows():
+    generator, prior = (
+        np.random.default_rng(0),
+        SetPrior(form="gaussian", rank=4, domains=2, nuisance_weight=0.0),
+    )
+    domains = np.arange(400) % 2
+
+    def sets(count, domains):
+        return ((1 + domains) * generator.normal(size=(len(domains), count, 64)).T + 9 * domains).T.astype(
+            np.float32
+        )
+
+    labels = np.tile(np.eye(5, dtype=np.float32), (400, 2, 1))
+    params = prior.refit(prior.init(KEY, jnp.ones((5, 64))), Sample(sets(10, domains), labels, domains, None))
+    energies = jax.jit(jax.vmap(lambda latent: prior(params, latent)))
+    familiar, shifted = (
+        sets(5, domains),
+        0.7 * sets(5, 0 * domains) + 0.7 * generator.normal(size=(400, 1, 64)),
+    )
+    # Twice the energy of independent members is about χ² with one degree of freedom for each feature.
+    assert energies(familiar).mean() == pytest.approx(32, rel=0.05)
+    assert np.quantile(energies(familiar), 0.99) < np.quantile(energies(shifted), 0.01)
+    assert_close(energies(np.pad(familiar[:, ::-1], ((0, 0), (1, 0), (0, 0)))), energies(familiar), 1e-3)
+
+
+@pytest.mark.parametrize(("size", "stride", "side"), [(3, 1, 5), (3, 2, 5), (3, 2, 6), (1, 2, 6), (1, 2, 5)])
+def test_patches_give_xlas_convolution(size, stride, side):
+    x, kernel = jax.random.normal(KEY, (2, side, side + 1, 3)), jax.random.normal(KEY, (size, size, 3, 4))
+    assert_close(convolve(x, kernel, stride), convolve(x, kernel, stride, differentiated=False))

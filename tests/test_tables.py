@@ -1,0 +1,249 @@
+"""Reading a user's table, and splitting and encoding it."""
+
+import gzip
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.kernel_ridge import KernelRidge
+
+from ebml_jax.data import Schema, table_files
+from ebml_jax.data.columns import read_inputs
+from ebml_jax.data.drug import Drug, split_by_size
+from ebml_jax.data.schema import unpack_bits
+from ebml_jax.data.table import Table
+from ebml_jax.data.table_files import frame_sheet, read_table, write_table
+from ebml_jax.data.table_references import kernel_regression, tanimoto
+from ebml_jax.errors import UserError
+from ebml_jax.example_table import farm
+from tests.small import assert_close, draw
+
+GENERATOR = np.random.default_rng(0)
+FARMS = pd.concat(
+    [farm(f"{number:03}", 3 + 2 * number, GENERATOR) for number in range(20)], ignore_index=True
+)
+TABLE = Table(task="farm", target="yield")
+CLEAN = TABLE.split(FARMS)
+
+
+def saved(path, frame=FARMS, above="", **options):
+    path.write_text(above + frame.to_csv(index=False, **options))
+    return path
+
+
+def in_folder(path):
+    for name, rows in FARMS.groupby("farm"):
+        saved(path / f"{name}.csv", rows, **({"sep": ";", "decimal": ","} if name == "007" else {}))
+    (path / "notes.txt").write_text("not a table")
+    return path
+
+
+def spelled(form):
+    return FARMS.assign(sown=pd.to_datetime(FARMS.sown).dt.strftime(form))
+
+
+FORMS = {
+    "csv": lambda p: saved(p / "a.csv"),
+    "tsv": lambda p: saved(p / "a.tsv", sep="\t", lineterminator="\r\n"),
+    "european": lambda p: saved(p / "a.csv", spelled("%d.%m.%Y"), "Farms;2023\n\n", sep=";", decimal=","),
+    "american": lambda p: saved(p / "a.csv", spelled("%m/%d/%Y 12:00 AM"), "\ufeff", na_rep="N/A"),
+    "upper case": lambda p: saved(
+        p / "a.csv", FARMS.assign(crop=FARMS.crop.str.upper()).rename(columns=str.upper)
+    ),
+    "empty rows": lambda p: saved(p / "a.csv", lineterminator="\n,,,,,\n\n"),
+    "gzip": lambda p: (p / "a.csv.gz").write_bytes(gzip.compress(FARMS.to_csv().encode())) and p / "a.csv.gz",
+    "parquet": lambda p: FARMS.to_parquet(p / "a.parquet") or p / "a.parquet",
+    "folder": in_folder,
+    "typed frame": lambda p: FARMS.astype({"crop": "category", "sown": "datetime64[ns]"}).set_index("farm"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_table_gives_the_same_tasks(form, tmp_path):
+    splits = TABLE.split(FORMS[form](tmp_path))
+    assert splits.fingerprint() == CLEAN.fingerprint() and splits.group_names[7] == "007"
+
+
+def test_a_file_is_a_task_without_a_task_column(tmp_path):
+    splits = Table(target="yield", ignore="farm").split(in_folder(tmp_path))
+    assert splits.group_names[7] == "007.csv" and len(splits.group_names) == 20
+
+
+def test_whole_tasks_are_held_out_and_only_training_tasks_set_the_encoding():
+    groups = [set(getattr(CLEAN, split).groups) for split in ("train", "validation", "calibration", "test")]
+    assert sorted(number for part in groups for number in part) == list(range(20))
+    held_out = ~FARMS.farm.astype(int).isin(groups[0])
+    spoiled = FARMS.assign(
+        fertiliser=FARMS.fertiliser + 999 * held_out, crop=FARMS.crop.mask(held_out, "rice")
+    )
+    assert (
+        TABLE.split(spoiled).schema
+        == CLEAN.schema
+        == Schema.from_json(json.loads(json.dumps(CLEAN.schema.to_json())))
+    )
+
+
+def test_tasks_of_any_size_have_support_and_queries_that_share_no_row():
+    for support, query in zip(
+        *(zip(*points, strict=True) for points in draw(CLEAN.train.replace(input_jitter=0), 100)[:2]),
+        strict=True,
+    ):
+        rows = np.concatenate([support[0][support[2]], query[0][query[2]]])
+        assert support[2].any() and query[2].any() and len(np.unique(rows, axis=0)) == len(rows)
+
+
+def test_codes_names_and_constants_are_recognised_and_reported():
+    frame = FARMS.assign(rain=FARMS.rain.fillna(9999.9), plot=[f"p{n}" for n in FARMS.index], year=1)
+    splits = TABLE.split(frame)
+    assert splits.fingerprint() == CLEAN.fingerprint()
+    assert "rain (9999.9 read as missing)" in splits.notes[0] and "plot, year" in splits.warnings[0]
+
+
+def test_an_unseen_category_counts_as_none(caplog):
+    sheet = frame_sheet(FARMS[:2].assign(crop=["Rice", " WHEAT"]))
+    crop = CLEAN.schema.inputs[1]
+    assert crop.encode(read_inputs(sheet, (crop,))[:, 0]).sum(1).tolist() == [0, 1]
+    assert "row 0: crop has a category that the model does not know" in caplog.text
+
+
+@given(
+    st.datetimes(pd.Timestamp("1971-01-01"), pd.Timestamp("2060-01-01")),
+    st.sampled_from(["%Y-%m-%dT%H:%M:%S", "%d %b %Y %I:%M:%S %p"]),
+)
+def test_a_moment_is_read_as_pandas_reads_it(moment, form):
+    (days,) = frame_sheet(pd.DataFrame({"at": [moment.strftime(form)]})).days("at")
+    assert days * 86_400 == pytest.approx(pd.Timestamp(moment).floor("s").timestamp(), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda f: f.drop(columns="yield"), "no column 'yield'; it has"),
+        (lambda f: f.assign(**{"yield": 3}), "target yield is constant"),
+        (lambda f: f[f.farm < "005"], "has 5 tasks"),
+        (
+            lambda f: f.assign(rain=f.rain.astype(object).mask(f.index == 8, "heavy")),
+            "line 10: rain is 'heavy'",
+        ),
+        (lambda f: f.assign(farm=f.farm.mask(f.index == 3, "")), "line 5: farm is ''"),
+        (lambda f: f.assign(rain=np.inf), "line 2: rain is 'inf'"),
+        (lambda f: f.assign(sown="01/02/2023"), "day and month could be swapped"),
+        (lambda f: f.assign(rain="12%"), "must be a plain number"),
+        (lambda f: f.set_axis(["farm", "x", "x", "a", "b", "yield"], axis=1), "two columns called x"),
+        (lambda f: f[["farm", "yield"]], "no usable input"),
+    ],
+)
+def test_a_bad_table_is_named(change, message, tmp_path):
+    frame = change(FARMS)
+    if "'inf'" in message:
+        frame.loc[1:, "rain"] = 1.0
+    with pytest.raises(UserError, match=message):
+        TABLE.split(saved(tmp_path / "bad.csv", frame))
+
+
+def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(table_files.MOST_BYTES + 1)
+    with pytest.raises(UserError, match="above the limit"):
+        read_table(tmp_path / "huge.csv", ["y"])
+
+
+def test_text_stays_text_in_a_spreadsheet_and_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    frame = pd.DataFrame({"=name": ["=1+1", "-1,5", "-x", "@a", "007"], "number": -1.0})
+    write_table(frame, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv")["'=name"].tolist() == ["'=1+1", "-1,5", "'-x", "'@a", "007"]
+    before = (tmp_path / "out.csv").read_text()
+
+    def fail(_, path, **options):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(pd.DataFrame, "to_csv", fail)
+    with pytest.raises(UserError, match="No space left"):
+        write_table(frame, tmp_path / "out.csv")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [before]
+
+
+def test_the_reference_regression_agrees_with_scikit_learn():
+    tasks = draw(CLEAN.test, 4)
+    (ours,) = kernel_regression(tasks, lambda a, b: a @ b.mT, [0.3])
+    for index, (x, y, mask) in enumerate(zip(*tasks.support, strict=True)):
+        theirs = KernelRidge(0.3, kernel="poly", degree=1, gamma=1, coef0=100).fit(
+            x[mask], y[mask] - y[mask].mean()
+        )
+        assert_close(ours[index], theirs.predict(tasks.query.x[index]) + y[mask].mean(), 5e-3)
+
+
+def molecules(sizes=range(4, 24), each=30):
+    tails = [
+        f"{'C' * (size - 2)}{GENERATOR.choice(['CO', 'CN', 'OC', 'CF'])}"
+        for size in sizes
+        for _ in range(each)
+    ]
+    return pd.DataFrame({"smiles": tails, "reg_label": GENERATOR.normal(6, 1, len(tails))})
+
+
+def test_fingerprints_give_rdkits_similarity_and_a_bad_smiles_is_reported_by_row(tmp_path):
+    from rdkit import Chem, DataStructs
+    from rdkit.Chem import rdFingerprintGenerator
+
+    frame = molecules().assign(assay=np.arange(600) % 10)
+    frame.loc[[4, 9], "smiles"] = "C(C"
+    splits = Table(task="assay", target="reg_label").split(saved(tmp_path / "a.csv", frame))
+    assert (
+        "RDKit cannot parse smiles" in splits.warnings[0]
+        and "line 6 (likewise line 11)" in splits.warnings[0]
+    )
+    with pytest.raises(UserError, match="row 4: smiles is 'C.C'; RDKit cannot parse it"):
+        read_inputs(frame_sheet(frame), splits.schema.inputs)
+
+    pair = ["c1ccccc1CCO", "c1ccccc1CCN"]
+    x = unpack_bits(
+        splits.schema.encode_inputs(
+            read_inputs(frame_sheet(pd.DataFrame({"smiles": pair})), splits.schema.inputs)
+        ),
+        1024,
+    )
+    morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=1024)
+    theirs = DataStructs.TanimotoSimilarity(
+        *(morgan.GetFingerprint(Chem.MolFromSmiles(each)) for each in pair)
+    )
+    assert tanimoto(x, x, 1024)[0, 1] == pytest.approx(theirs)
+
+
+def test_the_size_split_is_drugoods_and_its_json_gives_the_same_tasks(tmp_path):
+    frame = molecules()
+    sizes = frame.smiles.str.len().to_numpy()
+    splits = split_by_size(sizes, 0)
+    assert set(sizes[splits == "ood"]) == {4, 5, 6, 7} and set(sizes[splits == "ood_validation"]) == {
+        8,
+        9,
+        10,
+        11,
+    }
+    assert [(splits[sizes == 20] == name).sum() for name in ("train", "validation", "test")] == [18, 6, 6]
+
+    theirs = {
+        "train": "train",
+        "iid_val": "validation",
+        "iid_test": "test",
+        "ood_val": "ood_validation",
+        "ood_test": "ood",
+    }
+    lists = {
+        key: frame[splits == ours].assign(domain_id=0).to_dict("records") for key, ours in theirs.items()
+    }
+    (tmp_path / "drug.json").write_text(json.dumps({"split": lists}))
+    first, second = (
+        Drug(path=str(path), shots=3, min_shots=2, max_shots=4, min_rows=5).load()
+        for path in (tmp_path / "drug.json", saved(tmp_path / "drug.csv", frame))
+    )
+    assert first.fingerprint() == second.fingerprint() and first.ood.groups.tolist() == [4, 5, 6, 7]
+
+
+def test_the_real_activity_tables_are_read(data_dir):
+    sheet = read_table(data_dir / "molecules", ["smiles", "logregressionproperty"])
+    assert len(sheet) == 230_158 and 4 < np.mean(sheet.numbers("LogRegressionProperty")) < 8

@@ -1,0 +1,147 @@
+"""Runs docs/tutorial.md as it is written, then checks the model that it made."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import jax.export
+import numpy as np
+import pandas as pd
+import pytest
+
+import ebml_jax
+from ebml_jax import main
+from ebml_jax.errors import UserError
+from tests.small import ROOT, assert_close, small_settings
+
+ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tutorial")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
+    assert {language for language, _ in blocks} == {"sh", "python"}
+    for language, code in blocks:
+        shell = ["bash", "-ec", code.replace("ebml-jax", f'"{sys.executable}" -m ebml_jax.main')]
+        command = shell if language == "sh" else [sys.executable, "-c", code]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return ebml_jax.load(folder / "runs" / "farms")
+
+
+@pytest.fixture
+def new(folder):
+    return pd.read_csv(folder / "new_farms.csv", dtype={"farm": str})
+
+
+def test_the_output_is_the_input_with_the_contracts_columns_and_flags_the_strange_farm(folder, new):
+    written = pd.read_csv(folder / "predicted.csv", dtype={"farm": str})
+    assert list(written) == [*new, *ADDED] and written[list(new)].equals(new)
+    assert written.groupby("farm").is_ood.all().to_dict() == {"901": False, "902": False, "903": True}
+    assert (written.lower < written.prediction).all() and (written.prediction < written.upper).all()
+
+
+def test_the_report_says_that_meta_learning_helped_and_the_intervals_cover(folder):
+    metrics = json.loads((folder / "runs" / "farms" / "metrics.json").read_text())
+    assert metrics["id/mse"] < min(
+        metrics[f"id/mse_{name}"] for name in ("task_mean", "gp", "boosting_shifted")
+    )
+    assert metrics["id/coverage"] == pytest.approx(0.9, abs=0.04)
+    assert "Meta-learning helped" in (folder / "runs" / "farms" / "report.html").read_text()
+
+
+def test_the_order_of_rows_and_columns_and_other_tasks_change_nothing(model, new):
+    expected = model.predict_table(new, adapt="never")
+    shuffled = new[new.farm != "902"].sample(frac=1, random_state=0).iloc[:, ::-1].rename(columns=str.upper)
+    result = model.predict_table(shuffled, adapt="never")
+    assert result.index.equals(shuffled.index)
+    assert_close(result[ADDED].to_numpy(float), expected.loc[shuffled.index, ADDED].to_numpy(float), 2e-3)
+
+
+def test_explaining_points_at_a_mistyped_row(model, new):
+    new.loc[5, "yield"] *= 3
+    result = model.predict_table(new, adapt="never", explain=True)[:16]
+    assert result.is_ood.all() and result.support_energy.idxmax() == 5 and result.prior_share[0] < 0.5
+    assert result.support_energy.isna().equals(result["yield"].isna())
+
+
+def test_too_small_an_alpha_is_told(model, new, caplog):
+    assert not model.predict_table(new, adapt="never", alpha=0.001).is_ood.any()
+    assert "too few calibration tasks for alpha = 0.001" in caplog.text and "takes 999" in caplog.text
+
+
+def test_the_export_gives_what_the_model_gives(folder, model, new):
+    exported = jax.export.deserialize(bytearray((folder / "farms.jaxexport").read_bytes()))
+    crops = json.loads((folder / "farms.jaxexport.json").read_text())["inputs"][1]["levels"]
+    days = (pd.to_datetime(new.sown) - pd.Timestamp(0)).dt.days
+    x = np.column_stack([days, new.crop.map(crops.index), new.fertiliser, new.rain]).astype(np.float32)
+    expected = model.predict_table(new)
+    for _, rows in expected.groupby("farm"):
+        known = rows.index[rows["yield"].notna()]
+        result = exported.call(x[known], rows.loc[known, ["yield"]].to_numpy(np.float32), x[rows.index])
+        result = {"prediction": result.pop("mean"), **result}
+        for name in ADDED:
+            assert_close(np.broadcast_to(np.ravel(result[name]), len(rows)), rows[name].to_numpy(), 0.02)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda f: f.assign(**{"yield": f["yield"].mask(f.farm == "902")}),
+            "line 18: the task '902' has no labelled row",
+        ),
+        (lambda f: f.drop(columns="rain"), "no column 'rain'"),
+        (lambda f: f.assign(fertiliser="lots"), "line 2: fertiliser is 'lots'"),
+        (lambda f: f.assign(prediction=1), "already has a column 'prediction'"),
+    ],
+)
+def test_a_bad_table_is_named_and_the_old_output_is_kept(folder, new, tmp_path, change, message):
+    change(new).to_csv(tmp_path / "in.csv", index=False)
+    (tmp_path / "out.csv").write_text("old")
+    with pytest.raises(UserError, match=message):
+        main.main(
+            [
+                "predict",
+                f"--workdir={folder}/runs/farms",
+                f"--input={tmp_path}/in.csv",
+                f"--output={tmp_path}/out.csv",
+            ]
+        )
+    assert (tmp_path / "out.csv").read_text() == "old"
+
+
+def test_a_model_without_its_calibration_says_so(folder, new, tmp_path, caplog):
+    (shutil.copytree(folder / "runs" / "farms", tmp_path / "copy") / "calibration.npz").unlink()
+    result = ebml_jax.load(tmp_path / "copy").predict_table(new, adapt="never")
+    assert (
+        "is not calibrated" in caplog.text and result.ood_p_value.isna().all() and result.upper.notna().all()
+    )
+
+
+def test_fit_takes_a_frame_with_several_targets_and_stops_on_validation_loss(folder, tmp_path):
+    frame = pd.read_csv(folder / "farms.csv")[:700].assign(straw=lambda f: 1000 * f["yield"])
+    still = {"train.steps": 500, "train.patience": 2, "train.learner.rate": 0.0, "data.max_shots": 10}
+    settings = small_settings("table", still | {"eval.adapt": False, "eval.fewer_shots": ()})
+    model = ebml_jax.fit(
+        frame,
+        task="farm",
+        target=["yield", "straw"],
+        workdir=tmp_path,
+        learner="cnp",
+        settings={k: v for k, v in settings.items() if not k.startswith("energy")},
+    )
+    page = (tmp_path / "report.html").read_text()
+    assert "Step 30 of 500" in page and "too few to flag any task" in page
+    result = model.predict_table(frame[:9], adapt="never")
+    assert model.targets == ("yield", "straw") and (result.upper_straw > 100 * result.upper_yield).all()
