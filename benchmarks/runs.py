@@ -30,7 +30,7 @@ DATA_SETS = {
     ),
     "digits": DataSet(
         ("digits",),
-        "mnist/ (LeCun, Cortes and Burges), fashion-mnist/ (zalandoresearch/fashion-mnist on GitHub) and kmnist/ "
+        "mnist/ (LeCun et al.), fashion-mnist/ (zalandoresearch/fashion-mnist on GitHub) and kmnist/ "
         "(rois-codh/kmnist on GitHub), as IDX files",
     ),
     "images": DataSet(
@@ -105,12 +105,12 @@ QUICK = AS_CONFIGURED | {
     ),
     "images": Benchmark(
         "images",
-        "Samples of ten domains in place of Meta-Dataset; an ImageNet ResNet-18 with β alone, or Conv4 at 32 pixels.",
+        "Samples of ten domains, not Meta-Dataset; ImageNet's ResNet-18 with β alone, or a small Conv4.",
         "images",
     ),
     "mixed_images": Benchmark(
         "images",
-        "Samples of four domains at 32 pixels, with Flowers in place of Fungi. The inner loop leaves Conv4 alone.",
+        "Samples of four domains at 32 pixels, Flowers for Fungi. The inner loop leaves Conv4 alone.",
         "images",
         {"data.domains": FOUR_DOMAINS},
     ),

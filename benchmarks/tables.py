@@ -7,7 +7,7 @@ from benchmarks.runs import Run
 
 
 class Cell(NamedTuple):
-    """A key of a run's metrics.json, and the paper's figure. With several keys, the first that the run has."""
+    """The first of some keys that a run's metrics.json has, and the paper's figure."""
 
     run: Run
     keys: str

@@ -20,7 +20,7 @@ def section(name: str, table: Table, budget: str, finished: Mapping[Run, list[Pa
     }
     rows = [[label, *(_cell(cell, metrics) for cell in cells)] for label, cells in table.rows.items()]
     lines = [f"| {' | '.join(row)} |" for row in (["", *table.columns], ["---"] * len(rows[0]), *rows)]
-    facts, machines = {}, set()
+    facts, machines = dict[str, None](), set[str]()
     for run in metrics:
         stored = json.loads((finished[run][0] / "config.json").read_text())
         train, benchmark = stored["config"]["train"], BUDGETS[budget][run.benchmark]

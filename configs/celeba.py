@@ -1,4 +1,4 @@
-"""Faces by pairs of attributes, 2-way 5-shot: ST-MAML's CelebA task, for accelerators. It needs `data.path`."""
+"""ST-MAML's CelebA task, 2-way 5-shot, for accelerators. It needs `data.path`."""
 
 from ml_collections import ConfigDict
 

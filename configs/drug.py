@@ -1,4 +1,6 @@
-"""Drug activity, with small molecules out of distribution: Tables 1 and 4 of the EBML paper. It needs `data.path`."""
+"""Small molecules out of distribution: Tables 1 and 4 of the EBML paper. It needs
+`data.path`.
+"""
 
 from ml_collections import ConfigDict
 

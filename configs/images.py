@@ -1,4 +1,6 @@
-"""Folders of images, some of them out of distribution, on a frozen ResNet-18 or on Conv4. It needs `data.path`."""
+"""Folders of images, on a frozen ResNet-18 or on Conv4. It needs
+`data.path`.
+"""
 
 from ml_collections import ConfigDict
 
@@ -31,12 +33,14 @@ SETTINGS = {
 }
 ON_CONV4 = {
     "data.backbone": "conv4",
+    "data.augment": True,
+    "train.keep": "best",
     "data.strided": True,
     "data.size": 32,
     "data.shots": 5,
     "train.steps": 2_000,
     "train.batch_size": 4,
-    "train.validate_every": 1_000,
+    "train.validate_every": 250,
     "train.validation_tasks": 128,
     "train.learner.kind": "muon",
     "train.learner.rate": 0.005,
@@ -57,7 +61,15 @@ BY_LEARNER: dict[str, dict[str, object]] = {
         ("maml", "meta_sgd", "mmaml", "hsml", "bmaml", "abml", "st_maml"), ON_CONV4 | MAML_FAMILY
     ),
     "simple_cnaps": ON_CONV4
-    | {"data.shots": 1, "train.batch_size": 8, "train.steps": 1_500, "runtime.micro_batch": 4},
+    | {
+        "data.shots": 1,
+        "data.augment": False,
+        "train.keep": "last",
+        "train.validate_every": 500,
+        "train.batch_size": 8,
+        "train.steps": 1_500,
+        "runtime.micro_batch": 4,
+    },
 }
 
 

@@ -9,6 +9,7 @@ SETTINGS = {
     "data.ood_domains": "traffic_sign,mscoco,cifar10,cifar100,mnist",
     "data.backbone": "resnet18",
     "data.size": 84,
+    "data.augment": False,
     "data.shots": 1,
     "data.memory_gb": 4.0,
     "train.steps": 5_000,

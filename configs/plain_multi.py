@@ -1,4 +1,6 @@
-"""Birds, textures, aircraft and fungi, 5-way 5-shot: Table 3 of the ST-MAML paper, for accelerators. It needs `data.path`."""
+"""Four domains, 5-way 5-shot: Table 3 of the ST-MAML paper, for accelerators. It needs
+`data.path`.
+"""
 
 from ml_collections import ConfigDict
 

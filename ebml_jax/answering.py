@@ -73,7 +73,7 @@ class Answerer:
         assessments: dict[int, Assessment] = {}
         for numbers, support, scored in _batches(questions, everyone):
             assessments |= _by_number(numbers, self._assess(self.model, key, support, scored))
-        _warn_of_few_tasks(max(each.smallest_p_value for each in assessments.values()), alpha)
+        _warn_of_few_tasks(max(float(each.smallest_p_value) for each in assessments.values()), alpha)
 
         forecasts: dict[int, Forecast] = {}
         choices = dict.fromkeys(everyone, (int(adapt == "always"), 1.0))
@@ -175,7 +175,7 @@ def _by_number(numbers: list[int], batch: PyTree) -> dict[int, PyTree]:
 def _warn_of_few_tasks(smallest_p_value: float, alpha: float) -> None:
     if smallest_p_value > alpha * (1 + 1e-6):
         _log.warning(
-            "Warning: too few calibration tasks for alpha = %g, so no task can be flagged. There are %d, and it "
+            "Warning: too few calibration tasks for alpha = %g, so none is flagged. There are %d, and it "
             "takes %d; train on more tasks, or choose an alpha of at least %.3f.",
             *(
                 alpha,

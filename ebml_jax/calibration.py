@@ -32,8 +32,8 @@ class Calibration(NamedTuple):
     """One row for each support size.
 
     Attributes:
-        weights: Tasks that were cut from one station or assay share a weight of 1, so a row sums to the number
-            of independent tasks. A task that is too small for the size has none.
+        weights: Tasks that were cut from one station or assay share a weight of 1, so a row sums to the
+            number of independent tasks. A task that is too small for the size has none.
         widths: The multiple of the learner's standard deviation that covers each of `LEVELS`.
         step: The checkpoint that this belongs to; -1 if nothing is calibrated.
     """
@@ -104,7 +104,7 @@ class Calibration(NamedTuple):
 
 
 def plan_sizes(shots: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sizes that enough of the tasks with these support sizes can fill, and the tasks' weights at each."""
+    """The sizes that enough of these tasks can fill, and the tasks' weights at each."""
     sizes = list(range(1, min(shots.max(), EVERY_SIZE_UP_TO) + 1))
     while sizes[-1] < shots.max():
         sizes.append(min(round(sizes[-1] * SIZE_RATIO), shots.max()))

@@ -89,7 +89,8 @@ class Classifier:
                 or an array.
             adapt: "never", "always", or "auto" to adapt under the prior if the task is flagged.
             alpha: The share of familiar tasks that may be flagged.
-            seed: Decides a stochastic learner's solutions, and which images give the p-value if there are many.
+            seed: Decides a stochastic learner's solutions, and which images give the p-value if there are
+                many.
         """
         examples, example_names = _listed(support, "support", MOST_SUPPORT_IMAGES)
         pictures, names = _listed(queries, "queries", MOST_POINTS)
@@ -117,7 +118,7 @@ class Classifier:
         )
 
     def _scored(self, numbers: np.ndarray, ways: int, seed: int) -> np.ndarray:
-        """The largest random subset that is shaped like a calibration task: as many of each of `ways` classes."""
+        """The largest random subset that is shaped like a calibration task."""
         generator = np.random.default_rng(seed)
         members = [
             np.flatnonzero(numbers == each) for each in generator.permutation(numbers.max() + 1)[:ways]

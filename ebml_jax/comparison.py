@@ -1,4 +1,4 @@
-"""Several work directories as one table and one plot, with runs that differ only in their seed taken together."""
+"""Several work directories as one table and one plot, with the seeds of a run taken together."""
 
 import dataclasses
 import json
@@ -64,7 +64,7 @@ class Run:
 
 
 def over_seeds(runs: Sequence[Run]) -> dict[str, float]:
-    """Each metric's mean, with a 95% Student interval over the seeds. A single run keeps its interval over tasks."""
+    """Each metric's mean, with a 95% Student interval over seeds. One run keeps its interval over tasks."""
     if len(runs) == 1:
         return runs[0].metrics
     values = pd.DataFrame([run.metrics for run in runs], dtype=float).dropna(axis=1)
@@ -74,7 +74,7 @@ def over_seeds(runs: Sequence[Run]) -> dict[str, float]:
 
 
 def compare(workdirs: Sequence[str], output: Path) -> str:
-    """Writes every metric to comparison.csv and the main ones to comparison.png, and returns those as text."""
+    """Writes every metric to comparison.csv, plots the main ones, and returns those as text."""
     groups = _grouped([Run.read(workdir) for workdir in workdirs])
     found = {label: over_seeds(runs) for label, runs in groups.items()}
     seeds = pd.DataFrame({"run": list(groups), "seeds": [len(runs) for runs in groups.values()]})
@@ -96,7 +96,7 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
         plot.savefig(partial, dpi=110)
     shown = seeds.assign(**{key: [figure(each, key) for each in found.values()] for key in keys})
     return (
-        f"{shown.to_string(index=False)}\n\n± gives 95% intervals: over seeds, or over tasks for a single seed. "
+        f"{shown.to_string(index=False)}\n\n± gives 95% intervals: over seeds, or one seed's tasks. "
         f"AUROC is in percent.\nAll metrics, and a plot: {output}"
     )
 
@@ -105,7 +105,7 @@ def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """By learner, and by the settings in which runs of one learner differ."""
     if stranger := next((run for run in runs if not run.met_the_tasks_of(runs[0])), None):
         raise UserError(
-            f"{stranger.path} and {runs[0].path} were tested on different tasks; compare runs with the same data, "
+            f"{stranger.path} and {runs[0].path} were tested on different tasks; they need the same data, "
             "data.shots, eval.tasks, eval.split and eval.seed."
         )
     groups: dict[str, list[Run]] = {}

@@ -85,14 +85,22 @@ class Categorical(NamedTuple):
     def mean(self) -> Values:
         return jax.nn.softmax(self.logits)
 
-    variance = Bernoulli.variance
-    std = Bernoulli.std
-    whiten = Bernoulli.whiten
+    @property
+    def variance(self) -> Values:
+        return self.mean * (1 - self.mean)
+
+    @property
+    def std(self) -> Values:
+        return jnp.sqrt(self.variance)
 
     def nll(self, y: Values) -> PerPoint:
         return optax.softmax_cross_entropy(self.logits, y)
 
-    error = nll
+    def error(self, y: Values) -> PerPoint:
+        return self.nll(y)
+
+    def whiten(self, y: Values) -> Values:
+        return y[..., :0]
 
 
 Distribution = Gaussian | Bernoulli | Categorical

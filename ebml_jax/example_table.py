@@ -36,7 +36,7 @@ def farm(name: str, plots: int, generator: np.random.Generator, waterlogged: boo
 def write_example(folder: str | os.PathLike[str]) -> tuple[Path, Path]:
     """Writes `farms.csv` to train on, and `new_farms.csv`, in which farm 903 is unlike all the others."""
     generator = np.random.default_rng(0)
-    known = [farm(f"{number:03}", generator.integers(15, 60), generator) for number in range(1, 301)]
+    known = [farm(f"{number:03}", int(generator.integers(15, 60)), generator) for number in range(1, 301)]
     new = [
         farm(name, KNOWN_PLOTS + 4, generator, waterlogged=name == "903") for name in ("901", "902", "903")
     ]

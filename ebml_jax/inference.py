@@ -60,7 +60,7 @@ class Inference:
     def assess(
         self, model: Calibrated, key: PRNGKeyArray, support: Points, scored: Array | None = None
     ) -> Assessment:
-        """The p-value is that of the rows `scored`: by default a random subset of the nearest calibrated size."""
+        """The p-value is that of the rows `scored`: by default a random subset of a calibrated size."""
         if scored is None:
             scored = support.subset(model.calibration.at(support.size).sizes)
         usual = model.calibration.at(scored.sum())

@@ -118,9 +118,7 @@ def predict(call: Call) -> None:
     if support:
         result = model.predict(support, source, **call.values("adapt", "alpha"))
         table = result.to_frame()
-        print(
-            f"The task is {'unlike' if result.is_ood else 'like'} the training tasks (p = {result.ood_p_value:.3f})."
-        )
+        print(f"The task is {'unfamiliar' if result.is_ood else 'familiar'} (p = {result.ood_p_value:.3f}).")
     else:
         table = model.predict_table(source, **call.values("task", "adapt", "alpha", "level", "explain"))
     write_table(table, output)

@@ -155,7 +155,8 @@ class Model:
 
         Args:
             table: A DataFrame, a file or a folder of files.
-            task: The column that names each row's task, if not the one from training. With "", each file is one task.
+            task: The column that names each row's task, if not the one from training. With "", each file is
+                one task.
             explain: Add the columns `prior_share`, `support_energy` and `adaptation`.
         """
         from ebml_jax.model_tables import TableOfTasks

@@ -131,7 +131,7 @@ class TableOfTasks:
             ]
             unit, places = self.sheet.sources[0][1], self.sheet.places[rows[labelled[rows]][top]]
             _log.info(
-                "  %r (p = %.3f): %.0f%% of its excess energy is in the task as a whole, the rest in its rows%s.",
+                "  %r (p = %.3f): %.0f%% of the excess is in the task as a whole, the rest in its rows%s.",
                 *(self.names[number], result.ood_p_value, 100 * result.prior_share),
                 f", most in {unit} {', '.join(map(str, places))}" if top else "",
             )

@@ -34,10 +34,12 @@ class Selection:
 
     Attributes:
         gate: Only a task whose p-value is at most this may adapt.
-        min_gain: Adaptation must lower the support set's NLL by this many nats. A false alarm seldom gains so much.
+        min_gain: Adaptation must lower the support set's NLL by this many nats. A false alarm seldom gains so
+            much.
         folds: Folds of the cross-validation. With 0, every task that passes the gate adapts under the prior,
             which suits classes of one example.
-        tolerance: Adaptation is refused if its cross-validated error is over this many times the unadapted one.
+        tolerance: Adaptation is refused if its cross-validated error is over this many times the unadapted
+            one.
     """
 
     gate: float = 0.05
@@ -57,7 +59,7 @@ class Selection:
     def choose(
         self, method: Method, trained: Trained, key: PRNGKeyArray, support: Points
     ) -> tuple[Choice, Solution]:
-        """For a task that passed the gate: the choice, and the adapted solution that it names, if it names one."""
+        """For a task that passed the gate: the choice, and the adapted solution that it names, if any."""
         if not self.folds:
             return Choice(jnp.array(1), jnp.zeros(())), method.adapt(trained, key, support)
         fold = support.ranks() % self.folds
@@ -86,7 +88,7 @@ class Selection:
 def _held_out(
     method: Method, trained: Trained, solutions: Solution, fold: Array, support: Points
 ) -> tuple[Scalar, Scalar]:
-    """The error and the typical residual of the support rows, each under the solution that lacked its fold."""
+    """The error and the typical residual of the rows, each under the solution that lacked its fold."""
     predicted = jax.vmap(lambda each: each.predict(method.learner, trained.params, support.x))(solutions)
     own = jax.tree.map(lambda part: jnp.moveaxis(part, 1, 0)[:, fold, jnp.arange(len(fold))], predicted)
     mean = own.mean.mean(0)

@@ -43,7 +43,7 @@ class Points(NamedTuple):
         return jax.tree.map(lambda array: array[rows], self)
 
     def ranks(self) -> Int[Array, " points"]:
-        """A random order of the real points, then the padding, which does not depend on how they are listed."""
+        """A random order of the real points, whichever way they are listed, and then the padding."""
         sums = self.x.reshape(len(self.x), -1).sum(-1, dtype=jnp.float32)
         places = jnp.argsort(jnp.lexsort((sums, self.y[:, 0], ~self.mask)))
         # The task seeds its own order. Half precision hides the rounding of the sum.

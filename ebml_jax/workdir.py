@@ -163,7 +163,7 @@ class Workdir:
             yield
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise UserError(
-                f"{self.path / 'config.json'} is damaged or not ebml-jax's; restore it, or use a new --workdir."
+                f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
             ) from error
 
     @contextlib.contextmanager

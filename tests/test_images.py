@@ -177,8 +177,14 @@ def test_stray_files_are_passed_over_and_broken_images_and_small_classes_are_nam
     (folder / "c01" / "cut.png").write_bytes(encoded(picture(1, 9))[:80])
     broken, small = recipe(folder).load().warnings
     assert "Left out 1 of the images" in broken and "c01/cut.png" in broken and "c77" in small
-    with pytest.raises(UserError, match="has 9 classes of at least 2 images, and needs 10"):
+    with pytest.raises(UserError, match="has 9 classes of 2. images, and needs 10"):
         recipe(folder, ways=5).load()
+
+
+def test_augmentation_treats_the_images_of_a_class_alike(domains):
+    plain, moved = (draw(recipe(domains / "blocks", augment=on).load().train, 50) for on in (False, True))
+    corners = [points.x[:, :3, 0, 0].astype(int) for points in (moved.support, moved.query, plain.support)]
+    assert np.abs(corners[0] - corners[1]).mean() < 12 and np.abs(corners[0] - corners[2]).mean() > 40
 
 
 def test_an_archive_gives_what_its_folder_gives(domains, tmp_path):
@@ -379,7 +385,7 @@ def test_ebml_tsa_runs_from_folders_to_labels_and_an_alarm_without_its_data(doma
     assert_close(written.filter(like="probability_").sum(axis=1).to_numpy(), 1)
 
     model, stripes = ebml_jax.load(tmp_path / "run"), [picture(label, 0, "stripes") for label in (1, 2, 3)]
-    result = model.predict(stripes, stripes[::-1], labels=[7, 8, 9])
+    result = model.predict(stripes, stripes[::-1], labels=[7, 8, 9], adapt="always", alpha=0.1)
     assert result.is_ood and result.adapted and result.labels.tolist() == [9, 8, 7]
     (support / "c90" / "bad.png").write_text("no image")
     with pytest.raises(UserError, match="bad.png is not an image"):

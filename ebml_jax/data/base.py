@@ -26,7 +26,8 @@ class Guess(NamedTuple):
 
 
 Reference = Callable[[Task], Guess]
-"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and must not read query targets."""
+"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target.
+"""
 
 
 def static(**options: Any) -> Any:

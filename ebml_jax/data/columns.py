@@ -14,8 +14,15 @@ from ebml_jax.data.schema import Categorical, Column, Date, Molecule, Numeric
 from ebml_jax.data.sheet import Sheet, matches
 
 SAMPLED_CELLS = 5_000
-LOOKS_NUMERIC = r"^[<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[ %)\p{Sc}]*( \S{1,5})?$"
-LOOKS_LIKE_DATE = r"^(\d{4}-\d\d$|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[ -]\pL{3,9}[ -]\d{2,4}|\pL{3,9} \d\d?,? \d{4})([T ,]|$))"
+LOOKS_NUMERIC = (
+    r"^[<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?"
+    r"[ %)\p{Sc}]*( \S{1,5})?$"
+)
+"""Also with a bound, a currency or a unit. Such a column is refused by name, and not taken for categories."""
+LOOKS_LIKE_DATE = (
+    r"^(\d{4}-\d\d$|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[ -]\pL{3,9}[ -]\d{2,4}|\pL{3,9} \d\d?,? \d{4})"
+    r"([T ,]|$))"
+)
 MOST_LEVELS = 48
 FEWEST_TASKS_WITH_LEVEL = 2
 LEAST_COVERAGE = 0.2

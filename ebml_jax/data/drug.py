@@ -1,4 +1,4 @@
-"""Drug activity under a shift in molecular size, as in DrugOOD (Ji et al., 2022): a task is one atom count."""
+"""Drug activity under a shift in size, as in DrugOOD (Ji et al., 2022): a task is one atom count."""
 
 import dataclasses
 import json
@@ -100,7 +100,7 @@ class Drug(Table):
             ]
             if not sets[split]:
                 raise UserError(
-                    f"No size has {fewest} molecules in the {split} split; give more data, or lower data.shots "
+                    f"No size has {fewest} molecules in the {split} split; add data, or lower data.shots "
                     "and data.min_shots."
                 )
         ranges = ", ".join(f"{split} {part[0][0]} to {part[-1][0]}" for split, part in sets.items())

@@ -51,7 +51,7 @@ def rows_by_task(tasks: np.ndarray, rows: np.ndarray) -> Sets:
 
 @dataclasses.dataclass
 class LabelledRows:
-    """A sheet with the settings that say which columns count. `notes` and `warnings` collect what was done."""
+    """A sheet, and which of its rows and columns count. `notes` and `warnings` collect what was done."""
 
     sheet: Sheet
     settings: Table
@@ -126,7 +126,7 @@ class LabelledRows:
             features.append(column.encode(values).astype(np.float32))
             if sum(part.size for part in features) > 2 * MOST_CELLS:
                 raise UserError(
-                    f"The encoded table passes the limit of {2 * MOST_CELLS:,} numbers; choose fewer data.inputs."
+                    f"Encoded, the table passes the limit of {2 * MOST_CELLS:,} numbers; use fewer inputs."
                 )
         if useless:
             self.warnings.append(

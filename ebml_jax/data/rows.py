@@ -16,7 +16,8 @@ from ebml_jax.task import Points, Task
 class RowTasks(Source):
     """Picks a set of rows, then support and query rows from it, without replacement.
 
-    Each set needs two rows. What a small set cannot fill is masked. The last `bits` features are stored as bytes.
+    Each set needs two rows. What a small set cannot fill is masked. The last `bits` features are stored as
+    bytes.
     """
 
     x: Float[Array | np.ndarray, "rows inputs"]
@@ -73,7 +74,7 @@ class RowTasks(Source):
 def draw_rows(
     key: PRNGKeyArray, length: Array, shots: int, queries: int, taken: Array | int
 ) -> Int[Array, " rows"]:
-    """`shots` + `queries` places below `length`. The first `taken` and the queries are distinct, if they can be.
+    """`shots` + `queries` places below `length`. The first `taken` and the queries differ, if they can.
 
     One place is drawn from each of as many even strata. On shuffled rows that is a uniform sample, and it
     needs no sort, so its cost does not grow with `length`.

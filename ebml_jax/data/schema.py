@@ -16,7 +16,7 @@ from jaxtyping import Float
 from ebml_jax.errors import UserError
 
 Values = Float[np.ndarray, "*rows"]
-Features = Float[np.ndarray, "*rows features"]
+Features = Float[Any, "*rows features"]
 
 SQUASH_FROM = 2.0
 """A squashed column is nearly linear within this many standard deviations, and logarithmic beyond."""
@@ -117,8 +117,8 @@ class Date:
         return Numeric(self.name, self.center, self.scale, squash=True)
 
     def encode(self, values: Values) -> Features:
-        parts = [self.trend, *(Cyclic(self.name, period) for period in self.periods)]
-        return _numpy_for(values).concatenate([part.encode(values) for part in parts], axis=-1)  # type: ignore[attr-defined]
+        parts: list[Numeric | Cyclic] = [self.trend, *(Cyclic(self.name, period) for period in self.periods)]
+        return _numpy_for(values).concatenate([part.encode(values) for part in parts], axis=-1)
 
     def decode(self, features: Features) -> Values:
         """The year, with its fraction."""
@@ -127,7 +127,7 @@ class Date:
 
 @dataclasses.dataclass(frozen=True)
 class Categorical:
-    """One feature for each of `levels`, which are in lower case. Any other category has all of them at zero."""
+    """One feature for each of `levels`, which are in lower case. Any other category gets zeros."""
 
     name: str
     levels: tuple[str, ...]
@@ -157,7 +157,7 @@ class Molecule:
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
-    """An image, as a square of pixels or as a frozen backbone's features of it. It is a schema's only input."""
+    """An image, as pixels or as a frozen backbone's features. It is a schema's only input."""
 
     name: str
     size: int
@@ -184,7 +184,7 @@ _KINDS: dict[str, type[Column]] = {
 
 
 def unpack_bits(x: Any, bits: int) -> Any:
-    """Spreads the bytes at the end of each row into `bits` features. Tables store them packed, to save memory."""
+    """Spreads the bytes that end each row into `bits` features. Tables keep them packed, to save memory."""
     if not bits:
         return x
     xp = _numpy_for(x)
@@ -244,7 +244,8 @@ class Schema:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Schema":
         def column(kind: str, **fields: Any) -> Any:
-            return _KINDS[kind](**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+            lists: Any = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+            return _KINDS[kind](**fields | lists)
 
         return Schema(*(tuple(column(**each) for each in stored[role]) for role in ("inputs", "targets")))
 

@@ -93,9 +93,7 @@ class Table(Data):
 
     def load(self) -> Splits:
         if not self.path:
-            raise UserError(
-                "Name the table: --config.data.path=FILE --config.data.task=COLUMN --config.data.target=COLUMN."
-            )
+            raise UserError("Name the table and its columns with --config.data.path, .task and .target.")
         return self.split(self.path)
 
     def split(self, table: "Rows") -> Splits:
@@ -124,7 +122,7 @@ class Table(Data):
         if len(familiar) < FEWEST_TASKS:
             raise UserError(
                 f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows, and "
-                f"{FEWEST_TASKS} are needed (dozens are better); check that {self.task or 'the file'} is the task."
+                f"{FEWEST_TASKS} are needed; check that {self.task or 'a file'} is the task."
             )
         calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
         dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)

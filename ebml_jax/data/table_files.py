@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ MOST_CELLS = 400_000_000
 FORMULA = r"[=@\t\r].*|[+-](?![\d.,' ]*(?:[eE][+-]?\d+)?$).+"
 """Text that a spreadsheet would run."""
 
-Rows = pd.DataFrame | str | os.PathLike[str]
+Rows: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
@@ -83,7 +84,7 @@ def header_of(path: Path, wanted: Sequence[str]) -> list[str]:
 
 def frame_sheet(frame: pd.DataFrame, source: str = "The table", keep_empty: bool = False) -> Sheet:
     """Rows are counted from 0, as by `iloc`. Named levels of the index count as columns."""
-    _require_cells(*frame.shape, source)
+    _require_cells(len(frame), len(frame.columns), source)
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = [str(name) for name in frame.columns]
@@ -153,7 +154,7 @@ def _stack(sheets: list[Sheet]) -> Sheet:
         return pa.table(columns, names=names)
 
     cells = pa.concat_tables(map(aligned, sheets), promote_options="default")
-    _require_cells(*cells.shape, "The folder")
+    _require_cells(cells.num_rows, cells.num_columns, "The folder")
     places, sources = np.concatenate([s.places for s in sheets]), tuple(s.sources[0] for s in sheets)
     return Sheet(cells, places, sources, tuple(itertools.accumulate(map(len, sheets))))
 

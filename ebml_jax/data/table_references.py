@@ -20,7 +20,7 @@ TUNING_TASKS = 200
 MOST_POOLED_CELLS = 20_000_000
 MOST_POOLED_ROWS = 200_000
 
-Kernel = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Kernel = Callable[..., np.ndarray]
 
 
 def table_references(train: RowTasks, validation: RowTasks) -> dict[str, Reference]:

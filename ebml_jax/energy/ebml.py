@@ -88,7 +88,7 @@ class EBML:
     def base(
         self, learner: Learner, params: Params, state: TaskState, x: Array, places: Array | None = None
     ) -> Distribution:
-        """The distribution of y that a residual data energy corrects. `places` are as in `predict_left_out`."""
+        """The distribution of y that a residual data energy corrects. See `predict_left_out`."""
         if self.own_head:
             outputs = apply(
                 self.head(learner), params.data_energy["head"], *self.inputs(learner, params, state, x)

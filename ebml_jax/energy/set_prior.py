@@ -37,16 +37,18 @@ class Sample(NamedTuple):
 class SetPrior(PriorEnergy):
     """A permutation-invariant energy (config section `energy.prior`, for learners with prototypes).
 
-    The base has a Gaussian for each training domain, fitted in closed form. u is the prototypes whitened by the
-    likeliest one, at unit length. A familiar task's u point in unrelated directions. An unfamiliar task's share
-    an offset from every domain, however close each is by itself. So the base energy is the NLL of their mean.
+    The base has a Gaussian for each training domain, fitted in closed form. u is the prototypes whitened by
+    the likeliest one, at unit length. A familiar task's u point in unrelated directions. An unfamiliar task's
+    share an offset from every domain, however close each is by itself. So the base energy is the NLL of their
+    mean.
 
-    Its second term is low when the prototypes differ in other ways than images of one class do. That is the part
-    which guides adaptation: the first only says whether a task needs it.
+    Its second term is low when the prototypes differ in other ways than images of one class do. That is the
+    part which guides adaptation: the first only says whether a task needs it.
 
     Attributes:
         pooling: f is "deep_sets" or "attention".
-        rank: Each Gaussian is diagonal apart from so many directions. Twice as many hold variation within classes.
+        rank: Each Gaussian is diagonal apart from so many directions. Twice as many hold variation within
+            classes.
         nuisance_weight: The weight of the second term.
         domains: The number of training domains, which comes from the data.
     """
@@ -109,7 +111,7 @@ class SetPrior(PriorEnergy):
         return white[nll.argmin()] * present(latent)[:, None], jax.nn.one_hot(nll.argmin(), self.domains)
 
     def context(self, params: PyTree, latent: Prototypes) -> Array:
-        """The domain. The prototypes themselves would give away the very images that the data energy judges."""
+        """The domain. The prototypes would give away the very images that the data energy judges."""
         return self.whiten(params, latent)[1]
 
     def coordinates(self, params: PyTree, latent: Prototypes) -> Prototypes:

@@ -25,7 +25,7 @@ def survey_task(method: Method, trained: Trained, key: PRNGKeyArray, task: Task)
 
 def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int) -> Calibration:
     """`survey` maps `survey_task`. `tasks` are NumPy arrays, with support rows in random order."""
-    sizes, weights = plan_sizes(tasks.support.mask.sum(-1), np.asarray(tasks.group))
+    sizes, weights = plan_sizes(np.asarray(tasks.support.mask).sum(-1), np.asarray(tasks.group))
     order = np.argsort(np.random.default_rng(0).random(tasks.query.mask.shape) - tasks.query.mask)[
         :, :QUERIES
     ]

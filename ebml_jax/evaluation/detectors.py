@@ -25,7 +25,7 @@ MOST_CLASSIFIER_IMAGES = 8_000
 def confidence_scores(
     learner: Learner, params: PyTree, state: TaskState, support: Points
 ) -> dict[str, Scalar]:
-    """Max softmax (Hendrycks and Gimpel, 2017), max logit (Hendrycks et al., 2022) and ODIN (Liang et al., 2018)."""
+    """Max softmax, max logit, and ODIN (Liang et al., 2018)."""
 
     def logits(x: Array) -> Array:
         return learner.predict_left_out(params, state, x, jnp.arange(len(x))).logits  # type: ignore[union-attr]
@@ -76,8 +76,8 @@ class FeatureDetectors:
     def __call__(
         self, features: Float[np.ndarray, "tasks points features"], mask: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """The distance to the nearest class under one covariance (Lee et al., 2018), the NLL under the likeliest
-        domain's Gaussian, and the doubt of a classifier of domains.
+        """The distance to the nearest class under one covariance (Lee et al., 2018), the NLL under the
+        likeliest domain's Gaussian, and the doubt of a classifier of domains.
         """
 
         def per_task(values: np.ndarray) -> np.ndarray:

@@ -130,7 +130,9 @@ class Evaluator:
         for name, reference in self.splits.references.items():
             mean, score = reference(tasks)
             if mean is not None:
-                errors |= _suffixed(jax.device_get(jax.vmap(self.measures.errors)(mean, tasks.query)), name)
+                errors |= _suffixed(
+                    jax.device_get(jax.vmap(self.measures.errors)(jax.numpy.asarray(mean), tasks.query)), name
+                )
             if score is not None:
                 results.scores[name] = score
         if not self.settings.adapt:

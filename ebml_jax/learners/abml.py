@@ -24,7 +24,8 @@ class ABML(MAML):
 
     Attributes:
         kl_weight: The weight of KL(posterior ‖ meta-prior), in the inner loss and in the outer one.
-        hyperprior_weight: The weight of a standard normal prior on the means and a gamma prior on the precisions.
+        hyperprior_weight: The weight of a standard normal prior on the means and a gamma prior on the
+            precisions.
     """
 
     kl_weight: float = 1e-4

@@ -46,8 +46,8 @@ class Fitted(NamedTuple):
 class DeepKernel(CNP):
     """φ embeds the support set. It conditions the mean, the noise, the features and each kernel's weight.
 
-    The kernels are a constant, a linear, a squared-exponential and an exponential one, on learned features and on
-    the inputs weighted by their relevance, and Tanimoto's and its square on a fingerprint.
+    The kernels are a constant, a linear, a squared-exponential and an exponential one, on learned features
+    and on the inputs weighted by their relevance, and Tanimoto's and its square on a fingerprint.
 
     Attributes:
         feature_size: Learned features for the linear kernel, and as many for the smooth ones.
@@ -78,7 +78,7 @@ class DeepKernel(CNP):
         return super().init(key, task) | {"mixer": mixer, "relevance": relevance, **bits}
 
     def network_inputs(self, x: Array) -> Array:
-        """Without the fingerprint. A network would recall training molecules by it, and grow overconfident."""
+        """Without the fingerprint, by which a network would recall molecules and grow overconfident."""
         return super().network_inputs(self.without_bits(x))
 
     def rows(self, params: PyTree, latent: Array, film: Film | None, x: Array) -> Rows:
@@ -97,7 +97,7 @@ class DeepKernel(CNP):
         )
 
     def mix(self, params: PyTree, latent: Array, dots: Array, squares: Array, overlap: Array) -> Array:
-        """The kernel of each target, from the pairs' dot products, squared distances and Tanimoto similarities."""
+        """The kernel of each target, from dot products, squared distances and Tanimoto similarities."""
         kernels = [jnp.ones_like(dots), dots, jnp.exp(-0.5 * squares), jnp.exp(-jnp.sqrt(squares + 1e-4))]
         kernels += [overlap, overlap**2] if self.bits else []
         weights = jnp.exp(2 * apply(self.mixer, params["mixer"], latent) - 2).reshape(-1, len(kernels))

@@ -1,4 +1,4 @@
-"""F-PACOH-GP (Rothfuss et al., 2021): a Gaussian process prior, meta-learned under a KL term in function space."""
+"""F-PACOH-GP (Rothfuss et al., 2021): a Gaussian process prior, meta-learned under a functional KL."""
 
 import dataclasses
 import itertools

@@ -35,7 +35,7 @@ class Posterior(NamedTuple):
         return Posterior(whitener, product(whitener, jnp.where(mask, values, 0)))
 
     def at(self, cross: Float[Array, "queries points"], variance: Queries) -> tuple[Queries, Queries]:
-        """The mean and variance of the process at inputs with this covariance to the support, and this variance."""
+        """The mean and variance at inputs with this covariance to the support, and this prior variance."""
         white = product(cross, self.whitener.T)
         return product(white, self.white_values), jnp.maximum(variance - (white**2).sum(-1), 0)
 
@@ -64,7 +64,7 @@ def squared_distances(
 def leave_out(
     posteriors: Posterior, y: Array, places: Array, moments: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """`moments`, except that where `places` index the support set, its other points predict. One posterior a target."""
+    """`moments`, but where `places` index the support set, each target's posterior leaves that point out."""
     residual, variance = jax.vmap(Posterior.left_out, out_axes=1)(posteriors)
     known = (places < len(y))[:, None]
     return jnp.where(known, (y - residual)[places], moments[0]), jnp.where(

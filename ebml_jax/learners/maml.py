@@ -21,8 +21,8 @@ THUMBNAIL = (8, 8, 3)
 class MAML(Learner):
     """Learns the weights θ from which a few gradient steps solve a task. φ is the adapted head.
 
-    θ is {"body", "head"}, and "backbone" for images. A task's weights may also hold "context", a vector that joins one of the body's
-    layers, and "film", a scale and shift for each of them.
+    θ is {"body", "head"}, and "backbone" for images. A task's weights may also hold "context", a vector that
+    joins one of the body's layers, and "film", a scale and shift for each of them.
 
     Attributes:
         hidden: The body's layers.

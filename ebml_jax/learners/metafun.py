@@ -27,7 +27,7 @@ class Representation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MetaFun(Learner):
-    """r starts at 0. Each iteration adds α·attention(x, support x, u), with u = MLP(r, x, y) on the support set.
+    """From r = 0, each iteration adds α·attention(x, support x, u), with u = MLP(r, x, y) on the support.
 
     r(x) generates the weights of the predictor's last layer. φ is the mean of r over the support set.
 

@@ -34,7 +34,7 @@ def unit(vectors: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NearestPrototype(Learner):
-    """A prototype is its class's mean feature. The scale of the cosines is learned, and so is Conv4 if it is used."""
+    """A prototype is its class's mean feature. The scale of the cosines is learned, and any Conv4."""
 
     latent_is_set: ClassVar[bool] = True
 
@@ -71,7 +71,7 @@ class NearestPrototype(Learner):
         )
 
     def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Categorical:
-        """With the cosines times 10. At the learned scale every support image would be certain of its class."""
+        """With the cosines times 10. At the learned scale every support image would be certain."""
         return self.by_cosine(self.view(params, state, x), state.latent, FIRST_SCALE)
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:

@@ -1,4 +1,4 @@
-"""Simple CNAPs (Bateni et al., 2020): a set encoder modulates the backbone, and a Mahalanobis distance classifies."""
+"""Simple CNAPs (Bateni et al., 2020): a task's FiLM on the backbone, and a Mahalanobis classifier."""
 
 import dataclasses
 from typing import NamedTuple
@@ -56,8 +56,8 @@ def inverse_covariance_factors(features: Array, prototypes: Prototypes, support:
 class SimpleCNAPs(NearestPrototype):
     """φ is the set of prototypes under the task's FiLM: γ = 1 + r ⊙ f(task), and likewise the shift.
 
-    It modulates ResNet-18 if the task gives pixels (`data.pixels=all`), Conv4, which is trained with it, or else
-    the cached features themselves.
+    It modulates ResNet-18 if the task gives pixels (`data.pixels=all`), Conv4, which is trained with it, or
+    else the cached features themselves.
 
     Attributes:
         latent_size: The length of the task's embedding.

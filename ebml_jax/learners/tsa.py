@@ -1,4 +1,4 @@
-"""Task-specific adapters (Li, Liu and Bilen, 2022): nearest prototypes, after adapters are fitted to the support set."""
+"""Task-specific adapters (Li, Liu and Bilen, 2022): nearest prototypes, after fitting adapters."""
 
 import dataclasses
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Four convolutional blocks (Vinyals et al., 2016). Each image is normalised alone, so it can see no other."""
+"""Four convolutional blocks (Vinyals et al., 2016). Each image is normalised by itself."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from ebml_jax.networks.mlp import Film
 
 
 class Conv4(nn.Module):
-    """Blocks of a 3 × 3 convolution, 2 × 2 max pooling, layer normalisation and ReLU, on pixels from 0 to 255.
+    """Blocks of a 3 × 3 convolution, max pooling, layer normalisation and ReLU, on pixels up to 255.
 
     With `strided`, a stride of 2 takes the place of the pooling, at a quarter of the cost.
     """

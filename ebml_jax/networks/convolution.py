@@ -13,8 +13,8 @@ def convolve(
 ) -> Float[Array, "images height width outputs"]:
     """Padded by half the kernel, as in PyTorch.
 
-    Inside a loop, XLA's CPU backend runs a convolution's gradient some fifty times slower than outside one. So where
-    gradients are wanted there, this multiplies patches by a matrix.
+    Inside a loop, XLA's CPU backend runs a convolution's gradient some fifty times slower than outside one.
+    So where gradients are wanted there, this multiplies patches by a matrix.
     """
     size, margin = len(kernel), len(kernel) // 2
     if not differentiated or jax.default_backend() != "cpu":

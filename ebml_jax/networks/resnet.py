@@ -23,7 +23,7 @@ CONVOLUTIONS = tuple(
 )
 """The name, input channels and output channels of each 3 × 3 convolution."""
 FEATURES = sum(WIDTHS)
-PIXEL_MEAN, PIXEL_STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+PIXEL_MEAN, PIXEL_STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 EPSILON = 1e-5
 
 Weights = Mapping[str, np.ndarray]
@@ -32,7 +32,7 @@ Images = Float[Array, "images height width 3"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ResNet:
-    """Weights as `fold` gives them. It is compared by identity, so that it can be part of a learner's settings."""
+    """Weights as `fold` gives them. Compared by identity, it can be one of a learner's settings."""
 
     weights: Weights
 
@@ -62,7 +62,8 @@ def stage_means(
 ) -> Float[Array, "images features"]:
     """The mean of each stage's output, the last stage's 512 numbers last, for pixels from 0 to 255.
 
-    `adapters` are 1 × 1 convolutions beside the 3 × 3 ones, and `film` scales and shifts their normalised outputs.
+    `adapters` are 1 × 1 convolutions beside the 3 × 3 ones, and `film` scales and shifts their normalised
+    outputs.
     """
     order = {name: index for index, (name, _, _) in enumerate(CONVOLUTIONS)}
 

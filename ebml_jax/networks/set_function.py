@@ -1,4 +1,4 @@
-"""A number from a set of vectors, in any order: DeepSets (Zaheer et al., 2017) or self-attention (Lee et al., 2019)."""
+"""A number from a set of vectors, in any order, by DeepSets (Zaheer et al., 2017) or self-attention."""
 
 from collections.abc import Sequence
 

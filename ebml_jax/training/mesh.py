@@ -71,7 +71,7 @@ class TaskMap:
     def __init__(
         self, mesh: Mesh, function: Callable[[PyTree, PyTree], PyTree], at_once: int, fixed: bool = False
     ) -> None:
-        """With `fixed`, even a few items fill a whole batch, so that their number never needs a new compilation."""
+        """With `fixed`, even a few items fill a whole batch, so no count needs a new compilation."""
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
         each = jax.vmap(function, (None, 0))
         sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)

@@ -1,4 +1,4 @@
-"""What a domain holds, whatever its format, and the catalog of a tree or an archive with a folder per class."""
+"""What a domain holds in any format, and the catalog of a tree or archive with a folder per class."""
 
 import dataclasses
 import functools
@@ -112,7 +112,7 @@ def archive_catalog(archive: Path, most_per_class: int) -> Catalog:
 
 
 def _classes(paths: Sequence[str], most: int, source: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """The class of each chosen path, which is its folder, and the classes' splits, if top folders name them."""
+    """The class of each chosen path, which is its folder, and any splits that top folders name."""
     members: dict[str, list[str]] = {}
     parts: dict[str, set[str]] = {}
     for path in paths:

@@ -1,4 +1,4 @@
-"""CelebA (Liu et al., 2015) as two-way tasks: faces that have both of two attributes, against faces with neither."""
+"""CelebA (Liu et al., 2015) as tasks: faces with both of two attributes, against faces with neither."""
 
 import dataclasses
 import itertools

@@ -20,7 +20,9 @@ def is_image_name(path: str) -> bool:
 
 
 def decode(picture: Any, size: int, name: str) -> UInt8[np.ndarray, "size size 3"]:
-    """From a path, a file's bytes, a PIL image or an array. It is turned upright, laid on white and stretched."""
+    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and
+    stretched.
+    """
     try:
         if isinstance(picture, str | os.PathLike | bytes):
             with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as opened:

@@ -1,4 +1,4 @@
-"""Images in domains, each of them a tree or archive of class folders, Meta-Dataset's records, or a TFDS data set."""
+"""Images in domains: trees or archives of class folders, Meta-Dataset's records, or TFDS data sets."""
 
 import dataclasses
 from pathlib import Path
@@ -73,7 +73,7 @@ class Images(ImageData):
                     )
             if not parts["validation"]:
                 raise UserError(
-                    f"No domain has classes left for validation, which takes {3 * self.ways}; lower data.ways."
+                    f"No domain has the {3 * self.ways} classes that validation takes; lower data.ways."
                 )
             return parts
 
@@ -94,7 +94,7 @@ class Images(ImageData):
         small = [label for label, rows in store.classes.items() if len(rows) <= self.shots]
         if small:
             warnings.append(
-                f"Left out {len(small):,} of the classes of {domain}, which have fewer than {self.shots + 1} images: "
+                f"Left out {len(small):,} classes of {domain} with under {self.shots + 1} images: "
                 f"{', '.join(small[:MOST_NAMED])}."
             )
         labels = sorted(set(store.classes) - set(small))
@@ -130,14 +130,14 @@ class Images(ImageData):
                 held[split], labels = list(taken), list(rest)
         if "validation" not in held:
             warnings.append(
-                f"{domain} has too few classes to validate or calibrate on; its tasks may be flagged more often."
+                f"{domain} has too few classes to calibrate on; its tasks may be flagged more often."
             )
         return {"train": labels, **held}
 
     def require_classes(self, domain: str, count: int, fewest: int, purpose: str) -> None:
         if count < fewest:
             raise UserError(
-                f"{domain} has {count} classes of at least {self.shots + 1} images, and needs {fewest} {purpose}; "
+                f"{domain} has {count} classes of {self.shots + 1}+ images, and needs {fewest} {purpose}; "
                 "add some, or lower data.ways or data.shots."
             )
 

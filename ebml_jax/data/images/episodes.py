@@ -36,6 +36,7 @@ class Episodes(Source):
     ways: int = static()
     shots: int = static()
     queries: int = static()
+    augment: bool = static(default=False)
 
     @staticmethod
     def gather(
@@ -67,6 +68,8 @@ class Episodes(Source):
             jax.random.split(image_key, self.ways), lengths
         )
         x = jnp.asarray(self.x)[(starts + places.T).ravel()]
+        if self.augment:
+            x = _augmented(jax.random.fold_in(key, 0), x, self.ways)
         rounds = self.shots + self.queries
         points = Points(
             x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), (jnp.arange(rounds)[:, None] < lengths).ravel()
@@ -82,6 +85,22 @@ def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
         np.cumsum([(lengths > count).sum() for count in range(lengths.max())]) * pools[0].images[0].nbytes
     )
     return max(int((totals <= budget).sum()), fewest)
+
+
+def _augmented(key: PRNGKeyArray, images: Array, ways: int) -> Array:
+    """Each image is shifted a little. Each class is mirrored and has its colours swapped, which makes a new one."""
+    shift_key, mirror_key, colour_key = jax.random.split(key, 3)
+    size, classes = images.shape[1], jnp.arange(len(images)) % ways
+    shifts = jax.random.randint(shift_key, (len(images), 2), -(size // 8), size // 8 + 1)
+    mirrors = jax.random.bernoulli(mirror_key, shape=(ways, 2))[classes]
+    turns = jax.random.randint(colour_key, (ways,), 0, 3)[classes]
+
+    def move(image: Array, shift: Array, mirror: Array, turn: Array) -> Array:
+        places = (jnp.arange(size) + shift[:, None]).clip(0, size - 1)
+        rows, columns = jnp.where(mirror[:, None], size - 1 - places, places)
+        return jnp.roll(image[rows][:, columns], turn, axis=-1)
+
+    return jax.vmap(move)(images, shifts, mirrors, turns)
 
 
 def _distinct(key: PRNGKeyArray, count: int, limit: Array) -> Int[Array, " count"]:

@@ -52,8 +52,9 @@ class ImageData(Data):
         channels: The width of Conv4.
         strided: Give Conv4 strides in place of max pooling, which costs far less.
         weights: For ResNet-18: a model on the Hugging Face hub, or a local safetensors file.
-        pixels: Which tasks give the learner ResNet-18's pixels, and not its cached features: "none", the "held_out"
-            ones, which lets TSA adapt inside the backbone, or "all", which Simple CNAPs needs.
+        pixels: Which tasks give the learner ResNet-18's pixels, and not its cached features: "none", the
+            "held_out" ones, which lets TSA adapt inside the backbone, or "all", which Simple CNAPs needs.
+        augment: Shift training images, and mirror and recolour whole classes. It needs pixels.
         cache: The folder for decoded images and features; by default one in the user's cache folder.
         memory_gb: A split with more data holds only some images of each class at a time.
         refresh_every: Training then moves on to other images after this many steps.
@@ -71,6 +72,7 @@ class ImageData(Data):
     strided: bool = False
     weights: str = "timm/resnet18.a1_in1k"
     pixels: str = "none"
+    augment: bool = False
     cache: str = ""
     memory_gb: float = 1.0
     refresh_every: int = 500
@@ -85,6 +87,8 @@ class ImageData(Data):
         require_range("data", 0, memory_gb=self.memory_gb, split_seed=self.split_seed)
         require_range("data", 1, 1024, channels=self.channels)
         require_range("data", 1, refresh_every=self.refresh_every)
+        if self.augment and self.backbone != "conv4" and self.pixels != "all":
+            raise UserError("data.augment needs pixels; set data.backbone=conv4 or data.pixels=all.")
 
     @abc.abstractmethod
     def plan(self) -> Plan: ...
@@ -115,7 +119,8 @@ class ImageData(Data):
             ]
             queries = self.test_queries if held_out else self.queries
             most = most_per_class(pools, self.memory_gb * 2**30, self.shots + queries)
-            return Episodes.gather(pools, self.ways, self.shots, queries, most, seed)
+            source = Episodes.gather(pools, self.ways, self.shots, queries, most, seed)
+            return source.replace(augment=self.augment and split == "train")
 
         sources = {split: episodes(split) for split in (*parts, "calibration")}
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)

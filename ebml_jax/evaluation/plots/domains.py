@@ -91,5 +91,5 @@ def adaptation_path(findings: Findings) -> Plot | None:
             axes.plot(values, color=colour, label=label)
             axes.set(title=name, xlabel="step")
     shared_legend(figure, row[0])
-    caption = f"Means over the first {count} {split.upper()} tasks. The margin is {float(np.asarray(findings.model.margin)):.4g}."
+    caption = f"Means over the first {count} {split.upper()} tasks."
     return finish(figure, "Along the path of adaptation", caption)

@@ -1,0 +1,50 @@
+"""The tables of results, and the runs behind them."""
+
+import re
+
+import pytest
+
+from benchmarks import reproduce, write_up
+from benchmarks.runs import BUDGETS, QUICK, Benchmark, Run
+from benchmarks.tables import TABLES, Cell, Table
+from ebml_jax.config import read_config, update
+from tests.small import ROOT, small_settings
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_every_run_of_every_table_is_a_valid_config(budget):
+    for run in {run for table in TABLES.values() for run in table.runs}:
+        benchmark = BUDGETS[budget][run.benchmark]
+        assert update(read_config(f"{benchmark.config}:{run.learner}"), run.settings(benchmark, 3)).seed == 3
+    assert all(len(row) == len(table.columns) for table in TABLES.values() for row in table.rows.values())
+
+
+def test_the_page_of_results_has_every_table():
+    marks = re.findall(r"<!-- (\w+) -->", (ROOT / "docs" / "results.md").read_text())
+    assert sorted(mark for mark in marks if mark != "end") == sorted(TABLES)
+
+
+def test_missing_data_are_named_with_their_publisher(tmp_path):
+    outcome = reproduce.complete(Run("weather", "maml"), QUICK["weather"], tmp_path, tmp_path, train=True)
+    assert "gsod" in outcome and "NOAA" in outcome and not list(tmp_path.iterdir())
+
+
+def test_a_run_is_made_once_and_written_beside_the_papers_figure(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    run, tiny = (
+        Run("sine", "cnp"),
+        Benchmark("sine", "", settings=small_settings("sine:cnp", {"eval.adapt": False})),
+    )
+    assert reproduce.complete(run, tiny, tmp_path, tmp_path, train=False).startswith("Not run")
+    first, second = (reproduce.complete(run, tiny, tmp_path, tmp_path, train=True) for _ in range(2))
+    assert first == second and capfd.readouterr().out.count("Running") == 1
+
+    table = Table(
+        "",
+        ["MSE"],
+        {"cnp": [Cell(run, "id/mse", 0.009)], "maml": [Cell(Run("sine", "maml"), "id/mse", 0.119)]},
+    )
+    section = write_up.section("mine", table, "quick", {run: first})
+    page = write_up.with_sections("a\n<!-- mine -->\nold\n<!-- end -->\nb", {"mine": section})
+    assert re.search(r"\| cnp \| \d\.\d+ ± \d\.\d+ \(0.009\) \|\n\| maml \| not run \(0.119\) \|", page)
+    assert "20 steps of 8 tasks" in page and "old" not in page and page.endswith("<!-- end -->\nb")
