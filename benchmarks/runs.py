@@ -79,6 +79,7 @@ AS_CONFIGURED = {
     "curves_default": Benchmark("curves", "The config, with adaptation on.", settings={"eval.adapt": True}),
     "curves_shift": Benchmark("curves_shift", "The config as it is."),
     "weather_shift": Benchmark("weather_shift", "The config as it is.", "gsod"),
+    "drug_default": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),
     "weather_table": Benchmark(
         "table", "The weather files as a plain table, with default settings.", "gsod", WEATHER_TABLE
     ),
@@ -92,7 +93,9 @@ AS_CONFIGURED = {
 }
 QUICK = AS_CONFIGURED | {
     "sine": Benchmark("sine", "The paper's tasks.", settings={"train.steps": 6_000, "eval.adapt": False}),
-    "drug": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),
+    "drug": Benchmark(
+        "drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl", {"eval.adapt": False}
+    ),
     "curves": Benchmark("curves", "The paper's tasks.", settings={"train.steps": 3_000, "eval.samples": 8}),
     "weather": Benchmark(
         "weather", "Other and far fewer stations than the paper's.", "gsod", {"eval.samples": 8}
@@ -117,7 +120,7 @@ QUICK = AS_CONFIGURED | {
 }
 PAPER = AS_CONFIGURED | {
     "sine": Benchmark("sine", "The paper's tasks.", settings={"train.steps": 100_000}, seeds=SEEDS),
-    "drug": Benchmark("drug", "DrugOOD.", "drugood", {"train.steps": 20_000, "train.keep": "best"}, SEEDS),
+    "drug": Benchmark("drug", "DrugOOD.", "drugood", {"train.steps": 20_000}, SEEDS),
     "curves": Benchmark(
         "curves",
         "The paper's tasks, and as many.",

@@ -168,7 +168,7 @@ REGRESSION = {
     "curves_shift": Run("curves_shift", "ebml_st_maml"),
     "weather": Run("weather", "ebml_cnp"),
     "weather_shift": Run("weather_shift", "ebml_cnp"),
-    "drug": Run("drug", "ebml_deep_kernel"),
+    "drug": Run("drug_default", "ebml_deep_kernel"),
     "table, weather": Run("weather_table", "ebml_deep_kernel"),
     "table, assays": Run("assays", "ebml_deep_kernel"),
 }
@@ -300,14 +300,8 @@ TABLES = {
             for label, run in (("Joint energy", REGRESSION["drug"]), ("Conditional energy", CONDITIONAL))
         }
         | {
-            "Tanimoto GP": [
-                Cell(REGRESSION["drug"], "id/r2_tanimoto_gp"),
-                None,
-                Cell(REGRESSION["drug"], "ood/r2_tanimoto_gp"),
-                None,
-                None,
-                None,
-            ]
+            name: cells(REGRESSION["drug"], [f"id/r2_{name}", "", f"ood/r2_{name}", "", "", ""])
+            for name in ("tanimoto_gp", "boosting")
         },
     ),
 }

@@ -3,14 +3,12 @@
 python -m benchmarks.throughput --models=st_maml --sweeps=batch --batches=32,256
 """
 
-import concurrent.futures
 import dataclasses
 import importlib.util
 import json
-import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from benchmarks.cases import MODELS, SWEEPS, TORCH_FORMS, plan
+from benchmarks.processes import in_new_process
 
 MODEL_NAMES = flags.DEFINE_list("models", list(MODELS), "Which models to time.")
 SWEEP_NAMES = flags.DEFINE_list("sweeps", list(SWEEPS), "Which sweeps to run.")
@@ -36,11 +35,6 @@ flags.register_validator(
 )
 
 LABELS = {"jax": "ebml-jax", "loop": "PyTorch loop", "vmap": "PyTorch vmap", "compile": "PyTorch compiled"}
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def tabulate(records: list[dict[str, Any]], matrix_rate: float) -> pd.DataFrame:

@@ -87,7 +87,7 @@ class Classifier:
             support: A folder with a folder of images for each class; or a list of images, with `labels`.
             queries: A folder of images, one image file, or a list of images. An image is a path, a PIL image
                 or an array.
-            adapt: "never", "always", or "auto" to adapt under the prior if the task is flagged.
+            adapt: "never", "always", or "auto" to adapt under the prior if the task looks strange.
             alpha: The share of familiar tasks that may be flagged.
             seed: Decides a stochastic learner's solutions, and which images give the p-value if there are
                 many.
@@ -143,16 +143,21 @@ def _listed(given: Any, role: str, most: int) -> tuple[list[Any], list[str]]:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
         pictures: list[Any] = [path / name for name in image_paths(path)] if path.is_dir() else [path]
-    elif hasattr(given, "__iter__"):
+    elif hasattr(given, "__iter__") and not _is_one_image(given):
         pictures = list(given)
     else:
         raise UserError(f"{role} must be a folder or a list of images; put a single image in a list.")
     if not 0 < len(pictures) <= most:
         raise UserError(f"There are {len(pictures):,} images in {role}; there must be from 1 to {most:,}.")
     return pictures, [
-        str(each) if isinstance(each, str | os.PathLike) else f"{role}[{n}]"
+        os.fsencode(each).decode(errors="replace") if isinstance(each, str | os.PathLike) else f"{role}[{n}]"
         for n, each in enumerate(pictures)
     ]
+
+
+def _is_one_image(given: Any) -> bool:
+    shape = getattr(given, "shape", ())
+    return len(shape) == 2 or (len(shape) == 3 and shape[-1] in (1, 3, 4))
 
 
 def _labels(support: Any, examples: list[Any], labels: Sequence[Any] | None) -> Sequence[Any]:

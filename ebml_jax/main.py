@@ -115,6 +115,8 @@ def predict(call: Call) -> None:
             "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
         )
         raise UserError(f"The model in {call.options.workdir} {wanted}.")
+    if stray := [flag for flag in ("task", "level", "explain") if support and call.options[flag].present]:
+        raise UserError(f"--{stray[0]} is for tables, and not for images.")
     if support:
         result = model.predict(support, source, **call.values("adapt", "alpha"))
         table = result.to_frame()

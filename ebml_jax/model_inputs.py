@@ -1,5 +1,6 @@
 """The arguments of `Model.predict`, checked and turned into the numbers that a schema encodes."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ from ebml_jax.task import MOST_POINTS
 
 def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> tuple[np.ndarray, ...]:
     x = _values(schema.inputs, x_support, "x_support")
-    y = _values(schema.targets, y_support, "y_support")
+    # Targets may not be missing, so they do not go the way of inputs, which stands in for what is.
+    y = _values(
+        tuple(dataclasses.replace(column, optional=True) for column in schema.targets), y_support, "y_support"
+    )
     queries = _values(schema.inputs, x_query, "x_query")
     if x.shape[:-1] != y.shape[:-1] or x.shape[:-2] != queries.shape[:-2]:
         raise UserError(

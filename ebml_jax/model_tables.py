@@ -3,17 +3,18 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from ebml_jax.data.columns import other_rows, read_inputs
+from ebml_jax.data.columns import other_rows, read_inputs, read_targets
 from ebml_jax.data.labelled_rows import rows_by_task, task_names
 from ebml_jax.data.schema import Schema
 from ebml_jax.data.sheet import Sheet
 from ebml_jax.data.table import Sets
-from ebml_jax.data.table_files import Rows, read_table
+from ebml_jax.data.table_files import PARQUET, Rows, read_parquet, read_table
 from ebml_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,13 +41,24 @@ class TableOfTasks:
 
     @staticmethod
     def read(table: Rows, schema: Schema, task: str | None, explain: bool) -> "TableOfTasks":
-        """`task` is None for a model that was not trained on a table; a column called task then counts."""
+        """Without `task`, a column called task counts, or else each file is one."""
+        if (
+            not isinstance(table, pd.DataFrame)
+            and str(table).lower().endswith(PARQUET)
+            and Path(table).is_file()
+        ):
+            read_table(table, [])  # Refuses a damaged or oversized file.
+            table = read_parquet(Path(table))
         columns = [column.name for column in (*schema.targets, *schema.inputs)]
         sheet = read_table(table, [task, *columns] if task else columns)
-        if task is None:
-            task = next((name for name in sheet.names if name.casefold() == "task"), "")
+        task = task or next((name for name in sheet.names if name.casefold() == "task"), "")
+        if not task and len(sheet.sources) == 1:
+            _log.warning(
+                "Warning: all %d rows count as one task. If they are several, name their column with --task.",
+                len(sheet),
+            )
         numbers, names = task_names(sheet, task)
-        y = np.column_stack([sheet.numbers(column.name) for column in schema.targets])
+        y = read_targets(sheet, [column.name for column in schema.targets])
         rows = TableOfTasks(
             table, sheet, schema, explain, rows_by_task(numbers, np.arange(len(sheet))), names, y
         )

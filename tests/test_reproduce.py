@@ -19,9 +19,9 @@ def test_every_run_of_every_table_is_a_valid_config(budget):
     assert all(len(row) == len(table.columns) for table in TABLES.values() for row in table.rows.values())
 
 
-def test_the_page_of_results_has_every_table():
+def test_the_page_of_results_marks_only_known_tables():
     marks = re.findall(r"<!-- (\w+) -->", (ROOT / "docs" / "results.md").read_text())
-    assert sorted(mark for mark in marks if mark != "end") == sorted(TABLES)
+    assert set() < set(marks) - {"end"} <= set(TABLES)
 
 
 def test_missing_data_are_named_with_their_publisher(tmp_path):

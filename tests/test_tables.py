@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
 
 from ebml_jax.data import Schema, table_files
-from ebml_jax.data.columns import read_inputs
+from ebml_jax.data.columns import missing_codes, read_inputs, read_targets
 from ebml_jax.data.drug import Drug, split_by_size
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.data.table import Table
@@ -142,6 +142,26 @@ def test_a_bad_table_is_named(change, message, tmp_path):
         frame.loc[1:, "rain"] = 1.0
     with pytest.raises(UserError, match=message):
         TABLE.split(saved(tmp_path / "bad.csv", frame))
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "message"),
+    [
+        ('y,x\n1,a\n2,"big\n3,b\n4,c\n', "y", "line 3: x is .*quotation mark is not closed"),
+        ("y;x\n1,5;1.234\n2,5;987\n", "x", "line 2: x is '1.234'; its point may mark decimals or thousands"),
+        ("y,x\n1,2\n-999,3\n-999,4\n2,5\n", "y", "line 3: y is '-999'; that looks like a code"),
+    ],
+)
+def test_what_could_be_misread_is_refused(text, column, message, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_targets(read_table(tmp_path / "a.csv", ["y"]), [column])
+
+
+def test_two_codes_do_not_hide_each_other_and_a_header_may_span_lines(tmp_path):
+    assert missing_codes(np.r_[np.arange(30), -999, -999, 999.9, 999.9, 99, 99]) == (-999, 999.9)
+    (tmp_path / "a.csv").write_text('"rain\n(mm)",y\n3,4\n')
+    assert read_table(tmp_path / "a.csv", ["y"]).numbers("rain (mm)").tolist() == [3]
 
 
 def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):

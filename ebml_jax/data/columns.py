@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,20 @@ from ebml_jax.data.sheet import Sheet, matches
 
 SAMPLED_CELLS = 5_000
 LOOKS_NUMERIC = (
-    r"^[<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?"
-    r"[ %)\p{Sc}]*( \S{1,5})?$"
+    r"^[\x22<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?"
+    r"[ \x22%)\p{Sc}]*( \S{1,8}|°\pL?|[a-zµ]{2,4}(/\pL+)?)?$"
 )
 """Also with a bound, a currency or a unit. Such a column is refused by name, and not taken for categories."""
 LOOKS_LIKE_DATE = (
     r"^(\d{4}-\d\d$|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[ -]\pL{3,9}[ -]\d{2,4}|\pL{3,9} \d\d?,? \d{4})"
     r"([T ,]|$))"
+)
+NINES = sorted(
+    float(f"{sign}{'9' * whole}.{'9' * part}")
+    for sign in "+-"
+    for whole in range(2, 8)
+    for part in range(3)
+    if 3 <= whole + part <= 7
 )
 MOST_LEVELS = 48
 FEWEST_TASKS_WITH_LEVEL = 2
@@ -59,19 +66,33 @@ def fit_numeric(name: str, values: np.ndarray) -> Numeric | None:
 
 
 def missing_codes(values: np.ndarray) -> tuple[float, ...]:
-    """Extremes, such as 9999.9 or -999, that are all nines, repeated, and far from every other value."""
+    """Values, such as 9999.9 or -999, that are three or more nines, repeated, and far from all the others."""
+    counts = {
+        code: int(np.count_nonzero(np.isclose(values, code, rtol=1e-7))) for code in _nines_near(values)
+    }
+    candidates = [code for code, count in counts.items() if count > 1]
+    others = Numeric("", codes=tuple(candidates)).without_codes(values)
+    if not candidates or np.isnan(others).all():
+        return ()
+    low, high = np.nanmin(others), np.nanmax(others)
+    return tuple(code for code in candidates if max(low - code, code - high) > 2 * (high - low) > 0)
+
+
+def _nines_near(values: np.ndarray) -> list[float]:
+    """Those within the values' range."""
     known = values[~np.isnan(values)]
-    codes = []
-    for extreme in {known.min(), known.max()} if len(known) else ():
-        others = known[known != extreme]
-        nines = re.fullmatch(r"-?99+(\.9+)?", f"{extreme:.7g}")
-        if (
-            nines
-            and 1 < len(others) < len(known) - 1
-            and abs(others - extreme).min() > 2 * np.ptp(others) > 0
-        ):
-            codes.append(float(extreme))
-    return tuple(sorted(codes))
+    low, high = (known.min() - 1e-3, known.max() + 1e-3) if len(known) else (0, 0)
+    return [code for code in NINES if low <= code <= high]
+
+
+def read_targets(sheet: Sheet, names: Sequence[str]) -> np.ndarray:
+    """A target that looks like a code is refused: to guess wrong either way would spoil the model."""
+    columns = [sheet.numbers(name) for name in names]
+    for name, values in zip(names, columns, strict=True):
+        if codes := missing_codes(values):
+            cure = "that looks like a code for a missing value, so leave such cells empty"
+            sheet.refuse(name, np.isclose(values, codes[0]), cure)
+    return np.column_stack(columns)
 
 
 def fit_categorical(name: str, categories: pa.ChunkedArray, tasks: np.ndarray) -> Categorical | None:

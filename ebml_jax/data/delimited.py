@@ -1,5 +1,6 @@
 """Delimited text files as people save them: any usual separator, a title above the header, empty rows."""
 
+import contextlib
 import csv
 import io
 from collections.abc import Sequence
@@ -10,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ebml_jax.data.sheet import Sheet, as_text, find_column, plain_name
+from ebml_jax.data.sheet import Sheet, as_text, find_column, matches, plain_name
 from ebml_jax.errors import UserError
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 LONGEST_HEADER = 2**17 - 1
 MOST_COLUMNS = 4_096
+MOST_CELLS = 400_000_000
 UNNAMED = "Unnamed: "
 """What pandas, too, calls a column without a name."""
 
@@ -38,6 +40,8 @@ def read_delimited(path: Path, required: Sequence[str]) -> Sheet:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     rows = rows.rename_columns(header)
+    require_cells(rows.num_rows, len(header), str(path))
+    _require_closed_quotes(Sheet.of(rows, places, str(path), "line", keep_empty=True), separator)
     blank = [name for name in header if name.startswith(UNNAMED) and _reads(rows[name], "").all()]
     key = find_column(required[0], header, str(path))
     repeated_header = _reads(rows[key], key)
@@ -59,13 +63,30 @@ def find_header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str
         names = {plain_name(name) for name in candidate[2]} - {""}
         return sum(plain_name(name) in names for name in required), len(names) > 1, bool(names)
 
-    candidates = (
-        (above, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        for above, line in enumerate(lines)
-        for separator in SEPARATORS
-    )
-    above, separator, fields = max(candidates, key=fit)
-    return above, separator, [field.strip() or f"{UNNAMED}{index}" for index, field in enumerate(fields)]
+    def fields(above: int, separator: str) -> list[str]:
+        # A quoted name may go on over a line break.
+        with contextlib.suppress(csv.Error):
+            return next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True), [])
+        return []
+
+    candidates = ((above, mark, fields(above, mark)) for above in range(len(lines)) for mark in SEPARATORS)
+    above, separator, names = max(candidates, key=fit)
+    return above, separator, [field.strip() or f"{UNNAMED}{index}" for index, field in enumerate(names)]
+
+
+def require_cells(rows: int, columns: int, source: str) -> None:
+    if rows * columns > MOST_CELLS:
+        raise UserError(
+            f"{source} has {rows:,} rows of {columns:,} columns, above the limit of {MOST_CELLS:,} cells."
+        )
+
+
+def _require_closed_quotes(sheet: Sheet, separator: str) -> None:
+    """A stray quotation mark would make one cell of the rows after it."""
+    swallowed = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(max(len(sheet.names) - 1, 1), 500)}}}"
+    for name in sheet.names:
+        if (wrong := matches(sheet.cells[name], swallowed)).any():
+            sheet.refuse(name, wrong, "its quotation mark is not closed on that line, so close or remove it")
 
 
 def require_columns(names: Sequence[str], source: str) -> None:

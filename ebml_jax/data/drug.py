@@ -3,11 +3,12 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ebml_jax.data.base import Splits
+from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.table import Table
 from ebml_jax.errors import UserError
 
@@ -107,7 +108,12 @@ class Drug(Table):
         rows.notes.append(f"Atoms: {ranges.replace('_', ' ')}.")
         names = tuple(f"{size} atoms" for size in range(atoms.max() + 1))
         splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names)
-        return dataclasses.replace(splits, families=("large molecules", "small molecules"))
+        # New ID tasks come from these very sizes, so draws of one size are not repeats of one task.
+        calibration = cast(RowTasks, splits.calibration)
+        calibration = calibration.replace(groups=np.full_like(calibration.groups, -1))
+        return dataclasses.replace(
+            splits, calibration=calibration, families=("large molecules", "small molecules")
+        )
 
     def read_json(self, path: Path) -> tuple["Sheet", str, str]:
         import pandas as pd

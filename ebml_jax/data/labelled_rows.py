@@ -10,11 +10,10 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from ebml_jax.data import columns, molecules
-from ebml_jax.data.delimited import UNNAMED
+from ebml_jax.data.delimited import MOST_CELLS, UNNAMED
 from ebml_jax.data.schema import Categorical, Column, Date, Molecule, Numeric, Schema
 from ebml_jax.data.sheet import Sheet
 from ebml_jax.data.table import Sets, Table, names_in
-from ebml_jax.data.table_files import MOST_CELLS
 from ebml_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -78,15 +77,19 @@ class LabelledRows:
         inputs = [
             name for name in chosen or sheet.names if name not in unused and not name.startswith(UNNAMED)
         ]
-        smiles = smiles or [name for name in inputs if "smiles" in name.casefold()][:1]
+        smiles = (
+            smiles
+            or [
+                name
+                for name in inputs
+                if "smiles" in name.casefold() and columns.kind_of(sheet, name) is Categorical
+            ][:1]
+        )
         inputs = [name for name in inputs if name not in smiles] + smiles
 
-        y = np.column_stack([sheet.numbers(name) for name in targets])
+        y = columns.read_targets(sheet, targets)
         rows = LabelledRows(sheet, settings, inputs, targets, y, np.ones(len(sheet), bool))
         for name, values in zip(targets, y.T, strict=True):
-            if codes := columns.missing_codes(values):
-                cure = "that looks like a code for a missing value, so leave such cells empty"
-                sheet.refuse(name, values == codes[0], cure)
             if np.isnan(values).all():
                 raise UserError(f"The target {name} is empty in every row.")
             rows.leave_out(np.isnan(values), f"{name} is empty")

@@ -26,11 +26,13 @@ DATE_FORMATS = (
         for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))
     ),
     *(mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))),
+    "%y-%m-%d",
     *(f"%d{mark}%{month}{mark}%{year}" for mark in " -" for month in "bB" for year in "Yy"),
     *(f"%{month} %d{comma} %Y" for month in "bB" for comma in (",", "")),
     "%Y%m%d",
     "%Y-%m",
 )
+SAMPLED_ROWS = 10_000
 SECONDS_IN_A_DAY = 86_400
 
 
@@ -101,13 +103,26 @@ class Sheet:
             values = pc.cast(cells if typed else self.present(column), pa.float64(), safe=False).to_numpy()
         except pa.ArrowInvalid:
             values = np.concatenate([part._spelled_numbers(column) for part in self.parts()])
+        if not typed and self._has_grouping_points(column, values):
+            cure = "its point may mark decimals or thousands beside decimal commas, so write 1234 or 1,234"
+            self.refuse(column, matches(self.text(column), r"\."), cure)
         if np.isinf(values).any():
             self.refuse(column, np.isinf(values), "it must be finite, or empty")
         return values
 
+    def _has_grouping_points(self, column: str, values: np.ndarray) -> bool:
+        """Whether values such as 1.234 were read as decimals, in a file whose decimal mark is the comma."""
+        if len(self.sources) > 1 or not (np.nan_to_num(values) % 1).any():
+            return False
+        cells = as_text(self.cells[self.find(column)][:SAMPLED_ROWS])
+        dotted, grouped = matches(cells, r"[.,]"), matches(cells, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+        others = (as_text(other[:SAMPLED_ROWS]) for other in self.cells.columns)
+        commas = (matches(other, r"^[+-]?\d+,(\d\d?|\d{4,})$").any() for other in others)
+        return bool(dotted.any() and grouped[dotted].all() and any(commas))
+
     def _spelled_numbers(self, column: str) -> np.ndarray:
         cells = pc.replace_substring(self.present(column), "\N{MINUS SIGN}", "-")
-        cells = pc.replace_substring_regex(cells, r"[\s\x{a0}]*\p{Sc}[\s\x{a0}]*", "")
+        cells = pc.replace_substring_regex(cells, r'[\s\x{a0}]*\p{Sc}[\s\x{a0}]*|^"|"$', "")
         with_comma = matches(cells, r"^[^\pL]*\d,\d")
         if with_comma.any():
             grouped = matches(cells, r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$")

@@ -12,16 +12,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from ebml_jax.data.delimited import find_header, first_lines, read_delimited, require_columns
+from ebml_jax.data.delimited import find_header, first_lines, read_delimited, require_cells, require_columns
 from ebml_jax.data.sheet import Sheet, as_text, find_column, plain_name
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
 
 PARQUET = (".parquet", ".pq")
+WORKBOOKS = (".xlsx", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *PARQUET)
 MOST_FILES = 100_000
 MOST_BYTES = 4 * 2**30
-MOST_CELLS = 400_000_000
 FORMULA = r"[=@\t\r].*|[+-](?![\d.,' ]*(?:[eE][+-]?\d+)?$).+"
 """Text that a spreadsheet would run."""
 
@@ -54,7 +54,7 @@ def read_table(rows: Rows, required: Sequence[str]) -> Sheet:
 def list_files(path: Path) -> list[Path]:
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
-    if path.name.lower().endswith((".xlsx", ".xls", ".ods", ".zip", ".tar", ".tar.gz", ".tgz")):
+    if path.name.lower().endswith((*WORKBOOKS, ".zip", ".tar", ".tar.gz", ".tgz")):
         raise UserError(f"{path} is a workbook or an archive; save it as CSV, or unpack it.")
     paths = [path]
     if path.is_dir():
@@ -84,14 +84,23 @@ def header_of(path: Path, wanted: Sequence[str]) -> list[str]:
 
 def frame_sheet(frame: pd.DataFrame, source: str = "The table", keep_empty: bool = False) -> Sheet:
     """Rows are counted from 0, as by `iloc`. Named levels of the index count as columns."""
-    _require_cells(len(frame), len(frame.columns), source)
+    require_cells(len(frame), len(frame.columns), source)
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = [str(name) for name in frame.columns]
     require_columns(names, source)
 
     def cells(column: pd.Series) -> pa.Array:
-        return pa.array(column if column.dtype.kind in "iufb" else column.astype("string"), from_pandas=True)
+        try:
+            if column.dtype.kind == "m":
+                column = column.dt.total_seconds()
+            return pa.array(
+                column if column.dtype.kind in "iufb" else column.astype("string"), from_pandas=True
+            )
+        except (ValueError, pa.ArrowException) as error:
+            raise UserError(
+                f"{source}: {column.name} is of a type that cannot be read, {column.dtype}; convert it."
+            ) from error
 
     table = pa.table([cells(column) for _, column in frame.items()], names=names)
     return Sheet.of(table, np.arange(len(frame)), source, "row", keep_empty)
@@ -99,6 +108,8 @@ def frame_sheet(frame: pd.DataFrame, source: str = "The table", keep_empty: bool
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     """Parquet, TSV or CSV, by the suffix. A reader finds the old file or the new one, never half of one."""
+    if path.suffix.lower() in WORKBOOKS:
+        raise UserError(f"Cannot write the workbook {path}; end the name in .csv, .tsv or .parquet.")
     with replacing(path) as partial:
         if path.suffix.lower() in PARQUET:
             frame.to_parquet(partial, index=False)
@@ -125,13 +136,18 @@ def _names_any(path: Path, required: Sequence[str]) -> bool:
     return not header or bool(set(map(plain_name, header)) & set(map(plain_name, required)))
 
 
+def read_parquet(path: Path) -> pd.DataFrame:
+    """With types that keep large integers exact beside missing values."""
+    return pd.read_parquet(path, dtype_backend="numpy_nullable")
+
+
 def _read_file(path: Path, required: Sequence[str]) -> Sheet:
     if path.suffix.lower() not in PARQUET:
         return read_delimited(path, required)
     try:
         metadata = pyarrow.parquet.read_metadata(path)
-        _require_cells(metadata.num_rows, metadata.num_columns, str(path))
-        sheet = frame_sheet(pd.read_parquet(path), str(path))
+        require_cells(metadata.num_rows, metadata.num_columns, str(path))
+        sheet = frame_sheet(read_parquet(path), str(path))
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet ({error}).") from error
     for name in required:
@@ -154,13 +170,14 @@ def _stack(sheets: list[Sheet]) -> Sheet:
         return pa.table(columns, names=names)
 
     cells = pa.concat_tables(map(aligned, sheets), promote_options="default")
-    _require_cells(cells.num_rows, cells.num_columns, "The folder")
+    require_cells(cells.num_rows, cells.num_columns, "The folder")
+    for sheet in sheets:
+        if lacking := sorted(spellings.keys() - set(map(plain_name, sheet.names))):
+            _log.warning(
+                "Warning: %s lacks the column %s, which counts as missing there.",
+                sheet.sources[0][0],
+                spellings[lacking[0]],
+            )
+            break
     places, sources = np.concatenate([s.places for s in sheets]), tuple(s.sources[0] for s in sheets)
     return Sheet(cells, places, sources, tuple(itertools.accumulate(map(len, sheets))))
-
-
-def _require_cells(rows: int, columns: int, source: str) -> None:
-    if rows * columns > MOST_CELLS:
-        raise UserError(
-            f"{source} has {rows:,} rows of {columns:,} columns, above the limit of {MOST_CELLS:,} cells."
-        )

@@ -165,7 +165,13 @@ class Adaptation:
                 optax.tree.scale(self.latent_scale, offsets.latent),
                 optax.tree.scale(self.weight_scale, offsets.weights),
             ),
-            Warp(*(scale * part for scale, part in zip(scales, warp, strict=True))),
+            # Plain zeros spare the backward pass to the inputs.
+            Warp(
+                *(
+                    scale * part if scale else jnp.zeros_like(part)
+                    for scale, part in zip(scales, warp, strict=True)
+                )
+            ),
         )
 
     def objective(

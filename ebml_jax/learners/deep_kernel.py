@@ -51,13 +51,18 @@ class DeepKernel(CNP):
 
     Attributes:
         feature_size: Learned features for the linear kernel, and as many for the smooth ones.
+        bit_share: The share of a fingerprint's bits that the network reads of each training task. With 0 only
+            the kernels read them, which suits assays: a network would recall their molecules, and grow
+            overconfident.
     """
 
     feature_size: int = 8
+    bit_share: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("learner", 1, 4096, feature_size=self.feature_size)
+        require_range("learner", 0, 1, bit_share=self.bit_share)
 
     @property
     def most_support(self) -> int:
@@ -75,15 +80,24 @@ class DeepKernel(CNP):
         mixer = initialize(self.mixer, jax.random.fold_in(key, 0), jnp.zeros(self.latent_size))
         relevance = jnp.zeros((2, task.support.x.shape[-1] - self.bits))
         bits = {"bit_relevance": jnp.zeros(self.bits)} if self.bits else {}
-        return super().init(key, task) | {"mixer": mixer, "relevance": relevance, **bits}
+        params = super().init(key, task) | {"mixer": mixer, "relevance": relevance, **bits}
+        if self.bits and self.bit_share:
+            x, latent = task.support.x, jnp.zeros(self.latent_size)
+            params["decoder"] = initialize(
+                self.decoder, jax.random.fold_in(key, 1), self.decoder_inputs(params, x), latent
+            )
+        return params
+
+    def decoder_inputs(self, params: PyTree, x: Array) -> Array:
+        bits = x[:, x.shape[-1] - self.bits :] * params.get("kept_bits", 1) if self.bit_share else x[:, :0]
+        return jnp.concatenate([self.network_inputs(x), bits], axis=-1)
 
     def network_inputs(self, x: Array) -> Array:
-        """Without the fingerprint, by which a network would recall molecules and grow overconfident."""
         return super().network_inputs(self.without_bits(x))
 
     def rows(self, params: PyTree, latent: Array, film: Film | None, x: Array) -> Rows:
         targets, dense = self.likelihood.targets, self.without_bits(x)
-        outputs = apply(self.decoder, params["decoder"], self.network_inputs(x), latent, film=film)
+        outputs = apply(self.decoder, params["decoder"], self.decoder_inputs(params, x), latent, film=film)
         mean, noise, linear, smooth = jnp.split(
             outputs, [targets, 2 * targets, 2 * targets + self.feature_size], -1
         )
@@ -136,5 +150,9 @@ class DeepKernel(CNP):
         return self.likelihood.from_moments(*leave_out(posteriors, y, places, self.moments(params, state, x)))
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+        if self.bits and self.bit_share:
+            params = params | {
+                "kept_bits": jax.random.bernoulli(key, self.bit_share, (self.bits,)) / self.bit_share
+            }
         state = self.infer(params, key, task.support)
         return self.fit_loss(params, state, task.query), state

@@ -48,8 +48,10 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
 
 def _square(image: Image.Image, size: int) -> np.ndarray:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):
+        image = _from_array(np.asarray(image) >> 8)
+    elif image.mode == "F":
+        image = _from_array(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))

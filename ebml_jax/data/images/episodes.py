@@ -88,7 +88,7 @@ def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
 
 
 def _augmented(key: PRNGKeyArray, images: Array, ways: int) -> Array:
-    """Each image is shifted a little. Each class is mirrored and has its colours swapped, which makes a new one."""
+    """Each image is shifted a little. Each class is mirrored and recoloured, which makes a new one."""
     shift_key, mirror_key, colour_key = jax.random.split(key, 3)
     size, classes = images.shape[1], jnp.arange(len(images)) % ways
     shifts = jax.random.randint(shift_key, (len(images), 2), -(size // 8), size // 8 + 1)
