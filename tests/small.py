@@ -111,6 +111,7 @@ def small_settings(name, extra=None):
         "eval.calibration_tasks": 16,
         "eval.samples": 3,
         "adapt.steps": 5,
+        "auto.folds": 0,
         "train.data_energy.kind": "adam",
     }
     known = flatten(read_config(name))

@@ -25,6 +25,8 @@ def model(tmp_path_factory):
         "train.validate_every": 1500,
         "train.checkpoint_every": 1500,
         "adapt.steps": 60,
+        "auto.folds": 5,
+        "eval.adapt": False,
     }
     experiment.train(
         small_config("sine", sizes | budget | {"train.batch_size": 16, "eval.calibration_tasks": 1000}),

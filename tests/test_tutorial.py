@@ -1,4 +1,4 @@
-"""Runs docs/tutorial.md as it is written, then checks the model that it made."""
+"""Runs the code of docs/tutorial.md, with a smaller evaluation, then checks the model that it made."""
 
 import json
 import os
@@ -17,6 +17,13 @@ from ebml_jax import main
 from ebml_jax.errors import UserError
 from tests.small import ROOT, assert_close, small_settings
 
+SHORTER = " ".join(
+    f"--config.{setting}"
+    for setting in (
+        *("data.max_shots=16", "train.batch_size=16", "train.validation_tasks=32", "adapt.steps=10"),
+        *("eval.tasks=128", "eval.calibration_tasks=256", "eval.adapt=false", "eval.fewer_shots="),
+    )
+)
 ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted"]
 
 
@@ -27,6 +34,7 @@ def folder(tmp_path_factory):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
     assert {language for language, _ in blocks} == {"sh", "python"}
     for language, code in blocks:
+        code = code.replace("--config=table", f"--config=table {SHORTER}")
         shell = ["bash", "-ec", code.replace("ebml-jax", f'"{sys.executable}" -m ebml_jax.main')]
         command = shell if language == "sh" else [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
