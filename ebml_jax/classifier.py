@@ -156,7 +156,7 @@ def _listed(given: Any, role: str, most: int) -> tuple[list[Any], list[str]]:
 
 
 def _is_one_image(given: Any) -> bool:
-    shape = getattr(given, "shape", ())
+    shape: Sequence[int] = getattr(given, "shape", ())
     return len(shape) == 2 or (len(shape) == 3 and shape[-1] in (1, 3, 4))
 
 

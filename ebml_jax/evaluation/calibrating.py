@@ -13,6 +13,8 @@ from ebml_jax.training.mesh import KeyedMap
 
 QUERIES = 8
 """Residuals from each task at each size. More tasks add more than more queries would."""
+NARROW = 16
+"""Small sizes are measured with less padding, which is worth one more compilation."""
 
 
 def survey_task(method: Method, trained: Trained, key: PRNGKeyArray, task: Task) -> Survey:
@@ -26,18 +28,19 @@ def survey_task(method: Method, trained: Trained, key: PRNGKeyArray, task: Task)
 def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int) -> Calibration:
     """`survey` maps `survey_task`. `tasks` are NumPy arrays, with support rows in random order."""
     sizes, weights = plan_sizes(np.asarray(tasks.support.mask).sum(-1), np.asarray(tasks.group))
-    order = np.argsort(np.random.default_rng(0).random(tasks.query.mask.shape) - tasks.query.mask)[
-        :, :QUERIES
-    ]
-    tasks = tasks._replace(query=tasks.query.take((np.arange(len(order))[:, None], order)))  # type: ignore[arg-type]
+    points = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), tasks.support, tasks.query)
+    shuffled = np.random.default_rng(0).random(points.mask.shape)
 
     def cut(size: int) -> Task:
-        # Few widths mean few compilations, and a narrow one is cheaper.
-        narrow = size <= 16 and tasks.support.mask[:, :size].any(0).all()
-        support: Points = jax.tree.map(
-            lambda part: part[:, : 16 if narrow and sizes[-1] > 32 else None], tasks.support
+        support = first_points(tasks.support, size)
+        # Support rows that this size leaves over are queries too: a small task has hardly any others.
+        spare = np.concatenate([tasks.support.mask & ~support.mask, tasks.query.mask], axis=1)
+        chosen = np.arange(len(spare))[:, None], np.argsort(shuffled - spare)[:, :QUERIES]
+        if sizes[-1] > 2 * NARROW and not support.mask[:, NARROW:].any():
+            support = jax.tree.map(lambda part: part[:, :NARROW], support)
+        return tasks._replace(
+            support=support, query=Points(points.x[chosen], points.y[chosen], spare[chosen])
         )
-        return tasks._replace(support=first_points(support, size))
 
     surveys = [survey(trained, cut(size)) for size in sizes]
     return Calibration.fit(sizes, weights, jax.tree.map(lambda *rows: np.stack(rows), *surveys), step)

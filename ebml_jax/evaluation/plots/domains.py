@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ebml_jax.energy.adaptation import Solution
+from ebml_jax.energy.set_prior import SetPrior
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots.canvas import (
     ADAPTED_COLOUR,
@@ -67,8 +68,10 @@ def adaptation_path(findings: Findings) -> Plot | None:
         def watch(solution: Solution) -> dict[str, Array]:
             mean = solution.predict(learner, trained.params, task.query.x).mean.mean(0)
             seen = {"prior energy": ebml.prior_energy(trained.params, solution.states)}
-            if learner.latent_is_set:
-                prototypes = unit(solution.states.latent[0])
+            if isinstance(ebml.prior, SetPrior):
+                latent = solution.states.latent[0]
+                seen["prior's nuisance term"] = ebml.prior.nuisance(trained.params.prior_energy, latent)
+                prototypes = unit(latent)
                 distances = jnp.linalg.norm(prototypes[:, None] - prototypes, axis=-1)
                 seen["distance between unit prototypes"] = distances.sum() / (distances.size - len(distances))
             return seen | {"query accuracy": task.query.mean(mean.argmax(-1) == task.query.y.argmax(-1))}
@@ -92,4 +95,6 @@ def adaptation_path(findings: Findings) -> Plot | None:
             axes.set(title=name, xlabel="step")
     shared_legend(figure, row[0])
     caption = f"Means over the first {count} {split.upper()} tasks."
+    if learner.latent_is_set:
+        caption += " Only the prior's nuisance term is descended, so its whole energy may rise."
     return finish(figure, "Along the path of adaptation", caption)

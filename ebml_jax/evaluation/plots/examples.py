@@ -51,6 +51,7 @@ class Example:
         axes.plot(self.across(query.x), self.up(query.y), ".", color="0.55", markersize=2, label="queries")
         place = self.across(support.x)[kept], self.up(support.y)[kept]
         axes.scatter(*place, s=32, color=colour, edgecolors="white", zorder=5, label="support set")
+        axes.locator_params(axis="x", nbins=4)
         axes.set(xlabel=self.schema.inputs[0].name, ylabel=self.schema.targets[0].name)
 
 

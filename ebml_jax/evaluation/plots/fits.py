@@ -13,6 +13,8 @@ from ebml_jax.evaluation.plots.examples import Example, has_curves, pick_example
 from ebml_jax.keys import new_key
 from ebml_jax.task import Points, PyTree
 
+MOST_LANDSCAPE_INPUTS = 2
+"""Against one of more columns, a landscape is only noise."""
 LANDSCAPE_LEVELS = 160
 LANDSCAPE_COLUMNS = 128
 LANDSCAPE_DEPTH = 8
@@ -22,6 +24,9 @@ LANDSCAPE_DEPTH = 8
 def energy_landscapes(findings: Findings) -> Plot | None:
     method = findings.method
     if not method.has_energy_density or len(findings.splits.schema.targets) > 1 or not has_curves(findings):
+        return None
+
+    if len(findings.splits.schema.inputs) > MOST_LANDSCAPE_INPUTS:
         return None
 
     @jax.jit

@@ -54,10 +54,15 @@ def roc_curves(findings: Findings) -> Plot | None:
         return None
     familiar, strange = (findings.results[split].scores for split in ("id", "ood"))
     figure, (row,) = panels(1, 2, height=3.4)
-    for name in familiar:
+    for place, name in enumerate(familiar):
         curve = metrics.roc(np.asarray(familiar[name]), np.asarray(strange[name]))
         for axes in row:
-            axes.plot(*curve, label=name, linewidth=2.5 if name == findings.method.main_score else 1.2)
+            axes.plot(
+                *curve,
+                "--" if place >= 10 else "-",
+                label=name,
+                linewidth=2.5 if name == findings.method.main_score else 1.2,
+            )
     for axes in row:
         axes.axhline(metrics.CAUGHT, color="grey", linestyle=":")
         axes.set(xlabel="share of ID tasks flagged", ylabel="share of OOD tasks caught")
