@@ -103,7 +103,7 @@ def test_codes_names_and_constants_are_recognised_and_reported():
 
 
 def test_an_unseen_category_counts_as_none(caplog):
-    sheet = frame_sheet(FARMS[:2].assign(crop=["Rice", " WHEAT"]))
+    sheet = frame_sheet(FARMS[:2].assign(crop=["Rice", " \uff37HEAT."]))
     crop = CLEAN.schema.inputs[1]
     assert crop.encode(read_inputs(sheet, (crop,))[:, 0]).sum(1).tolist() == [0, 1]
     assert "row 0: crop has a category that the model does not know" in caplog.text

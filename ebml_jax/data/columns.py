@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -113,8 +114,12 @@ def fit_molecule(name: str, values: np.ndarray) -> Molecule:
 
 
 def categories(sheet: Sheet, name: str) -> pa.ChunkedArray:
-    """In lower case, with "" for a missing one."""
-    return pc.utf8_lower(pc.fill_null(sheet.present(name), ""))
+    """In one Unicode form and in lower case, without a closing full stop, and with "" for a missing one."""
+    cells = pc.dictionary_encode(pc.fill_null(sheet.present(name), "").combine_chunks())
+    plain = [
+        unicodedata.normalize("NFKC", text).lower().removesuffix(".") for text in cells.dictionary.to_pylist()
+    ]
+    return pa.chunked_array([pa.array(plain, pa.string()).take(cells.indices)])
 
 
 def level_numbers(column: Categorical, cells: pa.ChunkedArray) -> np.ndarray:

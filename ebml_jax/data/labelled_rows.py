@@ -156,7 +156,15 @@ class LabelledRows:
         if kind is Categorical:
             cells = columns.categories(self.sheet, name)
             column = columns.fit_categorical(name, cells.take(rows), tasks)
-            return column, columns.level_numbers(column, cells) if column else rows
+            if column is None:
+                return None, rows
+            numbers = columns.level_numbers(column, cells)
+            if (rare := numbers < 0).any():
+                self.warnings.append(
+                    f"{name} has a rare category, counted as none, in {rare.sum():,} of the rows, such as "
+                    f"{self.sheet.where(int(rare.argmax()))}."
+                )
+            return column, numbers
         try:
             values = self.sheet.days(name) if kind is Date else self.sheet.numbers(name)
         except UserError as error:
