@@ -112,9 +112,11 @@ def test_coupling_decides_whether_the_energies_train_the_learner(coupling):
 
 def test_the_energy_sum_adds_each_point_and_the_prior():
     method = Method(small_learner("cnp"), small_ebml())
-    params, (x, y, _) = jax.jit(method.init)(KEY, TASK), TASK.support
+    params = jax.jit(method.init)(KEY, TASK)
     state = method.learner.infer(params.learner, KEY, TASK.support)
-    each = [method.ebml.point_energies(method.learner, params, state, x[[j]], y[[j]])[0] for j in range(5)]
+    each = [
+        method.ebml.point_energies(method.learner, params, state, TASK.support.take([j]))[0] for j in range(5)
+    ]
     scores = jax.jit(method.scores)(Trained(params, 0.0), KEY, with_junk(TASK.support))
     assert_close(scores["energy_sum"], sum(each) + method.ebml.prior(params.prior_energy, state.latent))
 

@@ -64,7 +64,7 @@ def test_a_resaved_file_reads_the_same(tmp_path, resave):
     ("text", "message"),
     [
         (station_file().replace("  32.5", "warm"), "line 4: TEMP is 'warm'"),
-        (station_file().replace('"SLP"', '"P"'), "no column SLP"),
+        (station_file().replace('"SLP"', '"P"'), "no column 'SLP'"),
         (station_file()[:-30], "line 21"),
         (
             station_file(days=9).replace("2023-01-", "01/").replace('","50.5', '/2023","50.5'),
