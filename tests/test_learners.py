@@ -20,8 +20,7 @@ KEY = jax.random.key(0)
 RECURRENT = ("mmaml", "hsml")
 VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if not kind.latent_is_set} | {
     # h adds to the inner loss's curvature, so the other learners' rate would overshoot.
-    "st_maml": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02)}),
-    "st_maml+head": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02), "head_rate": 1.0}),
+    "st_maml": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02), "head_rate": 1.0}),
 }
 TASK = random_task(inputs=1)
 
