@@ -38,9 +38,7 @@ def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int) -> Cal
         chosen = np.arange(len(spare))[:, None], np.argsort(shuffled - spare)[:, :QUERIES]
         if sizes[-1] > 2 * NARROW and not support.mask[:, NARROW:].any():
             support = jax.tree.map(lambda part: part[:, :NARROW], support)
-        return tasks._replace(
-            support=support, query=Points(points.x[chosen], points.y[chosen], spare[chosen])
-        )
+        return tasks._replace(support=support, query=points._replace(mask=spare).take(chosen))
 
     surveys = [survey(trained, cut(size)) for size in sizes]
     return Calibration.fit(sizes, weights, jax.tree.map(lambda *rows: np.stack(rows), *surveys), step)
