@@ -3,6 +3,7 @@
 python -m benchmarks.support_sizes --workdir=runs/mine
 """
 
+import logging
 from collections.abc import Sequence
 from typing import cast
 
@@ -26,6 +27,7 @@ QUERIES = 20
 
 
 def main(_: Sequence[str]) -> None:
+    logging.getLogger("ebml_jax").setLevel(logging.WARNING)
     folder, model = Workdir(WORKDIR.value), cast(Model, load(WORKDIR.value))
     data, tested = folder.read().config.data, pd.read_csv(folder.path / "tasks.csv", dtype={"group": str})
     sheet = read_table(data.path, names_in(data.target))
