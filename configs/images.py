@@ -60,6 +60,8 @@ BY_LEARNER: dict[str, dict[str, object]] = {
     **dict.fromkeys(
         ("maml", "meta_sgd", "mmaml", "hsml", "bmaml", "abml", "st_maml"), ON_CONV4 | MAML_FAMILY
     ),
+    # α learns at half the rate of β, as in TSA's paper.
+    "tsa": {"adapt.weight_scale": 0.7},
     "simple_cnaps": ON_CONV4
     | {
         "data.shots": 1,
