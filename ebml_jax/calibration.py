@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ebml_jax.task import Scalar
+from ebml_jax.task import Scalar, group_numbers
 
 EVERY_SIZE_UP_TO = 64
 SIZE_RATIO = 1.25
@@ -103,13 +103,17 @@ class Calibration(NamedTuple):
         return jax.vmap(lambda widths: jnp.interp(level, LEVELS, widths), 1)(self.widths)
 
 
+def at_most(p_value: Array, alpha: Array | float) -> Array:
+    """Single precision may put a p-value of exactly `alpha` just above it."""
+    return p_value <= alpha * (1 + 1e-6)
+
+
 def plan_sizes(shots: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sizes that enough of these tasks can fill, and the tasks' weights at each."""
     sizes = list(range(1, min(shots.max(), EVERY_SIZE_UP_TO) + 1))
     while sizes[-1] < shots.max():
         sizes.append(min(round(sizes[-1] * SIZE_RATIO), shots.max()))
-    labels = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
-    _, which = np.unique(labels, return_inverse=True)
+    which = group_numbers(groups)
     large_enough = shots >= np.array(sizes)[:, None]
     weights = np.stack([row / np.maximum(np.bincount(which, row), 1)[which] for row in large_enough])
     counts = weights.sum(1).round()

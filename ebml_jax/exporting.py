@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ebml_jax.answering import require_share
+from ebml_jax.calibration import at_most
 from ebml_jax.data.schema import Schema, unpack_bits
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import require_choice
@@ -54,7 +55,7 @@ def export(
             "upper": jnp.clip(mean + reach, *limits),
             "ood_score": assessment.score,
             "ood_p_value": assessment.p_value,
-            "is_ood": assessment.p_value <= alpha * (1 + 1e-6),
+            "is_ood": at_most(assessment.p_value, alpha),
             "adapted": adapted,
         }
 

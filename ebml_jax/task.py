@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -72,6 +73,11 @@ class Task(NamedTuple):
     @property
     def points(self) -> Points:
         return self.support.join(self.query)
+
+
+def group_numbers(groups: np.ndarray) -> np.ndarray:
+    """Numbers the values of `Task.group` from 0, with a number of its own for each independent task."""
+    return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
 
 
 def are_pixels(x: Array) -> bool:

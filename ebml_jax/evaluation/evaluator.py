@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from ebml_jax.calibration import Calibration
+from ebml_jax.calibration import Calibration, at_most
 from ebml_jax.data import Source, Splits
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.calibrating import calibrate, first_points, survey_task
@@ -115,7 +115,7 @@ class Evaluator:
     def _unadapted_results(self, model: Calibrated, tasks: Task) -> Results:
         measured, assessment = self._unadapted(model.trained, tasks), self._assess(model, tasks.support)
         errors = dict(measured.fit.errors) | {
-            "flagged": np.asarray(assessment.p_value <= ALPHA * (1 + 1e-6), float)
+            "flagged": np.asarray(at_most(assessment.p_value, ALPHA), float)
         }
         if self.method.learner.likelihood.continuous:
             errors["coverage"] = coverage(model.calibration, tasks, measured.fit)

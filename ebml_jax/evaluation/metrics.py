@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.metrics import roc_curve
 
+from ebml_jax.task import group_numbers
+
 RESAMPLES = 200
 CAUGHT = 0.95
 
@@ -52,10 +54,9 @@ def half_width(statistic: Callable[[np.ndarray], float | Detection], *groups: np
     generator = np.random.default_rng(0)
 
     def weights(labels: np.ndarray) -> np.ndarray:
-        names, which = np.unique(
-            np.where(labels < 0, -1 - np.arange(len(labels)), labels), return_inverse=True
-        )
-        return generator.multinomial(len(names), np.full(len(names), 1 / len(names)), RESAMPLES)[:, which]
+        which = group_numbers(labels)
+        count = which.max() + 1
+        return generator.multinomial(count, np.full(count, 1 / count), RESAMPLES)[:, which]
 
     resamples = np.concatenate([weights(labels) for labels in groups], axis=1)
     return 1.96 * np.std([statistic(row) for row in resamples], axis=0, ddof=1)
