@@ -12,8 +12,8 @@ import pandas as pd
 from absl import app, flags
 
 from ebml_jax import Model, load
+from ebml_jax.data.base import names_in
 from ebml_jax.data.labelled_rows import task_names
-from ebml_jax.data.table import names_in
 from ebml_jax.data.table_files import read_table
 from ebml_jax.evaluation.metrics import mean_metric
 from ebml_jax.workdir import Workdir

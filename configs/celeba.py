@@ -6,7 +6,6 @@ from ebml_jax.config import tuned_config
 
 SETTINGS = {
     "data.memory_gb": 4.0,
-    "likelihood.kind": "categorical",
     "learner.hidden": (64,),
     "learner.inner.steps": 5,
     "train.steps": 30_000,

@@ -6,7 +6,6 @@ from ebml_jax.config import tuned_config
 
 SETTINGS = {
     "data.queries": 64,
-    "likelihood.kind": "bernoulli",
     "train.steps": 75_000,
     "train.batch_size": 64,
     "train.validate_every": 5_000,

@@ -1,6 +1,4 @@
-"""Small molecules out of distribution: Tables 1 and 4 of the EBML paper. It needs
-`data.path`.
-"""
+"""Small molecules out of distribution: Tables 1 and 4 of the EBML paper. It needs `data.path`."""
 
 from ml_collections import ConfigDict
 

@@ -1,13 +1,10 @@
-"""Folders of images, on a frozen ResNet-18 or on Conv4. It needs
-`data.path`.
-"""
+"""Folders of images, on a frozen ResNet-18 or on Conv4. It needs `data.path`."""
 
 from ml_collections import ConfigDict
 
 from ebml_jax.config import tuned_config
 
 SETTINGS = {
-    "likelihood.kind": "categorical",
     "train.steps": 400,
     "train.batch_size": 16,
     "train.validate_every": 200,

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from ebml_jax.calibration import at_most
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import UserError, require_choice, require_range
@@ -173,7 +174,7 @@ def _by_number(numbers: list[int], batch: PyTree) -> dict[int, PyTree]:
 
 
 def _warn_of_few_tasks(smallest_p_value: float, alpha: float) -> None:
-    if smallest_p_value > alpha * (1 + 1e-6):
+    if smallest_p_value > 0 and not at_most(smallest_p_value, alpha):  # NaN, without calibration, is neither.
         _log.warning(
             "Warning: too few calibration tasks for alpha = %g, so none is flagged. There are %d, and it "
             "takes %d; train on more tasks, or choose an alpha of at least %.3f.",

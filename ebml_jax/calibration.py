@@ -102,8 +102,12 @@ class Calibration(NamedTuple):
         """Of a row."""
         return jax.vmap(lambda widths: jnp.interp(level, LEVELS, widths), 1)(self.widths)
 
+    @jax.jit
+    def widths_at(self, sizes: Any, level: float) -> Float[Array, "tasks targets"]:
+        return jax.vmap(lambda size: self.at(size).width(level))(sizes)
 
-def at_most(p_value: Array, alpha: Array | float) -> Array:
+
+def at_most(p_value: Any, alpha: Array | float) -> Any:
     """Single precision may put a p-value of exactly `alpha` just above it."""
     return p_value <= alpha * (1 + 1e-6)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ebml_jax.config import flatten
+from ebml_jax.config import PLACE_KEYS
 from ebml_jax.data.table_files import write_table
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.plots.canvas import ID_COLOUR, STYLE, panels
@@ -20,7 +20,7 @@ from ebml_jax.evaluation.tables import figure
 from ebml_jax.files import replacing
 from ebml_jax.workdir import Workdir
 
-UNIMPORTANT = ("seed", "runtime.", "data.path", "data.cache", "train.checkpoint_every", "paper")
+UNIMPORTANT = (*PLACE_KEYS, "seed", "train.checkpoint_every", "paper")
 HEADLINES = (
     *("id/mse", "id/bce", "id/accuracy", "id/nll", "id/r2"),
     *("ood/mse", "ood/mse_adapted", "ood/accuracy", "ood/accuracy_adapted"),
@@ -38,7 +38,7 @@ class Run:
     @staticmethod
     def read(workdir: str | os.PathLike[str]) -> "Run":
         folder = Workdir(workdir)
-        settings = flatten(folder.read_stored()["config"])
+        settings = folder.read_settings()
         try:
             metrics = json.loads((folder.path / "metrics.json").read_text())
             with (folder.path / "tasks.csv").open() as file:
@@ -115,7 +115,7 @@ def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
         own = [
             f"{key}={value}"
             for key, value in run.recipe.items()
-            if any(peer.get(key) != value for peer in peers)
+            if any(peer.get(key, value) != value for peer in peers)
         ]
         group = groups.setdefault(" ".join([name, *own]), [])
         if twin := next((other for other in group if other.settings["seed"] == run.settings["seed"]), None):

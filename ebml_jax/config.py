@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import importlib.util
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,31 +30,40 @@ from ebml_jax.training.settings import Training
 ENERGY_PREFIX = "ebml_"
 DERIVED_FIELDS = ("likelihood", "targets", "bits", "frozen", "conv")
 """Fields that come from another section or from the data."""
+ENERGY_KEYS = ("train.data_energy", "train.prior_energy", "adapt.data_term", "adapt.prior_weight")
+GAUSSIAN_KEYS = ("likelihood.beta", "likelihood.min_std")
+IMAGE_KEYS = ("learner.adapt_backbone",)
+PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
+"""They say where a run works, and leave its results as they are. The data's fingerprint guards the paths."""
 
 Settings = TypeVar("Settings")
 
 
 def new_config(data: str, learner: str) -> ConfigDict:
     """The defaults for a kind of data and a learner. The prefix `ebml_` adds the section `energy`."""
-    require_choice("The data's name", data, DATA)
+    unread = _unread_keys(data, learner)
     sections = {
-        "seed": 0,
-        "data": {"name": data, **_defaults(DATA[data]())},
-        "learner": {"name": learner, **_defaults(_learner_class(learner)())},
-        "likelihood": _defaults(Likelihood()),
-        **(
-            {"energy": _defaults(_default_energies(_learner_class(learner)))}
-            if learner.startswith(ENERGY_PREFIX)
-            else {}
-        ),
-        "adapt": _defaults(Adaptation()),
-        "auto": _defaults(Selection()),
-        "train": _defaults(Training()),
-        "eval": _defaults(Evaluation()),
-        "runtime": _defaults(Runtime()),
-        "paper": (),
+        name: _defaults(each, f"{name}.", unread) for name, each in default_sections(data, learner).items()
     }
-    return ConfigDict(sections).lock()
+    sections["data"]["name"], sections["learner"]["name"] = data, learner
+    return ConfigDict({"seed": 0, **sections, "paper": ()}).lock()
+
+
+def default_sections(data: str, learner: str) -> dict[str, Any]:
+    """The settings object behind each section of a config."""
+    require_choice("The data's name", data, DATA)
+    kind = _learner_class(learner)
+    return {
+        "data": DATA[data](),
+        "learner": kind(),
+        "likelihood": Likelihood(DATA[data].likelihoods[0]),
+        **({"energy": _default_energies(kind)} if learner.startswith(ENERGY_PREFIX) else {}),
+        "adapt": Adaptation(),
+        "auto": Selection(),
+        "train": Training(),
+        "eval": Evaluation(),
+        "runtime": Runtime(),
+    }
 
 
 def tuned_config(
@@ -71,7 +81,9 @@ def tuned_config(
         for kind in LEARNERS.values()
     ]
     elsewhere = {key for section in others for key in flatten(section)} - known.keys()
-    shared = {key: value for key, value in settings.items() if key not in elsewhere}
+    shared = {
+        key: value for key, value in _effective(settings, data, learner).items() if key not in elsewhere
+    }
     inherited = {**by_learner.get(base_learner(learner), {}), "paper": ()}
     return update(config, shared | inherited | dict(by_learner.get(learner, {})))
 
@@ -97,6 +109,7 @@ def read_config(argument: str) -> ConfigDict:
             f"Found no config {name!r}; give a .py file, or one of: {', '.join(bundled_configs())}."
         )
     module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # A dataclass looks its module up there.
     spec.loader.exec_module(module)
     if not hasattr(module, "get_config"):
         raise UserError(f"{path} is not a config: it must define get_config(learner).")
@@ -147,8 +160,14 @@ def require_key(key: str, known: Iterable[str]) -> None:
 
 def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     """The config of a work directory. Keys that were added since it was written take their defaults."""
-    config = new_config(stored["data"]["name"], stored["learner"]["name"])
-    return update(config, flatten(stored))
+    names = stored["data"]["name"], stored["learner"]["name"]
+    config, settings = new_config(*names), _effective(flatten(stored), *names)
+    if unknown := settings.keys() - flatten(config).keys():
+        raise UserError(
+            f"This work directory has the key {min(unknown)}, which is unknown here. Newer code wrote it; "
+            "upgrade ebml-jax, or the file that defines your own learner or data."
+        )
+    return update(config, settings)
 
 
 def build(default: Settings, section: ConfigDict, **derived: Any) -> Settings:
@@ -174,6 +193,9 @@ def build_method(config: ConfigDict, schema: Schema, backbone: ResNet | None = N
     likelihood = build(Likelihood(), config.likelihood, targets=len(schema.targets))
     if kind.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
+    require_choice(
+        f"For {config.data.name}, likelihood.kind", likelihood.kind, DATA[config.data.name].likelihoods
+    )
     from_data = {"bits": schema.bits, "frozen": backbone} | (
         {"conv": Conv4(picture.channels, picture.strided)} if picture else {}
     )
@@ -206,12 +228,31 @@ def _learner_class(name: str) -> type[Learner]:
     return LEARNERS[base_learner(name)]
 
 
-def _defaults(settings: Any) -> dict[str, Any]:
+def _unread_keys(data: str, learner: str) -> tuple[str, ...]:
+    """Keys and sections that would have no effect."""
+    require_choice("The data's name", data, DATA)
+    likelihoods = DATA[data].likelihoods
+    return (
+        *DATA[data].unread_keys,
+        *_learner_class(learner).unread_keys,
+        *(() if learner.startswith(ENERGY_PREFIX) else ENERGY_KEYS),
+        *(() if "gaussian" in likelihoods else GAUSSIAN_KEYS),
+        *(() if "categorical" in likelihoods else IMAGE_KEYS),
+    )
+
+
+def _effective(settings: Mapping[str, Any], data: str, learner: str) -> dict[str, Any]:
+    unread = tuple(f"{key}." for key in _unread_keys(data, learner))
+    return {key: value for key, value in settings.items() if not f"{key}.".startswith(unread)}
+
+
+def _defaults(settings: Any, prefix: str = "", unread: tuple[str, ...] = ()) -> dict[str, Any]:
     derived = DERIVED_FIELDS + (() if isinstance(settings, Data) else ("domains",))
     names = [field.name for field in dataclasses.fields(settings) if field.name not in derived]
-    values = {name: getattr(settings, name) for name in names}
+    values = {name: getattr(settings, name) for name in names if prefix + name not in unread}
     return {
-        name: _defaults(value) if dataclasses.is_dataclass(value) else value for name, value in values.items()
+        name: _defaults(value, f"{prefix}{name}.", unread) if dataclasses.is_dataclass(value) else value
+        for name, value in values.items()
     }
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -155,6 +155,11 @@ class Likelihood:
         if self.continuous:
             return Gaussian(mean, jnp.sqrt(variance))
         return self.distribution((mean - 0.5) / variance)
+
+    def interval(self, mean: Any, reach: Any) -> tuple[Any, Any]:
+        """mean ± reach, within the range of the targets."""
+        lower, upper = mean - reach, mean + reach
+        return (lower, upper) if self.continuous else (lower.clip(0, 1), upper.clip(0, 1))
 
     def error_of_mean(self, mean: Values, y: Values) -> PerPoint:
         """The squared error, or the cross-entropy, of a prediction that may be a mixture's mean."""

@@ -2,6 +2,8 @@
 
 import importlib.util
 import math
+import shlex
+import sys
 from collections.abc import Collection
 
 
@@ -24,7 +26,9 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise UserError(f"{purpose} needs an extra; run `pip install 'ebml-jax[{extra}]'`.")
+        # This interpreter's own pip finds ebml-jax installed, wherever it came from, and adds only the extra.
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"ebml-jax[{extra}]"])
+        raise UserError(f"{purpose} needs an extra; run `{command}`.")
 
 
 def require_range(section: str, low: float, high: float = math.inf, **settings: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import build, build_data, build_inference, flatten, update
+from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
 from ebml_jax.data import Schema, Splits
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_range
@@ -26,10 +26,8 @@ from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
-from ebml_jax.workdir import BACKBONE, CALIBRATION, Description, Workdir
+from ebml_jax.workdir import BACKBONE, CALIBRATION, EVALUATED, Description, Workdir
 
-PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
-"""Overrides that leave the results as they are."""
 TEST_TIME_KEYS = (
     "eval.",
     "adapt.",
@@ -84,7 +82,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Evaluates the last checkpoint of `workdir`, and writes the results there or to `output`."""
     folder, overrides = Workdir(workdir), overrides or {}
-    stored = folder.read()
+    stored, destination = folder.read(), Workdir(workdir if output is None else output)
+    in_place = destination.path == folder.path
     # How the run was spread over machines says nothing about this call.
     stored.config.runtime.update(vars(Runtime(stored.config.runtime.micro_batch)))
     before = flatten(stored.config)
@@ -96,17 +95,19 @@ def evaluate(
             )
         if key == "data.pixels" and "all" in (value, before[key]):
             raise UserError("eval can change data.pixels only between none and held_out.")
-        if output is None and not key.startswith(PLACE_KEYS):
-            raise UserError(f"Changing {key} changes the results; add --output=FOLDER to keep them apart.")
+        if in_place and not key.startswith(PLACE_KEYS):
+            raise UserError(f"Changing {key} changes the results; add --output with another folder.")
+    if not in_place and (destination.path / "config.json").exists():
+        raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
     build(Runtime(), config.runtime).start()
     model, history, step = Checkpoints(folder.path / "checkpoints").restore_model()
     experiment = Experiment(config)
     folder.require_same_data(experiment.splits.fingerprint())
-    destination = folder if output is None else Workdir(output)
-    if destination.path != folder.path and (destination.path / "config.json").exists():
-        raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
     with on_leader(destination.lock) or contextlib.nullcontext():
-        return experiment.report(model, history, step, destination)
+        metrics = experiment.report(model, history, step, destination)
+        if not in_place:
+            on_leader(lambda: destination.write_json(EVALUATED, config.to_dict()))
+        return metrics
 
 
 class Experiment:
@@ -141,7 +142,15 @@ class Experiment:
         if self.trainer.method.learner.likelihood.categorical:
             metrics |= summarise_domains(results, self.splits.families, self.trainer.method.main_score)
         findings = Findings(
-            self.config, self.splits, self.trainer.method, model, calibration, history, step, results, metrics
+            flatten(self.config),
+            self.splits,
+            self.trainer.method,
+            model,
+            calibration,
+            history,
+            step,
+            results,
+            metrics,
         )
 
         def write() -> None:

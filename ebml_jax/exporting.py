@@ -48,11 +48,11 @@ def export(
         (samples, std), adapted, widening = _answer(inference, model, support, queries, assessment, adapt)
         mean = schema.decode_targets(samples.mean(0))
         reach = widening * model.calibration.at(count).width(level) * std * schema.target_scale
-        limits = (None, None) if inference.method.learner.likelihood.continuous else (0, 1)
+        lower, upper = inference.method.learner.likelihood.interval(mean, reach)
         return {
             "mean": mean,
-            "lower": jnp.clip(mean - reach, *limits),
-            "upper": jnp.clip(mean + reach, *limits),
+            "lower": lower,
+            "upper": upper,
             "ood_score": assessment.score,
             "ood_p_value": assessment.p_value,
             "is_ood": at_most(assessment.p_value, alpha),

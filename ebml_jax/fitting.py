@@ -48,7 +48,7 @@ def fit(
 
 
 def _joined(names: str | Sequence[str]) -> str:
-    """As `data.table.names_in` reads them."""
+    """As `data.base.names_in` reads them."""
     listed = [names] if isinstance(names, str | int) else list(names)
     quoted = (
         '"' + name.replace('"', '""') + '"' if {",", '"'} & set(name) else name for name in map(str, listed)

@@ -9,7 +9,7 @@
   ebml-jax export --workdir=runs/mine --output=model.jaxexport
   ebml-jax eval --workdir=runs/mine             evaluate the last checkpoint again
   ebml-jax compare runs/a runs/b                one table and plot of several runs
-  ebml-jax show --config=sine                   list a config's keys and values
+  ebml-jax show --config=sine                   list a config's keys, values and meanings
   ebml-jax example --output=.                   write two made-up tables to try these commands on
 
 Any key of a config can be set with --config.KEY=VALUE.
@@ -88,11 +88,17 @@ class Call(NamedTuple):
 
 
 def train(call: Call) -> None:
-    config = call.config()
-    from ebml_jax import experiment
+    # Between the steps the loop saves first. Before and after them there is nothing to save, the same command
+    # resumes, and an orderly exit would wait for the other processes.
+    earlier = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    try:
+        config = call.config()
+        from ebml_jax import experiment
 
-    name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
-    experiment.train(config, call.options.workdir or Path("runs", name))
+        name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
+        experiment.train(config, call.options.workdir or Path("runs", name))
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def evaluate(call: Call) -> None:
@@ -150,10 +156,9 @@ def example(call: Call) -> None:
 
 
 def show(call: Call) -> None:
-    from ebml_jax.config import flatten
+    from ebml_jax.config_help import explained
 
-    for key, value in flatten(call.config()).items():
-        print(f"{key} = {value!r}")
+    print(explained(call.config()))
 
 
 class Command(NamedTuple):
@@ -211,13 +216,11 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def run() -> NoReturn:
-    """The console script. It exits with 2 after a user's mistake, and with 0 after SIGTERM."""
+    """The console script. It exits with 2 after a user's mistake, and with 0 if SIGTERM stops a run."""
     log = logging.getLogger("ebml_jax")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
-    # Outside training there is nothing to save, and an orderly exit would wait for the other processes.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         main(sys.argv[1:])
     except UserError as error:

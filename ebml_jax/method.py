@@ -115,8 +115,8 @@ class Method:
         }
         if self.ebml is None:
             return scores
-        if self.ebml.prior.residual and not self.learner.latent_is_set:
-            # The paper's ablation. The base of the prior is that Gaussian, fitted by maximum likelihood.
+        if self.ebml.prior.has_gaussian_base:
+            # The paper's ablation.
             gaussian = jax.vmap(self.ebml.prior.base_nll, (None, 0))(
                 trained.params.prior_energy, solution.states.latent
             )

@@ -6,11 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from ebml_jax.answering import Answer, Answerer, Question, require_share
-from ebml_jax.calibration import LEVELS
+from ebml_jax.calibration import LEVELS, at_most
 from ebml_jax.data import Schema
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.inference import ALPHA, LEVEL, Calibrated, Inference
@@ -71,12 +70,10 @@ class Prediction(Verdict):
 
 def verdict_fields(answer: Answer, points: int, alpha: float, has_prior: bool) -> dict[str, Any]:
     assessment = answer.assessment
-    # Single precision may put a p-value of exactly alpha just above it.
-    p_value = np.round(np.float64(assessment.p_value), 7)
     return {
         "ood_score": np.float64(assessment.score),
-        "ood_p_value": p_value,
-        "is_ood": p_value <= alpha,
+        "ood_p_value": np.round(np.float64(assessment.p_value), 7),
+        "is_ood": at_most(np.float32(assessment.p_value), alpha),
         "prior_share": np.float64(assessment.prior_share),
         "support_energy": np.asarray(assessment.row_energies[:points], float),
         "adapted": np.bool_(answer.adaptation),
@@ -90,9 +87,6 @@ class Model:
     def __init__(self, inference: Inference, model: Calibrated, schema: Schema, task: str | None) -> None:
         self._answer, self._schema, self._task = Answerer(inference, model), schema, task
         self._method = inference.method
-        self._widths = jax.jit(
-            jax.vmap(lambda size, level: model.calibration.at(size).width(level), (0, None))
-        )
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -177,7 +171,7 @@ class Model:
         self, tasks: Sequence[tuple[np.ndarray, ...]], adapt: str, alpha: float, level: float, seed: int
     ) -> list[Prediction]:
         _require_level(level)
-        schema, continuous = self._schema, self._method.learner.likelihood.continuous
+        schema, likelihood = self._schema, self._method.learner.likelihood
         most = self._method.learner.most_support
         if (largest := max(len(x) for x, _, _ in tasks)) > most:
             _log.warning(
@@ -186,14 +180,16 @@ class Model:
         questions, used = [], []
         for x, y, queries in tasks:
             y = schema.encode_targets(y)
-            if not continuous and ((y < 0) | (y > 1)).any():
+            if not likelihood.continuous and ((y < 0) | (y > 1)).any():
                 raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
             used.append(np.sort(np.random.default_rng(seed).permutation(len(x))[:most]))
             questions.append(
                 Question(schema.encode_inputs(x[used[-1]]), y[used[-1]], schema.encode_inputs(queries))
             )
         answers = self._answer(questions, adapt, alpha, seed)
-        widths = np.asarray(self._widths(np.array([len(rows) for rows in used]), level))
+        widths = np.asarray(
+            self._answer.model.calibration.widths_at(np.array([len(rows) for rows in used]), level)
+        )
 
         def prediction(answer: Answer, width: np.ndarray, rows: np.ndarray, task: tuple) -> Prediction:
             samples, std = (
@@ -201,10 +197,7 @@ class Model:
                 answer.forecast.std * schema.target_scale,
             )
             mean, reach = samples.mean(0), answer.widening * width * np.asarray(std)
-            lower, upper = (
-                np.clip(end, *((None, None) if continuous else (0, 1)))
-                for end in (mean - reach, mean + reach)
-            )
+            lower, upper = likelihood.interval(mean, reach)
             fields = verdict_fields(answer, len(rows), alpha, self._method.ebml is not None)
             energies = np.full(len(task[0]), np.nan)
             energies[rows] = fields.pop("support_energy")

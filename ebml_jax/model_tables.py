@@ -11,9 +11,9 @@ import pandas as pd
 
 from ebml_jax.data.columns import other_rows, read_inputs, read_targets
 from ebml_jax.data.labelled_rows import rows_by_task, task_names
+from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Schema
 from ebml_jax.data.sheet import Sheet
-from ebml_jax.data.table import Sets
 from ebml_jax.data.table_files import PARQUET, Rows, read_parquet, read_table
 from ebml_jax.errors import UserError
 
@@ -42,15 +42,11 @@ class TableOfTasks:
     @staticmethod
     def read(table: Rows, schema: Schema, task: str | None, explain: bool) -> "TableOfTasks":
         """Without `task`, a column called task counts, or else each file is one."""
-        if (
-            not isinstance(table, pd.DataFrame)
-            and str(table).lower().endswith(PARQUET)
-            and Path(table).is_file()
-        ):
-            read_table(table, [])  # Refuses a damaged or oversized file.
-            table = read_parquet(Path(table))
         columns = [column.name for column in (*schema.targets, *schema.inputs)]
         sheet = read_table(table, [task, *columns] if task else columns)
+        if not isinstance(table, pd.DataFrame) and (path := Path(table).expanduser()).is_file():
+            # The sheet is text, and the result should keep the types of a Parquet file's columns.
+            table = read_parquet(path) if path.suffix.lower() in PARQUET else table
         task = task or next((name for name in sheet.names if name.casefold() == "task"), "")
         if not task and len(sheet.sources) == 1:
             _log.warning(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from ebml_jax.calibration import at_most
 from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import require_range
@@ -54,7 +55,7 @@ class Selection:
 
     def considers(self, p_value: Array, smallest_p_value: Array) -> Array:
         """With too few calibration tasks to reach the gate, a score above all of theirs passes it."""
-        return ~(p_value > jnp.maximum(self.gate, smallest_p_value) * (1 + 1e-6))
+        return jnp.isnan(p_value) | at_most(p_value, jnp.maximum(self.gate, smallest_p_value))
 
     def choose(
         self, method: Method, trained: Trained, key: PRNGKeyArray, support: Points

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from ebml_jax import __version__
 from ebml_jax.calibration import Calibration
-from ebml_jax.config import flatten, from_stored
+from ebml_jax.config import PLACE_KEYS, flatten, from_stored
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_extra
@@ -27,16 +27,10 @@ from ebml_jax.training.runtime import describe_devices
 
 FORMAT_VERSION = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-FREE_KEYS = (
-    "train.steps",
-    "train.checkpoint_every",
-    "data.path",
-    "data.cache",
-    "data.weights",
-    "runtime.",
-    "paper",
-)
-"""Keys that may differ when a run resumes. The data may move, because their fingerprint guards them."""
+FREE_KEYS = (*PLACE_KEYS, "train.steps", "train.checkpoint_every", "train.patience", "paper")
+"""Keys that may differ when a run resumes."""
+EVALUATED = "evaluated.json"
+"""The config behind results that `eval` wrote outside their work directory."""
 CALIBRATION = "calibration.npz"
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
 BACKBONE = "backbone.npz"
@@ -81,6 +75,12 @@ class Workdir:
             return Description(
                 from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
             )
+
+    def read_settings(self) -> dict[str, Any]:
+        """The settings behind this folder's results, by their dotted keys."""
+        if (self.path / EVALUATED).exists():
+            return flatten(json.loads((self.path / EVALUATED).read_text()))
+        return flatten(self.read_stored()["config"])
 
     def read_calibration(self) -> Calibration | None:
         """None if there is none that can be read."""

@@ -1,5 +1,6 @@
 """The program as users run it."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -7,17 +8,18 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import chex
 import pandas as pd
 import pytest
 from etils import epath
+from tensorboardX import record_writer
 
-from ebml_jax import main
-from ebml_jax.config import bundled_configs, read_config
+from ebml_jax import comparison, main
 from ebml_jax.errors import UserError
-from ebml_jax.learners import LEARNERS
 from ebml_jax.training.checkpoints import Checkpoints
+from ebml_jax.training.progress import Progress
 from ebml_jax.workdir import Workdir
 from tests.small import ROOT, assert_close, finish, small_arguments, start, start_program
 
@@ -111,11 +113,16 @@ def test_more_steps_continue_a_run_on_another_number_of_devices(finished, tmp_pa
     assert [record["step"] for record in saved(workdir)[1]] == [100, 200, 300, 400, 410]
 
 
-def test_eval_repeats_the_metrics(finished, tmp_path):
-    workdir = shutil.copytree(finished[0], tmp_path / "copy")
-    (workdir / "metrics.json").unlink()
-    finish(start_program(["eval", f"--workdir={workdir}"]))
-    assert (workdir / "metrics.json").read_text() == (finished[0] / "metrics.json").read_text()
+def test_eval_repeats_the_metrics_in_a_folder_that_compare_takes(finished, tmp_path):
+    finish(start_program(["eval", f"--workdir={finished[0]}", f"--output={tmp_path}"]))
+    assert (tmp_path / "metrics.json").read_text() == (finished[0] / "metrics.json").read_text()
+    assert comparison.Run.read(tmp_path).recipe == comparison.Run.read(finished[0]).recipe
+
+
+def test_sigterm_is_a_failure_for_a_command_that_cannot_resume(tmp_path):
+    config = tmp_path / "stop.py"
+    config.write_text("import signal\nsignal.raise_signal(signal.SIGTERM)\n")
+    finish(start_program(["eval", f"--workdir={tmp_path}", f"--config={config}"]), -signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
@@ -138,12 +145,16 @@ def test_a_directory_in_use_is_refused(finished):
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
-    [("eval.tasks=8", "add --output"), ("learner.latent_size=9", "fixed by training")],
+    ("words", "message"),
+    [
+        ("--config.eval.tasks=8", "add --output"),
+        ("--config.eval.tasks=8 --output={}/.", "add --output"),
+        ("--config.learner.latent_size=9", "fixed by training"),
+    ],
 )
-def test_eval_does_not_overwrite_results_with_other_ones(finished, override, message):
+def test_eval_does_not_overwrite_results_with_other_ones(finished, words, message):
     with pytest.raises(UserError, match=message):
-        main.main(["eval", f"--workdir={finished[0]}", f"--config.{override}"])
+        main.main(["eval", f"--workdir={finished[0]}", *words.format(finished[0]).split()])
 
 
 def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path):
@@ -182,9 +193,19 @@ def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path):
     assert (workdir / "report.html").read_text() == (finished[0] / "report.html").read_text()
 
 
-def test_a_newer_format_is_refused(finished, tmp_path):
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_events_on_a_full_disk_get_one_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(record_writer, "open", lambda *_: open("/dev/full", "wb"), raising=False)  # noqa: PTH123, SIM115
+    with contextlib.closing(Progress(epath.Path(tmp_path), 0, 2)) as progress:
+        progress.record({"step": 1, "loss/learner": 0.5})
+    assert caplog.text.count("No space left") == 1
+
+
+@pytest.mark.parametrize("newer", ["format", "key"])
+def test_a_directory_from_a_newer_release_is_refused(finished, tmp_path, newer):
     stored = json.loads((finished[0] / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
+    stored |= {"format_version": 99} if newer == "format" else {"config": stored["config"] | {"novelty": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
     with pytest.raises(UserError, match="upgrade ebml-jax"):
         main.main(["eval", f"--workdir={tmp_path}"])
 
@@ -206,6 +227,9 @@ def test_a_newer_format_is_refused(finished, tmp_path):
         ("--config=completion --config.data.path=nowhere", "Found no train-images"),
         ("--config=sine:tsa", "only classifies"),
         ("--config=table", "Name the table"),
+        ("--config=table --config.likelihood.kind=bernoulli", "For table, likelihood.kind is 'bernoulli'"),
+        ("--config=sine:cnp --config.train.data_energy.rate=1", "no key 'train.data_energy.rate'"),
+        ("--config=drug --config.data.task=assay", "no key 'data.task'"),
         ("--config=images", "pass --config.data.path"),
         ("--config=sine --alpha=0.1", "train does not take --alpha"),
         ("predict --workdir=nowhere", "predict needs --input and --output"),
@@ -223,13 +247,6 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(words, message, tmp_path, 
 
 def test_a_mistake_ends_with_one_line_and_status_2():
     assert finish(start_program(["--confg=sine"]), 2).count("\n") == 1
-
-
-@pytest.mark.parametrize("name", bundled_configs())
-def test_every_config_takes_every_learner(name):
-    for learner in (prefix + base for base in LEARNERS for prefix in ("", "ebml_")):
-        config = read_config(f"{ROOT}/configs/{name}.py:{learner}")
-        assert config.learner.name == learner and ("energy" in config) == learner.startswith("ebml_")
 
 
 def test_importing_changes_no_setting_of_jax():

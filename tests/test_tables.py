@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
 
+from ebml_jax.calibration import plan_sizes
 from ebml_jax.data import Schema, table_files
 from ebml_jax.data.columns import missing_codes, read_inputs, read_targets
 from ebml_jax.data.drug import Drug, split_by_size
@@ -19,6 +20,7 @@ from ebml_jax.data.table_files import frame_sheet, read_table, write_table
 from ebml_jax.data.table_references import kernel_regression, tanimoto
 from ebml_jax.errors import UserError
 from ebml_jax.example_table import farm
+from ebml_jax.model_tables import TableOfTasks
 from tests.small import assert_close, draw
 
 GENERATOR = np.random.default_rng(0)
@@ -65,6 +67,25 @@ FORMS = {
 def test_every_form_of_a_table_gives_the_same_tasks(form, tmp_path):
     splits = TABLE.split(FORMS[form](tmp_path))
     assert splits.fingerprint() == CLEAN.fingerprint() and splits.group_names[7] == "007"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_small_tasks_do_not_limit_the_calibrated_sizes(seed):
+    farms = [farm(str(number), 30 if number % 10 else 3, GENERATOR) for number in range(100)]
+    splits = Table(task="farm", target="yield", split_seed=seed).split(pd.concat(farms))
+    tasks = draw(splits.calibration, 400)
+    sizes, weights = plan_sizes(tasks.support.mask.sum(-1), tasks.group)
+    assert sizes[-1] == 29 and weights[-1].sum() == pytest.approx(20)
+    assert len(splits.train.groups) == 55 and not set(splits.train.groups) & set(tasks.group)
+
+
+def test_a_parquet_file_to_predict_keeps_its_types_and_is_named_in_errors(tmp_path):
+    FARMS.to_parquet(tmp_path / "new.parquet")
+    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
+    assert rows.given["yield"].dtype.kind == "f" and len(rows.sets) == 20
+    FARMS.assign(**{"yield": np.nan}).to_parquet(tmp_path / "new.parquet")
+    with pytest.raises(UserError, match="new.parquet.*no labelled row"):
+        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
 
 
 def test_a_file_is_a_task_without_a_task_column(tmp_path):

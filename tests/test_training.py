@@ -111,6 +111,7 @@ def test_a_truncated_checkpoint_falls_back_on_the_one_before(tmp_path, caplog):
     state, _, history = run(tmp_path)
     assert "cannot read the checkpoint of step 20" in caplog.text
     assert [record["step"] for record in history] == [5, 10, 15, 20]
+    assert list(tmp_path.glob("checkpoints/unreadable_*/20/state"))
     chex.assert_trees_all_equal(jax.device_get(state), jax.device_get(expected))
 
 

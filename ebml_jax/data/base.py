@@ -1,10 +1,11 @@
 """The protocol that every kind of data follows."""
 
 import abc
+import csv
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,11 @@ class Guess(NamedTuple):
 Reference = Callable[[Task], Guess]
 """A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target.
 """
+
+
+def names_in(text: str) -> list[str]:
+    """Names between commas. A name that has a comma goes in double quotes."""
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), []) if name.strip()]
 
 
 def static(**options: Any) -> Any:
@@ -102,6 +108,11 @@ class Splits:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Data(abc.ABC):
     """A recipe for a data set. Its fields are the keys of the config section `data`."""
+
+    likelihoods: ClassVar[tuple[str, ...]] = ("gaussian", "bernoulli", "categorical")
+    """The values of `likelihood.kind` that suit its targets. The first is the default."""
+    unread_keys: ClassVar[tuple[str, ...]] = ()
+    """Config keys that would have no effect with these data, which its configs leave out."""
 
     @abc.abstractmethod
     def load(self) -> Splits:

@@ -71,7 +71,7 @@ def _distinct(key: PRNGKeyArray, count: int, limit: int) -> Int[Array, " count"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion(FewShotData):
-    """Sets of grey images of one size. Held-out tasks query every pixel, whatever `test_queries` is.
+    """Sets of grey images of one size. Held-out tasks query every pixel.
 
     A set's own test file gives its test images. If it has only one file, a tenth of that is held out.
     A tenth of the rest is held out for validation.
@@ -89,6 +89,9 @@ class Completion(FewShotData):
     sets: tuple[str, ...] = ("mnist", "fashion-mnist", "kmnist")
     split_seed: int = 0
     max_shift: int = 0
+
+    likelihoods = ("bernoulli", "gaussian")
+    unread_keys = ("data.test_queries",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

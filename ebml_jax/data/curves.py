@@ -87,6 +87,8 @@ class Curves(FewShotData):
     ood_families: tuple[str, ...] = ()
     noise: float = 0.3
 
+    likelihoods = ("gaussian",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("data", 0, noise=self.noise)

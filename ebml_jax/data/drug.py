@@ -57,25 +57,14 @@ class Drug(Table):
     max_shots: int = 50
     min_rows: int = 20
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        plain = Table()
-        for name in (
-            "task",
-            "inputs",
-            "ignore",
-            "categorical",
-            "ood_tasks",
-            *(f"{s}_share" for s in ("validation", "calibration", "test")),
-        ):
-            if getattr(self, name) != getattr(plain, name):
-                raise UserError(
-                    f"data.{name} has no effect on the split by size; use --config=table for that."
-                )
+    unread_keys = (
+        *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks"),
+        *("data.validation_share", "data.calibration_share", "data.test_share"),
+    )
 
     def load(self) -> Splits:
         from ebml_jax.data import molecules
-        from ebml_jax.data.labelled_rows import LabelledRows, rows_by_task
+        from ebml_jax.data.labelled_rows import LabelledRows, Roles, rows_by_task
 
         if not self.path:
             raise UserError(
@@ -85,7 +74,7 @@ class Drug(Table):
         sheet, smiles, target = (
             self.read_json(path) if path.suffix.lower() == ".json" else self.read_tables(path)
         )
-        rows = LabelledRows.read(sheet, Table(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles))
+        rows = LabelledRows.read(sheet, Roles(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles))
         assert rows.molecules is not None
         atoms = np.nan_to_num(molecules.atom_counts(rows.molecules)).astype(int)
         usable = np.flatnonzero(rows.usable)

@@ -4,16 +4,18 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
 from ebml_jax.data import columns, molecules
+from ebml_jax.data.base import names_in
 from ebml_jax.data.delimited import MOST_CELLS, UNNAMED
+from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Categorical, Column, Date, Molecule, Numeric, Schema
 from ebml_jax.data.sheet import Sheet
-from ebml_jax.data.table import Sets, Table, names_in
 from ebml_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -48,12 +50,23 @@ def rows_by_task(tasks: np.ndarray, rows: np.ndarray) -> Sets:
     ]
 
 
+class Roles(NamedTuple):
+    """The columns that a user named, as the keys of `Table` give them."""
+
+    task: str = ""
+    target: str = ""
+    inputs: str = ""
+    ignore: str = ""
+    categorical: str = ""
+    smiles: str = ""
+
+
 @dataclasses.dataclass
 class LabelledRows:
     """A sheet, and which of its rows and columns count. `notes` and `warnings` collect what was done."""
 
     sheet: Sheet
-    settings: Table
+    settings: Roles
     inputs: list[str]
     targets: list[str]
     y: np.ndarray
@@ -64,7 +77,7 @@ class LabelledRows:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     @staticmethod
-    def read(sheet: Sheet, settings: Table) -> "LabelledRows":
+    def read(sheet: Sheet, settings: Roles) -> "LabelledRows":
         def named(text: str) -> list[str]:
             return list(dict.fromkeys(sheet.find(name) for name in names_in(text)))
 

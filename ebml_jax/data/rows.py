@@ -12,6 +12,9 @@ from ebml_jax.data.base import Sizes, Source, static
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.task import Points, Task
 
+Sets = list[tuple[int, np.ndarray]]
+"""Each task's number, and its rows."""
+
 
 class RowTasks(Source):
     """Picks a set of rows, then support and query rows from it, without replacement.

@@ -82,6 +82,8 @@ class Sinusoids(FewShotData):
     test_noise: float = 0.0
     two_curves: bool = False
 
+    likelihoods = ("gaussian",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("data", 0, noise=self.noise, test_noise=self.test_noise)

@@ -1,6 +1,5 @@
 """Your own table: the rows that share a value in the task column are one task."""
 
-import csv
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ebml_jax.data.base import Data, Sizes, Splits
-from ebml_jax.data.rows import RowTasks, deal
+from ebml_jax.data.base import Data, Sizes, Splits, names_in
+from ebml_jax.data.rows import RowTasks, Sets, deal
 from ebml_jax.errors import UserError, require_range
 
 if TYPE_CHECKING:
@@ -23,14 +22,6 @@ CALIBRATION_TASKS_WANTED = 20
 """Just enough for a p-value below 0.05."""
 MOST_SHOTS = 1_024
 DEFAULT_MOST_SHOTS = 64
-
-Sets = list[tuple[int, np.ndarray]]
-"""Each task's number, and its rows."""
-
-
-def names_in(text: str) -> list[str]:
-    """Column names between commas. A name that has a comma goes in double quotes."""
-    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), []) if name.strip()]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,6 +72,8 @@ class Table(Data):
     input_jitter: float = 0.0
     target_jitter: float = 0.0
 
+    likelihoods = ("gaussian",)
+
     def __post_init__(self) -> None:
         require_range("data", 2, min_rows=self.min_rows)
         require_range("data", 1, MOST_SHOTS, shots=self.shots, queries=self.queries)
@@ -97,7 +90,7 @@ class Table(Data):
         return self.split(self.path)
 
     def split(self, table: "Rows") -> Splits:
-        from ebml_jax.data.labelled_rows import LabelledRows, task_names
+        from ebml_jax.data.labelled_rows import LabelledRows, Roles, task_names
         from ebml_jax.data.table_files import read_table
 
         if not (targets := names_in(self.target)):
@@ -108,7 +101,7 @@ class Table(Data):
                 "Name the column that says which task a row belongs to, with --config.data.task=COLUMN, "
                 "or give a folder with one file for each task."
             )
-        rows = LabelledRows.read(sheet, self)
+        rows = LabelledRows.read(sheet, Roles(*(getattr(self, name) for name in Roles._fields)))
         tasks, names = task_names(sheet, self.task)
         return self.assemble(rows, self.hold_out(rows.sets(tasks, self.min_rows, names), names), tuple(names))
 
@@ -127,6 +120,13 @@ class Table(Data):
         calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
         dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)
         parts = dict(zip(("test", "calibration", "validation", "train"), dealt, strict=True))
+        # Each support size needs enough calibration tasks that can fill it. Small tasks train just as well.
+        large = {keys[number] for number, rows in sets if len(rows) > self.shots}
+        lacking = max(CALIBRATION_TASKS_WANTED - len(parts["calibration"] & large), 0)
+        spare = sorted(parts["train"] & large)
+        for pair in zip(sorted(parts["calibration"] - large)[:lacking], spare[::2], strict=False):
+            parts["calibration"] ^= set(pair)
+            parts["train"] ^= set(pair)
         if strange:
             parts |= {"ood": strange}
         return {split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()}

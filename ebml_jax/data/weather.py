@@ -43,6 +43,8 @@ class Weather(FewShotData):
     input_jitter: float = 0.0
     target_jitter: float = 0.0
 
+    likelihoods = ("gaussian",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("data", 0, 0.4, validation_share=self.validation_share, test_share=self.test_share)

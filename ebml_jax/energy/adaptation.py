@@ -80,14 +80,14 @@ class Adaptation:
 
     Attributes:
         optimizer: "adam", whose rate falls to zero along a cosine, "sgd" or "adadelta".
-        steps: Its steps.
+        steps: The optimizer's steps.
         rate: Its rate, in units of the scales below.
         keep: The "best" point that it visits, or the "last" finite one.
         decay: The weight of the variables' normal prior.
-        latent_scale: For the offsets that move φ.
-        weight_scale: For the learner's other offsets.
-        input_scale: For the log scale and the shift of x.
-        target_scale: For the log scale and the shift of y.
+        latent_scale: How far the offsets of φ may move; 0 freezes them.
+        weight_scale: The same for the learner's other offsets.
+        input_scale: The same for the log scale and the shift of x.
+        target_scale: The same for the log scale and the shift of y.
         prior_weight: The weight of the second term. 0 adapts without the learned prior.
         data_term: "head" takes the learner's NLL as the first term, as the paper's experiments do;
             "energy" takes E_ω itself.

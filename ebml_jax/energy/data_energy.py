@@ -36,7 +36,7 @@ class DataEnergy:
     Attributes:
         form: "residual" or "free".
         joint: Model p(x, y | φ). False models p(y | x, φ) only.
-        hidden: The layers of f.
+        hidden: The layers of f, the learned part of the energy.
         sgld: The sampler of negatives.
         candidates: Above 1, a residual chain starts from one of this many points, the real one and samples
             of the base, picked in proportion to exp(−f). Short chains can then reach narrow modes.

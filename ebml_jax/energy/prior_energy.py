@@ -26,7 +26,7 @@ class PriorEnergy:
 
     Attributes:
         form: "residual", "free" or "gaussian".
-        hidden: The layers of f.
+        hidden: The layers of f, the learned part of the energy.
         sgld: The sampler of negatives.
         penalty: The weight on f².
         jitter: Noise added to φ while the Gaussian is fitted. It keeps Σ invertible when the latents lie
@@ -54,6 +54,11 @@ class PriorEnergy:
     @property
     def residual(self) -> bool:
         return self.form != "free"
+
+    @property
+    def has_gaussian_base(self) -> bool:
+        """Whether `base_nll` is that of φ under a Gaussian, fitted by maximum likelihood."""
+        return self.residual
 
     @property
     def network(self) -> MLP:

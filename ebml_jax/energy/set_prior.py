@@ -13,7 +13,7 @@ from ebml_jax.energy.sgld import contrast
 from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners.prototypes import Prototypes, present, unit
 from ebml_jax.networks.mlp import apply, initialize
-from ebml_jax.networks.recurrent import masked_mean
+from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.networks.set_function import SetFunction
 from ebml_jax.task import PyTree, Scalar
 
@@ -63,6 +63,10 @@ class SetPrior(PriorEnergy):
         require_choice("energy.prior.pooling", self.pooling, ("deep_sets", "attention"))
         require_range("energy.prior", 1, rank=self.rank)
         require_range("energy.prior", 0, nuisance_weight=self.nuisance_weight)
+
+    @property
+    def has_gaussian_base(self) -> bool:
+        return False
 
     @property
     def set_function(self) -> SetFunction:

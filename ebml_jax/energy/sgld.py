@@ -14,8 +14,8 @@ class SGLD:
     """x ← x − (η²/2)·∇E(x) + η·z, with z ~ N(0, I) (Welling and Teh, 2011).
 
     Attributes:
-        steps: K.
-        step_size: η.
+        steps: K, the length of a chain.
+        step_size: η, the size of each of its steps.
         noise: A factor on the noise alone. The chain samples exp(−E) at 1, and a sharper density below 1.
 
     Example:

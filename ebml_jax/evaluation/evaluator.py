@@ -163,7 +163,7 @@ class Evaluator:
 
 def coverage(calibration: Calibration, tasks: Task, fit: Fit, level: float = LEVEL) -> np.ndarray:
     """The share of each task's query targets that its intervals cover."""
-    widths = jax.jit(jax.vmap(lambda size: calibration.at(size).width(level)))(tasks.support.mask.sum(-1))
+    widths = calibration.widths_at(tasks.support.mask.sum(-1), level)
     inside = np.abs(tasks.query.y - fit.mean) <= np.asarray(widths)[:, None] * fit.std
     return np.mean(inside, axis=(1, 2), where=np.asarray(tasks.query.mask)[..., None])
 

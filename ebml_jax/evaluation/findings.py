@@ -1,8 +1,8 @@
 """All that a report is made from."""
 
 import dataclasses
-
-from ml_collections import ConfigDict
+from collections.abc import Mapping
+from typing import Any
 
 from ebml_jax.calibration import Calibration
 from ebml_jax.data import Splits
@@ -13,7 +13,8 @@ from ebml_jax.training.checkpoints import History
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
-    config: ConfigDict
+    settings: Mapping[str, Any]
+    """The config, by its dotted keys."""
     splits: Splits
     method: Method
     model: Trained

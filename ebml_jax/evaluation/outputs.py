@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from ebml_jax import __version__
-from ebml_jax.config import flatten
 from ebml_jax.data.table_files import as_inert
 from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.plots import draw_all
@@ -62,25 +61,31 @@ def text_summary(findings: Findings) -> str:
 def report_html(findings: Findings) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ebml_jax.evaluation", "."), autoescape=True)
     return environment.get_template("report.html.jinja").render(
-        title=f"{findings.config.learner.name} on {findings.config.data.name}",
+        title=f"{findings.settings['learner.name']} on {findings.settings['data.name']}",
         facts=[*_facts(findings), *findings.splits.notes, *findings.splits.warnings],
         tables=tables(findings),
         plots=list(draw_all(findings)),
-        settings=flatten(findings.config),
+        settings=findings.settings,
         version=__version__,
     )
 
 
 def _facts(findings: Findings) -> list[str]:
-    config = findings.config
-    counts = " + ".join(f"{config.eval.tasks:,} {split.upper()}" for split in findings.main_results)
-    facts = [f"Step {findings.step:,} of {config.train.steps:,}; {counts} {config.eval.split} tasks."]
-    if config.train.keep == "best":
+    settings = findings.settings
+    counts = " + ".join(f"{settings['eval.tasks']:,} {split.upper()}" for split in findings.main_results)
+    facts = [
+        f"Step {findings.step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."
+    ]
+    if settings["train.keep"] == "best":
         facts.append("The model is the one that did best on validation tasks.")
     if (independent := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
         facts.append(
             f"There are only {independent} calibration tasks, too few to flag any task at α = {ALPHA}, which "
             f"takes {round(1 / ALPHA) - 1}. The intervals are rough too."
+        )
+    if (largest := findings.calibration.sizes[-1]) < findings.results["id"].tasks.support.mask.sum(-1).max():
+        facts.append(
+            f"The calibration tasks are small, so alarms read only {largest} of a task's support rows."
         )
     if skipped := findings.history and findings.history[-1]["skipped"]:
         facts.append(f"{skipped:,} updates were not finite and were skipped.")

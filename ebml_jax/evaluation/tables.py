@@ -86,7 +86,7 @@ def _meaning(name: str) -> str:
 
 
 def _errors(findings: Findings) -> Table:
-    paper, found, splits = dict(findings.config.paper), findings.metrics, list(findings.main_results)
+    paper, found, splits = dict(findings.settings["paper"]), findings.metrics, list(findings.main_results)
     names = sorted({key.partition("/")[2] for key in found if key.partition("/")[0] in splits})
     names = [
         n for n in names if not n.endswith("_ci95") and n.partition("_")[2] not in findings.splits.references
@@ -128,7 +128,7 @@ def _comparison(findings: Findings) -> Table:
         return Table("", [], [], [])
     keys = [f"{split}/{name}" for split in findings.main_results for name in (error, "r2")]
     keys = [key for key in keys if key in found]
-    rows = [[findings.config.learner.name, *(figure(found, key) for key in keys)]]
+    rows = [[findings.settings["learner.name"], *(figure(found, key) for key in keys)]]
     rows += [[name, *(figure(found, f"{key}_{name}") for key in keys)] for name in names]
     best = min(names, key=lambda name: found[f"id/{error}_{name}"])
     theirs = familiar.errors[f"{error}_{best}"]
@@ -162,7 +162,7 @@ def _domains(findings: Findings) -> Table:
 
 def _detection(findings: Findings) -> Table:
     paper, scores = (
-        dict(findings.config.paper),
+        dict(findings.settings["paper"]),
         findings.results["id"].scores if "ood" in findings.results else {},
     )
     names = [name for name in MEANINGS if name in scores] + [name for name in scores if name not in MEANINGS]

@@ -54,6 +54,8 @@ class Learner(abc.ABC):
 
     latent_is_set: ClassVar[bool] = False
     """Whether φ is a set of class prototypes, (classes, features), with zeros for an absent class."""
+    unread_keys: ClassVar[tuple[str, ...]] = ()
+    """Config keys that would have no effect on it, which its configs leave out."""
 
     @property
     def reads_pixels(self) -> bool:

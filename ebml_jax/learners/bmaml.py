@@ -46,6 +46,8 @@ class BMAML(MAML):
     particles: int = 10
     temperature: float = 0.01
 
+    unread_keys = ("likelihood.beta",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("learner", 2, 1024, particles=self.particles)

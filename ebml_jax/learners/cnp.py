@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 from ebml_jax.distributions import Distribution
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
-from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
+from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
@@ -79,8 +79,7 @@ class CNP(Learner):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """φ itself, and a scale and a shift for each of the decoder's hidden units."""
-        film = [(jnp.zeros(width), jnp.zeros(width)) for width in self.hidden]
-        return Offsets(jnp.zeros(self.latent_size), film)
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         state = self.infer(params, key, task.support)

@@ -52,6 +52,8 @@ class FPACOH(Learner):
     kl_weight: float = 0.1
     tasks: int = 10_000
 
+    unread_keys = ("likelihood.beta",)
+
     def __post_init__(self) -> None:
         require_layers("learner", hidden=self.hidden)
         require_range("learner", 0, 16, octaves=self.octaves)
@@ -66,7 +68,8 @@ class FPACOH(Learner):
     def networks(self) -> dict[str, MLP]:
         return {
             "mean": MLP(self.hidden, self.likelihood.targets, output_gain=0.3),
-            "features": MLP(self.hidden, 2),
+            # Close together at first, so that they can curl up where the tasks are periodic.
+            "features": MLP(self.hidden, 2, output_gain=0.03),
         }
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:

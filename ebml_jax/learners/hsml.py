@@ -11,7 +11,7 @@ from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, require_layers
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.cluster_tree import ClusterTree
-from ebml_jax.networks.mlp import Dense, apply, initialize
+from ebml_jax.networks.mlp import Dense, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import GRUAutoencoder
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
@@ -71,7 +71,7 @@ class HSML(MAML):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), self.zero_film())
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         embedding, reconstruction = self.autoencode(params, task.support)

@@ -1,4 +1,4 @@
-"""The one inner loop of every gradient-based learner."""
+"""The one inner loop of the MAML family, which meta-training differentiates through."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class InnerLoop:
     Attributes:
         steps: Steps during meta-training.
         test_steps: Steps at test time; -1 for as many as in training.
-        rate: α.
+        rate: The step size α.
         clip: Each element of a gradient is clipped to ±clip; 0 for no clipping.
         first_order: Treat the inner gradients as constants in the meta-gradient.
         remat: Recompute each step during the backward pass, so that only its weights are kept.

@@ -11,7 +11,7 @@ from ebml_jax.distributions import Distribution
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
-from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize
+from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
 from ebml_jax.task import Points, PyTree, Scalar, Task, are_pixels
 
 THUMBNAIL = (8, 8, 3)
@@ -143,12 +143,9 @@ class MAML(Learner):
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
         return self.forward(state.weights, x)
 
-    def zero_film(self) -> PyTree:
-        return [(jnp.zeros(width), jnp.zeros(width)) for width in self.hidden]
-
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The head, and a scale and a shift for each hidden unit."""
-        return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), self.zero_film())
+        return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), zero_film(self.hidden))
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         state = self.solve(params, key, task.support, None, training=True)

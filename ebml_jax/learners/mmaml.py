@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, require_layers
 from ebml_jax.learners.maml import MAML
-from ebml_jax.networks.mlp import Dense, Film, apply, initialize
+from ebml_jax.networks.mlp import Dense, Film, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import LSTMEncoder
 from ebml_jax.task import Points, PyTree, Task
 
@@ -67,4 +67,4 @@ class MMAML(MAML):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), self.zero_film())
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))

@@ -16,8 +16,8 @@ from ebml_jax.learners.embedding import embed
 from ebml_jax.learners.prototypes import ABSENT_LOGIT, NearestPrototype, Prototypes, class_means, present
 from ebml_jax.linear_systems import whitening
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.networks.mlp import MLP, Film, apply, initialize
-from ebml_jax.networks.recurrent import masked_mean
+from ebml_jax.networks.mlp import MLP, Film, apply, initialize, zero_film
+from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.networks.resnet import CONVOLUTIONS
 from ebml_jax.task import Points, PyTree, Task, are_pixels
 
@@ -131,4 +131,4 @@ class SimpleCNAPs(NearestPrototype):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The FiLM."""
-        return Offsets([(jnp.zeros(width), jnp.zeros(width)) for width in self.widths(support.x)])
+        return Offsets(zero_film(self.widths(support.x)))

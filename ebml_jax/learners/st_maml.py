@@ -11,7 +11,7 @@ from ebml_jax.errors import UserError, require_range
 from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, require_layers, support_and_all
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.networks.mlp import MLP, Dense, apply, initialize
+from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.task import Points, PyTree, Scalar, Task, are_pixels
 
@@ -139,7 +139,7 @@ class STMAML(MAML):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """z, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), self.zero_film())
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         """The negative ELBO (Eq. 16), per query point."""

@@ -31,6 +31,10 @@ def _sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * jnp.tanh(0.5 * x)
 
 
+def zero_film(widths: Sequence[int]) -> Film:
+    return [(jnp.zeros(width), jnp.zeros(width)) for width in widths]
+
+
 def apply(module: nn.Module, params: Any, *inputs: Any, **options: Any) -> Any:
     """Calls a module that has only parameters."""
     return module.apply({"params": params}, *inputs, **options)

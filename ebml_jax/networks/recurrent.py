@@ -7,6 +7,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.networks.mlp import Dense
+from ebml_jax.networks.pooling import masked_mean
 
 Rows = Float[Array, "rows features"]
 Mask = Bool[Array, " rows"]
@@ -22,10 +23,6 @@ def run_cell(cell: nn.RNNCellBase, rows: Rows, mask: Mask, reverse: bool = False
 
     scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, reverse=reverse)
     return scan(cell, cell.initialize_carry(jax.random.key(0), rows.shape[1:]), (rows, mask))[1]
-
-
-def masked_mean(rows: Rows, mask: Mask) -> Float[Array, " features"]:
-    return jnp.where(mask[:, None], rows, 0).sum(0) / jnp.maximum(mask.sum(), 1)
 
 
 class LSTMEncoder(nn.Module):

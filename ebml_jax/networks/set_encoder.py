@@ -12,14 +12,13 @@ from ebml_jax.networks.mlp import MLP, Dense
 class SetEncoder(nn.Module):
     """Encodes one or more subsets of the same rows; g runs once for all of them.
 
-    With `products`, g also multiplies features of x by y. Their means are the sufficient statistics of
+    g also multiplies features of x by y. Their means are the sufficient statistics of
     a linear regression, which a plain MLP learns only slowly.
     """
 
     point_hidden: Sequence[int]
     set_hidden: Sequence[int]
     outputs: int
-    products: bool = True
 
     @nn.compact
     def __call__(
@@ -30,8 +29,7 @@ class SetEncoder(nn.Module):
     ) -> Float[Array, "*subsets outputs"]:
         pairs = jnp.concatenate([x, y], axis=-1)
         features = MLP(self.point_hidden, name="point")(pairs)
-        if self.products:
-            features *= 1 + Dense(features.shape[-1], name="product")(y)
+        features *= 1 + Dense(features.shape[-1], name="product")(y)
         size = jnp.maximum(subsets.sum(-1, keepdims=True), 1)
         mean = (subsets / size).astype(features.dtype) @ features
         # A mean hides how many rows it stands on, and the uncertainty depends on that.

@@ -6,7 +6,7 @@ import flax.linen as nn
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.networks.mlp import MLP
-from ebml_jax.networks.recurrent import masked_mean
+from ebml_jax.networks.pooling import masked_mean
 
 
 class SetFunction(nn.Module):

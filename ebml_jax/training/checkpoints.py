@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -54,10 +55,8 @@ class Checkpoints:
         )
         step = int(state.step)
         try:
+            self._set_aside([saved for saved in self.steps() if saved >= step])
             with self._manager(max_to_keep=KEPT, cleanup_tmp_directories=True) as manager:
-                # These can only be damaged ones, which the run fell back from.
-                for later in [saved for saved in manager.all_steps() if saved >= step]:
-                    manager.delete(later)
                 manager.save(step, args=items, force=True)
         except (OSError, ValueError) as error:
             raise UserError(
@@ -87,6 +86,12 @@ class Checkpoints:
         if restored is None:
             raise UserError(f"{self.folder.parent} has no checkpoint yet; run its training command first.")
         return restored
+
+    def _set_aside(self, steps: list[int]) -> None:
+        """The run fell back from these. The fault may have been a passing one, so they are not deleted."""
+        for step in steps:
+            with self._manager(todelete_subdir=f"unreadable_{time.strftime('%Y-%m-%dT%H-%M-%S')}") as manager:
+                manager.delete(step)
 
     def _read_model(self, step: int) -> Trained:
         model = self._read(step, model=ocp.args.StandardRestore()).model

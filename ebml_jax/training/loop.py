@@ -65,6 +65,8 @@ class Loop:
                 progress = Progress(self.folder, int(state.step), self.settings.steps)
                 with contextlib.closing(progress):
                     state = self.train(state, progress, signals)
+            if state.step < self.settings.steps and is_leader() and not signals:
+                _log.info("Validation has stopped improving. To train on, raise train.patience.")
             if stop := largest_anywhere(max(signals, default=0))[0]:
                 raise Stopped(self.saved_step, stop)
         return Checkpoint(state, self.model(state), self.history)

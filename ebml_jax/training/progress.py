@@ -1,14 +1,23 @@
 """What a run shows while it trains: a progress bar and TensorBoard scalars."""
 
+import contextlib
+import functools
+import logging
 import sys
+import time
+from typing import Any
 
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 from tqdm import tqdm
 
 from ebml_jax.training.mesh import is_leader
 
 SECONDS_BETWEEN_LOG_LINES = 15
+
+_log = logging.getLogger(__name__)
 
 
 class Progress:
@@ -24,19 +33,17 @@ class Progress:
             dynamic_ncols=True,
             mininterval=0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES,
         )
-        # Purging hides what a killed run logged after its last checkpoint.
-        self._events = SummaryWriter(str(folder), purge_step=start + 1) if is_leader() else None
+        self._folder, self._logging = folder, is_leader()
+        # This mark hides what a killed run logged after its last checkpoint.
+        self._write(step=start + 1, session_log=SessionLog(status=SessionLog.START))
 
     def reach(self, step: int) -> None:
         self._bar.update(step - self._bar.n)
 
     def record(self, record: dict[str, float]) -> None:
-        if self._events is None:
-            return
         scalars = {name: value for name, value in record.items() if name not in ("step", "time")}
-        for name, value in scalars.items():
-            self._events.add_scalar(name, value, record["step"])
-        self._events.flush()
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
+        self._write(step=record["step"], summary=Summary(value=values))
         prefix = "validation/"
         shown = {
             name.removeprefix(prefix): value for name, value in scalars.items() if name.startswith(prefix)
@@ -45,5 +52,21 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-        if self._events is not None:
-            self._events.close()
+        if "_events" in vars(self):
+            with contextlib.suppress(OSError):
+                self._events.close()
+
+    @functools.cached_property
+    def _events(self) -> EventsWriter:
+        """`SummaryWriter` would write in a thread, where nothing can catch a full disk."""
+        return EventsWriter(str(self._folder / "events"))
+
+    def _write(self, **fields: Any) -> None:
+        if not self._logging:
+            return
+        try:
+            self._events.write_event(Event(wall_time=time.time(), **fields))
+            self._events.flush()
+        except OSError as error:
+            self._logging = False
+            _log.warning("Warning: cannot write TensorBoard's events (%s).", error.strerror or error)

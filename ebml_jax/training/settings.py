@@ -68,13 +68,14 @@ class Training:
     """The config section `train`.
 
     Attributes:
-        steps: Updates in all. Raising it continues a finished run.
+        steps: Updates in all. Raising it continues a run that reached them.
         batch_size: Tasks per step, over all devices.
         checkpoint_every: Steps between checkpoints.
         validate_every: Steps between validations, which are also the points of the training curves.
         validation_tasks: Tasks in each validation.
         keep: Which parameters become the model: the "last", or the "best" on validation tasks.
-        criterion: What is best: the lowest "error", or the lowest "nll".
+        criterion: What is best: the lowest "error", or the lowest "nll". Pixels and classes have only
+            the second, their cross-entropy.
         patience: Stop after this many validations without a new best; 0 for never.
         warmup: Steps over which the rates rise from zero.
         decay_share: The last share of the steps, over which the rates fall to zero in a straight line.

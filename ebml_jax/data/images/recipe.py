@@ -78,6 +78,8 @@ class ImageData(Data):
     refresh_every: int = 500
     split_seed: int = 0
 
+    likelihoods = ("categorical",)
+
     def __post_init__(self) -> None:
         require_choice("data.backbone", self.backbone, ("resnet18", "conv4"))
         require_choice("data.pixels", self.pixels, ("none", "held_out", "all"))
