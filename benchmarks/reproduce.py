@@ -28,7 +28,9 @@ DATA = flags.DEFINE_string(
 )
 OUTPUT = flags.DEFINE_string("output", "runs/reproduce", "The folder for the runs, and for results.md.")
 TRAIN = flags.DEFINE_bool("train", True, "False only writes the tables, from the runs that are finished.")
-PAGE = flags.DEFINE_string("page", None, "A page whose marked tables are rewritten, such as docs/results.md.")
+PAGE = flags.DEFINE_string(
+    "page", None, "A page such as docs/results.md, in which tables with all their runs are rewritten."
+)
 
 
 def is_finished(workdir: Path, run: Run, benchmark: Benchmark, seed: int) -> bool:
@@ -82,7 +84,8 @@ def main(arguments: Sequence[str]) -> int:
     with replacing(folder / "results.md") as partial:
         partial.write_text(text)
     if PAGE.value:
-        page = write_up.with_sections(Path(PAGE.value).read_text(), sections)
+        whole = {name: body for name, body in sections.items() if finished.keys() >= set(TABLES[name].runs)}
+        page = write_up.with_sections(Path(PAGE.value).read_text(), whole)
         with replacing(Path(PAGE.value)) as partial:
             partial.write_text(page)
     problems = dict.fromkeys(outcome for outcome in outcomes.values() if isinstance(outcome, str))

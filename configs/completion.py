@@ -6,7 +6,7 @@ from ebml_jax.config import tuned_config
 
 SETTINGS = {
     "data.queries": 64,
-    "train.steps": 75_000,
+    "train.steps": 40_000,
     "train.batch_size": 64,
     "train.validate_every": 5_000,
     "train.validation_tasks": 1_024,
@@ -20,13 +20,16 @@ SETTINGS = {
     "learner.set_hidden": (256, 256),
     "learner.latent_size": 48,
     "learner.context_size": 48,
+    "learner.gate_features": True,
+    # A step sees 64 of the image's 784 pixels, and at full weight the KL term would starve z.
+    "learner.kl_weight": 0.3,
     "learner.inner.steps": 1,
     "learner.inner.rate": 0.1,
     "learner.head_rate": 0.1,
     "eval.adapt": False,
     "eval.tasks": 3_000,
     "eval.calibration_tasks": 200,
-    "eval.samples": 8,
+    "eval.samples": 16,
     "runtime.micro_batch": 8,
 }
 PAPER_BCE = {"np": 0.302, "cnp": 0.358, "st_maml": 0.268}

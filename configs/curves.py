@@ -15,13 +15,17 @@ SETTINGS = {
     "learner.hidden": (48, 48),
     "learner.inner.steps": 1,
     "learner.head_rate": 10.0,
+    "learner.gate_features": True,
     "energy.data.joint": False,
     "energy.data.points": 8,
     "eval.adapt": False,
     "eval.fewer_shots": (2, 5),
 }
 PAPER_MSE = {"maml": 2.29, "meta_sgd": 2.91, "bmaml": 1.65, "mmaml": 0.52, "hsml": 0.44, "st_maml": 0.37}
-BY_LEARNER = {name: {"paper": (("id/mse", mse),)} for name, mse in PAPER_MSE.items()}
+BY_LEARNER: dict[str, dict[str, object]] = {
+    name: {"paper": (("id/mse", mse),)} for name, mse in PAPER_MSE.items()
+}
+BY_LEARNER["bmaml"] |= {"learner.particles": 4}
 
 
 def get_config(learner: str = "st_maml") -> ConfigDict:

@@ -54,9 +54,9 @@ MAML_FAMILY = {
     "learner.head_rate": 1.0,
 }
 BY_LEARNER: dict[str, dict[str, object]] = {
-    **dict.fromkeys(
-        ("maml", "meta_sgd", "mmaml", "hsml", "bmaml", "abml", "st_maml"), ON_CONV4 | MAML_FAMILY
-    ),
+    **dict.fromkeys(("maml", "meta_sgd", "mmaml", "hsml", "abml"), ON_CONV4 | MAML_FAMILY),
+    "st_maml": ON_CONV4 | MAML_FAMILY | {"learner.gate_features": True},
+    "bmaml": ON_CONV4 | MAML_FAMILY | {"learner.particles": 4},
     # α learns at half the rate of β, as in TSA's paper.
     "tsa": {"adapt.weight_scale": 0.7},
     "simple_cnaps": ON_CONV4

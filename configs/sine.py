@@ -11,6 +11,8 @@ SETTINGS = {
     # A training sinusoid has two degrees of freedom. A longer φ only leaves room for OOD tasks to hide in.
     "learner.latent_size": 2,
     "learner.inner.rate": 0.05,
+    "learner.inner.steps": 1,
+    "learner.head_rate": 10.0,
     "energy.data.joint": False,
     "energy.data.points": 8,
 }
@@ -29,7 +31,10 @@ BY_LEARNER: dict[str, dict[str, object]] = {
             *paper_detection("std", 22.72, 35.34, 99.6),
         )
     },
-    "maml": {"paper": (("id/mse", 0.119),)},
+    "maml": {"learner.octaves": 2, "paper": (("id/mse", 0.119),)},
+    "abml": {"learner.octaves": 2, "paper": (("id/mse", 0.127),)},
+    "metafun": {"learner.octaves": 2, "paper": (("id/mse", 0.009),)},
+    "f_pacoh_gp": {"learner.octaves": 2, "paper": (("id/mse", 0.068),)},
 }
 
 

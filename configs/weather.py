@@ -22,6 +22,8 @@ SETTINGS = {
 BY_LEARNER = {
     "maml": {"paper": (("id/mse", 141.43),)},
     "meta_sgd": {"paper": (("id/mse", 291.42),)},
+    # With Adam the chaser loss diverges.
+    "bmaml": {"learner.particles": 4, "train.learner.kind": "muon"},
     "st_maml": {"paper": (("id/mse", 86.56),)},
 }
 

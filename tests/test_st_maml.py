@@ -2,11 +2,13 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import expit
+from sklearn.linear_model import Ridge
 
 from ebml_jax import UserError
 from ebml_jax.data import Schema
 from ebml_jax.evaluation.measures import Measures
 from ebml_jax.inference import Inference
+from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.method import Method, Trained
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner
 
@@ -40,6 +42,20 @@ def test_z_gates_the_head_and_gives_h_which_the_inner_loop_moves():
     assert_close(start["context"], z @ params["context"]["kernel"] + params["context"]["bias"])
     assert_close(start["body"], params["start"]["body"])
     assert norm(learner.fine_tune(start, TASK.support, training=True)["context"] - start["context"]) > 1e-4
+
+
+def test_a_gate_on_the_features_gives_ridge_regression_in_the_tasks_own_metric():
+    learner = small_learner("st_maml", gate_features=True, inner=InnerLoop(steps=0), head_rate=2.0)
+    params = jax.jit(learner.init)(KEY, TASK)
+    state = jax.jit(learner.infer)(params, KEY, TASK.support)
+    start = learner.initial_weights(params, state.latent)
+    gate = 2 * expit(state.latent @ params["gate"]["kernel"] + params["gate"]["bias"])
+    support, query = (gate * learner.last_hidden({**start, "gate": 1}, part.x) for part in TASK[:2])
+    kernel = start["head"]["kernel"][:, :1]
+    ridge = Ridge(alpha=0.5, fit_intercept=False).fit(support, TASK.support.y - support @ kernel)
+    assert_close(
+        learner.predict(params, state, TASK.query.x).mean[:, 0], (query @ kernel)[:, 0] + ridge.predict(query)
+    )
 
 
 def test_the_kl_term_runs_from_the_posterior_to_the_prior():

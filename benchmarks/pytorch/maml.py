@@ -21,7 +21,8 @@ class MAMLTwin:
         return {}
 
     def hidden(self, weights: Tree, x: Tensor) -> Tensor:
-        return mlp(weights["body"], x, weights.get("context"), self.learner.body.context_layer)
+        hidden = mlp(weights["body"], x, weights.get("context"), self.learner.body.context_layer)
+        return hidden * weights["gate"] if "gate" in weights else hidden
 
     def step(self, weights: Tree, slope: Tree) -> Tree:
         if isinstance(weights, dict):
@@ -54,6 +55,8 @@ class MAMLTwin:
 
 @dataclasses.dataclass(frozen=True)
 class STMAMLTwin(MAMLTwin):
+    """With `gate_features`, as on the curves."""
+
     learner: STMAML
 
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -69,13 +72,9 @@ class STMAMLTwin(MAMLTwin):
         std = floor + (1 - floor) * F.softplus(raw_std - 1)
         z, ratio = mean[1] + std[1] * noise["z"], std[1] / std[0]
         kl = (0.5 * (ratio**2 + ((mean[1] - mean[0]) / std[0]) ** 2 - 1) - ratio.log()).sum()
-        head = params["start"]["head"]
         weights = {
-            "body": params["start"]["body"],
-            "head": {
-                "kernel": dense(params["gate"], z).sigmoid()[:, None] * head["kernel"],
-                "bias": head["bias"],
-            },
+            **params["start"],
+            "gate": 2 * dense(params["gate"], z).sigmoid(),
             "context": dense(params["context"], z),
         }
         return self.query_loss(weights, task) + self.learner.kl_weight * kl / (points - self.shots)

@@ -22,7 +22,8 @@ class MAML(Learner):
     """Learns the weights θ from which a few gradient steps solve a task. φ is the adapted head.
 
     θ is {"body", "head"}, and "backbone" for images. A task's weights may also hold "context", a vector that
-    joins one of the body's layers, and "film", a scale and shift for each of them.
+    joins one of the body's layers, "film", a scale and shift for each of them, and "gate", a factor for each
+    of the head's inputs.
 
     Attributes:
         hidden: The body's layers.
@@ -84,13 +85,9 @@ class MAML(Learner):
         }
 
     def last_hidden(self, weights: PyTree, x: Array) -> Array:
-        return apply(
-            self.body,
-            weights["body"],
-            self.body_inputs(weights, x),
-            weights.get("context"),
-            weights.get("film"),
-        )
+        inputs = self.body_inputs(weights, x)
+        hidden = apply(self.body, weights["body"], inputs, weights.get("context"), weights.get("film"))
+        return hidden * weights.get("gate", 1)
 
     def forward(self, weights: PyTree, x: Array) -> Distribution:
         return self.likelihood.distribution(apply(self.head, weights["head"], self.last_hidden(weights, x)))

@@ -33,6 +33,8 @@ class STMAML(MAML):
         latent_min_std: The floor of σ.
         augment: False removes h (the ablation "w/o aug").
         tailor: False removes the gate (the ablation "w/o tailor").
+        gate_features: Gate the head's inputs in place of its weights. The network starts the same, and the
+            gate also scales what the inner loop learns of each input.
         deterministic: True takes z = μ(support set), with no posterior and no KL term.
     """
 
@@ -45,6 +47,7 @@ class STMAML(MAML):
     latent_min_std: float = 0.01
     augment: bool = True
     tailor: bool = True
+    gate_features: bool = False
     deterministic: bool = False
 
     def __post_init__(self) -> None:
@@ -106,7 +109,9 @@ class STMAML(MAML):
     def initial_weights(self, params: PyTree, z: Array) -> PyTree:
         """Θ⁰ = [θ⁰, h⁰]: the tailored weights (Eq. 12) and the augmented input (Eq. 13)."""
         weights = dict(params["start"])
-        if self.tailor:
+        if self.tailor and self.gate_features:
+            weights["gate"] = 2 * self.gate(params, z)  # About 1 at first, so the same rates suit.
+        elif self.tailor:
             gated = self.gate(params, z)[:, None] * weights["head"]["kernel"]
             weights["head"] = {**weights["head"], "kernel": gated}
         if self.augment:
