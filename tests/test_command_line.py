@@ -21,7 +21,7 @@ from ebml_jax.errors import UserError
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.progress import Progress
 from ebml_jax.workdir import Workdir
-from tests.small import ROOT, assert_close, finish, small_arguments, start, start_program
+from tests.small import assert_close, finish, small_arguments, start, start_program
 
 LONG = {
     "train.steps": 400,
