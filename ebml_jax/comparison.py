@@ -115,7 +115,7 @@ def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
         own = [
             f"{key}={value}"
             for key, value in run.recipe.items()
-            if any(peer.get(key, value) != value for peer in peers)
+            if any(peer.get(key) != value for peer in peers)
         ]
         group = groups.setdefault(" ".join([name, *own]), [])
         if twin := next((other for other in group if other.settings["seed"] == run.settings["seed"]), None):

@@ -88,17 +88,11 @@ class Call(NamedTuple):
 
 
 def train(call: Call) -> None:
-    # Between the steps the loop saves first. Before and after them there is nothing to save, the same command
-    # resumes, and an orderly exit would wait for the other processes.
-    earlier = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    try:
-        config = call.config()
-        from ebml_jax import experiment
+    config = call.config()
+    from ebml_jax import experiment
 
-        name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
-        experiment.train(config, call.options.workdir or Path("runs", name))
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
+    name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
+    experiment.train(config, call.options.workdir or Path("runs", name))
 
 
 def evaluate(call: Call) -> None:
@@ -221,6 +215,9 @@ def run() -> NoReturn:
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
+    if set(sys.argv[1:]) & COMMANDS.keys() <= {"train"}:
+        # Outside the loop a run has nothing to save, and an orderly exit would wait for the other processes.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         main(sys.argv[1:])
     except UserError as error:

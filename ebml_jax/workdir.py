@@ -78,9 +78,12 @@ class Workdir:
 
     def read_settings(self) -> dict[str, Any]:
         """The settings behind this folder's results, by their dotted keys."""
-        if (self.path / EVALUATED).exists():
-            return flatten(json.loads((self.path / EVALUATED).read_text()))
-        return flatten(self.read_stored()["config"])
+        file = self.path / EVALUATED
+        stored = json.loads(file.read_text()) if file.exists() else self.read_stored()["config"]
+        # A learner or data of the user's own may not be registered, and then has no defaults to fill in.
+        with contextlib.suppress(UserError):
+            stored = from_stored(stored)
+        return flatten(stored)
 
     def read_calibration(self) -> Calibration | None:
         """None if there is none that can be read."""

@@ -78,7 +78,7 @@ install_package() {
   run gcloud compute tpus tpu-vm scp "$folder/ebml-jax.tar" "$name:ebml-jax.tar" "${place[@]}" --worker=all
   # The workers' own Python is older than JAX needs, so uv fetches one.
   on_all_workers "tar xf ebml-jax.tar && cd ebml-jax && python3 -m pip install --user --quiet uv \
-&& python3 -m uv venv --clear --python=3.12 && python3 -m uv pip install --python=.venv '.[tpu,gcs]'"
+&& python3 -m uv venv --seed --clear --python=3.12 && python3 -m uv pip install --python=.venv '.[tpu,gcs]'"
 }
 
 run_job() {

@@ -170,6 +170,8 @@ def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path
 
     seeds = [copy(f"seed{n}", n + 1.0, lambda config, n=n: config.update(seed=n)) for n in range(3)]
     longer = copy("longer", 0.5, lambda config: config["train"].update(steps=999))
+    # This one is from before a key was added, and has its default.
+    seeds[2] = copy("older", 3.0, lambda config: (config.update(seed=2), config["train"].pop("patience")))
     main.main(["compare", *seeds, longer, f"--output={tmp_path / 'out'}"])
     table = pd.read_csv(tmp_path / "out" / "comparison.csv")
     assert table.run.tolist() == ["ebml_cnp train.steps=400", "ebml_cnp train.steps=999"]

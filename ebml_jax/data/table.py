@@ -120,13 +120,10 @@ class Table(Data):
         calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
         dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)
         parts = dict(zip(("test", "calibration", "validation", "train"), dealt, strict=True))
-        # Each support size needs enough calibration tasks that can fill it. Small tasks train just as well.
         large = {keys[number] for number, rows in sets if len(rows) > self.shots}
-        lacking = max(CALIBRATION_TASKS_WANTED - len(parts["calibration"] & large), 0)
-        spare = sorted(parts["train"] & large)
-        for pair in zip(sorted(parts["calibration"] - large)[:lacking], spare[::2], strict=False):
-            parts["calibration"] ^= set(pair)
-            parts["train"] ^= set(pair)
+        traded = _trade(parts["calibration"], parts["train"], large)
+        parts["calibration"] ^= traded
+        parts["train"] ^= traded
         if strange:
             parts |= {"ood": strange}
         return {split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()}
@@ -169,3 +166,13 @@ class Table(Data):
             notes=(*rows.notes, f"Tasks: {counts}."),
             warnings=tuple(rows.warnings),
         )
+
+
+def _trade(calibration: set[str], train: set[str], large: set[str]) -> set[str]:
+    """Tasks that should change sides, because a support size is calibrated only if enough tasks fill it.
+
+    None do unless training can spare all that are lacking, and keep half of its large tasks.
+    """
+    small = sorted(calibration - large)[: max(CALIBRATION_TASKS_WANTED - len(calibration & large), 0)]
+    spare = sorted(train & large)[1::2]
+    return {*small, *spare[: len(small)]} if len(small) <= len(spare) else set()
