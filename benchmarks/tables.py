@@ -35,13 +35,16 @@ def detection(run: Run, score: str, paper: Sequence[float] = ()) -> list[Cell | 
     return cells(run, [f"detect/{score}/{name}" for name in ("auroc", "aupr", "fpr95")], paper)
 
 
+WITH_ENERGIES = {"abml": "ebml_abml", "cnp": "ebml_cnp"}
+"""The energies leave the learner's training as it is, so one run serves with and without them."""
+
+
 def sine(learner: str) -> Run:
-    # The energies leave the learner's training as it is, so one run serves with and without them.
-    return Run("sine", {"abml": "ebml_abml", "cnp": "ebml_cnp"}.get(learner, learner))
+    return Run("sine", WITH_ENERGIES.get(learner, learner))
 
 
 def drug(learner: str) -> Run:
-    return Run("drug", {"cnp": "ebml_cnp"}.get(learner, learner))
+    return Run("drug", WITH_ENERGIES.get(learner, learner))
 
 
 CONDITIONAL = Run("drug", "ebml_deep_kernel", ("energy.data.joint", False))

@@ -61,13 +61,5 @@ def _cell(cell: Cell | None, metrics: Mapping[Run, dict[str, float]]) -> str:
         return f"no data{theirs}" if theirs else ""
     scale = 100 if any(word in key for word in PERCENTAGES) else 1
     value, interval = scale * found[key], scale * found[f"{key}_ci95"]
-    digits = (
-        1 + key.endswith("gain")
-        if scale > 1 or value >= 10
-        else 2
-        if value >= 1
-        else 3
-        if value >= 0.02
-        else 4
-    )
+    digits = 1 + key.endswith("gain") if scale > 1 else 1 + sum(value < limit for limit in (10, 1, 0.02))
     return f"{value:.{digits}f} ± {interval:.{digits}f}{theirs}"

@@ -29,7 +29,7 @@ SETTINGS = {
     "eval.adapt": False,
     "eval.tasks": 3_000,
     "eval.calibration_tasks": 200,
-    "eval.samples": 16,
+    "eval.samples": 32,
     "runtime.micro_batch": 8,
 }
 PAPER_BCE = {"np": 0.302, "cnp": 0.358, "st_maml": 0.268}
