@@ -19,7 +19,7 @@ SETTINGS = {
     "learner.head_rate": 0.1,
     "energy.data.joint": False,
 }
-BY_LEARNER = {
+BY_LEARNER: dict[str, dict[str, object]] = {
     "maml": {"paper": (("id/mse", 141.43),)},
     "meta_sgd": {"paper": (("id/mse", 291.42),)},
     # With Adam the chaser loss diverges.
