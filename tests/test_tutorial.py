@@ -140,14 +140,14 @@ def test_a_model_without_its_calibration_says_so(folder, new, tmp_path, caplog):
 def test_fit_takes_a_frame_with_several_targets_and_stops_on_validation_loss(folder, tmp_path):
     frame = pd.read_csv(folder / "farms.csv")[:700].assign(straw=lambda f: 1000 * f["yield"])
     still = {"train.steps": 500, "train.patience": 2, "train.learner.rate": 0.0, "data.max_shots": 10}
-    settings = small_settings("table", still | {"eval.adapt": False, "eval.fewer_shots": ()})
+    settings = small_settings("table:cnp", still | {"eval.adapt": False, "eval.fewer_shots": ()})
     model = ebml_jax.fit(
         frame,
         task="farm",
         target=["yield", "straw"],
         workdir=tmp_path,
         learner="cnp",
-        settings={k: v for k, v in settings.items() if not k.startswith("energy")},
+        settings=settings,
     )
     page = (tmp_path / "report.html").read_text()
     assert "Step 30 of 500" in page and "too few to flag any task" in page
