@@ -43,6 +43,12 @@ def in_folder(path):
     return path
 
 
+def with_empty_rows(path):
+    file = saved(path / "a.csv")
+    file.write_text(file.read_text().replace("\n", "\n,,,,,\n\n"))
+    return file
+
+
 def spelled(form):
     return FARMS.assign(sown=pd.to_datetime(FARMS.sown).dt.strftime(form))
 
@@ -55,7 +61,7 @@ FORMS = {
     "upper case": lambda p: saved(
         p / "a.csv", FARMS.assign(crop=FARMS.crop.str.upper()).rename(columns=str.upper)
     ),
-    "empty rows": lambda p: saved(p / "a.csv", lineterminator="\n,,,,,\n\n"),
+    "empty rows": with_empty_rows,
     "gzip": lambda p: (p / "a.csv.gz").write_bytes(gzip.compress(FARMS.to_csv().encode())) and p / "a.csv.gz",
     "parquet": lambda p: FARMS.to_parquet(p / "a.parquet") or p / "a.parquet",
     "folder": in_folder,
