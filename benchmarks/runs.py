@@ -73,6 +73,14 @@ ASSAY_TABLE = {
     "data.inputs": "canonical_smiles",
     "data.shots": 16,
 }
+ON_RESNET = {
+    "data.backbone": "resnet18",
+    "data.size": 84,
+    "train.steps": 400,
+    "train.validate_every": 400,
+    "eval.tasks": 1_200,
+    "runtime.micro_batch": 8,
+}
 AS_CONFIGURED = {
     "sine_default": Benchmark("sine", "The config as it is.", seeds=SEEDS),
     "multi_sine": Benchmark("multi_sine", "The config as it is."),
@@ -88,6 +96,12 @@ AS_CONFIGURED = {
         "ChEMBL's assays as a plain table, with 16 shots and default settings.",
         "chembl",
         ASSAY_TABLE,
+    ),
+    "frozen_images": Benchmark(
+        "images",
+        "Samples of ten domains. The FiLM acts on a frozen ResNet-18's cached features.",
+        "images",
+        ON_RESNET,
     ),
     "completion_default": Benchmark("completion", "The config as it is.", "digits"),
 }

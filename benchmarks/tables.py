@@ -291,6 +291,14 @@ TABLES = {
         ["False alarms at α = 0.05", "Covered by 90% intervals"],
         {name: cells(run, ["id/flagged", "id/coverage"]) for name, run in REGRESSION.items()},
     ),
+    "frozen_cnaps": Table(
+        "Simple CNAPs on a frozen ResNet-18",
+        DETECTION,
+        {
+            score: detection(Run("frozen_images", CNAPS.learner), score, paper)
+            for score, (paper, _) in EBML_2.items()
+        },
+    ),
     "weather_table": beside_references(
         "The weather files as a plain table", REGRESSION["table, weather"], (*SIMPLE, "gp")
     ),

@@ -68,6 +68,9 @@ def draw(table: pd.DataFrame, path: Path) -> None:
         row[2].set(xlabel="SGLD or inner steps", ylabel="ms per step", xlim=(0, None), ylim=(0, None))
         if len(batches):
             row[0].legend(fontsize=8)
+            for axes in row[:2]:
+                axes.set_xticks(sizes := batches.batch.unique(), map(str, sizes))
+                axes.set_xticks([], minor=True)
     figure.savefig(path, dpi=110)
 
 
