@@ -35,16 +35,9 @@ def detection(run: Run, score: str, paper: Sequence[float] = ()) -> list[Cell | 
     return cells(run, [f"detect/{score}/{name}" for name in ("auroc", "aupr", "fpr95")], paper)
 
 
-WITH_ENERGIES = {"abml": "ebml_abml", "cnp": "ebml_cnp"}
-"""The energies leave the learner's training as it is, so one run serves with and without them."""
-
-
-def sine(learner: str) -> Run:
-    return Run("sine", WITH_ENERGIES.get(learner, learner))
-
-
-def drug(learner: str) -> Run:
-    return Run("drug", WITH_ENERGIES.get(learner, learner))
+def run_of(benchmark: str, learner: str) -> Run:
+    # The energies leave the learner's training as it is, so one run serves with and without them.
+    return Run(benchmark, {"abml": "ebml_abml", "cnp": "ebml_cnp"}.get(learner, learner))
 
 
 CONDITIONAL = Run("drug", "ebml_deep_kernel", ("energy.data.joint", False))
@@ -183,8 +176,8 @@ TABLES = {
         "EBML, Table 1: detecting OOD regression tasks",
         [f"{data} {name}" for data in ("Sinusoids", "Molecules") for name in DETECTION],
         {
-            f"{learner}, {score}": detection(sine(learner), score, first)
-            + detection(drug(learner), score, second)
+            f"{learner}, {score}": detection(run_of("sine", learner), score, first)
+            + detection(run_of("drug", learner), score, second)
             for (learner, score), (first, second) in EBML_1.items()
         },
     ),
@@ -200,7 +193,7 @@ TABLES = {
         "EBML, Table 3: a Gaussian prior against the learned one, on sinusoids",
         DETECTION,
         {
-            f"{learner}, {score}": detection(sine(learner), score, paper)
+            f"{learner}, {score}": detection(run_of("sine", learner), score, paper)
             for (learner, score), paper in EBML_3.items()
         },
     ),
@@ -208,7 +201,10 @@ TABLES = {
         "EBML, Table 4: regression",
         ["Sinusoids ID MSE", *(f"Molecules {name}" for name in R2_COLUMNS)],
         {
-            name: [Cell(sine(name), "id/mse", paper[0]), *cells(drug(name), R2, paper[1:])]
+            name: [
+                Cell(run_of("sine", name), "id/mse", paper[0]),
+                *cells(run_of("drug", name), R2, paper[1:]),
+            ]
             for name, paper in EBML_4.items()
         },
     ),

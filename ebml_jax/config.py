@@ -41,6 +41,7 @@ Settings = TypeVar("Settings")
 
 def new_config(data: str, learner: str) -> ConfigDict:
     """The defaults for a kind of data and a learner. The prefix `ebml_` adds the section `energy`."""
+    require_choice("The data's name", data, DATA)
     unread = _unread_keys(data, learner)
     sections = {
         name: _defaults(each, f"{name}.", unread) for name, each in default_sections(data, learner).items()
@@ -51,7 +52,6 @@ def new_config(data: str, learner: str) -> ConfigDict:
 
 def default_sections(data: str, learner: str) -> dict[str, Any]:
     """The settings object behind each section of a config."""
-    require_choice("The data's name", data, DATA)
     kind = _learner_class(learner)
     return {
         "data": DATA[data](),
@@ -230,7 +230,6 @@ def _learner_class(name: str) -> type[Learner]:
 
 def _unread_keys(data: str, learner: str) -> tuple[str, ...]:
     """Keys and sections that would have no effect."""
-    require_choice("The data's name", data, DATA)
     likelihoods = DATA[data].likelihoods
     return (
         *DATA[data].unread_keys,

@@ -64,7 +64,7 @@ class Drug(Table):
 
     def load(self) -> Splits:
         from ebml_jax.data import molecules
-        from ebml_jax.data.labelled_rows import LabelledRows, Roles, rows_by_task
+        from ebml_jax.data.labelled_rows import LabelledRows, rows_by_task
 
         if not self.path:
             raise UserError(
@@ -74,7 +74,7 @@ class Drug(Table):
         sheet, smiles, target = (
             self.read_json(path) if path.suffix.lower() == ".json" else self.read_tables(path)
         )
-        rows = LabelledRows.read(sheet, Roles(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles))
+        rows = LabelledRows.read(sheet, Table(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles))
         assert rows.molecules is not None
         atoms = np.nan_to_num(molecules.atom_counts(rows.molecules)).astype(int)
         usable = np.flatnonzero(rows.usable)

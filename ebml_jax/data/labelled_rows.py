@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,9 @@ from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Categorical, Column, Date, Molecule, Numeric, Schema
 from ebml_jax.data.sheet import Sheet
 from ebml_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from ebml_jax.data.table import Table
 
 _log = logging.getLogger(__name__)
 
@@ -50,23 +53,12 @@ def rows_by_task(tasks: np.ndarray, rows: np.ndarray) -> Sets:
     ]
 
 
-class Roles(NamedTuple):
-    """The columns that a user named, as the keys of `Table` give them."""
-
-    task: str = ""
-    target: str = ""
-    inputs: str = ""
-    ignore: str = ""
-    categorical: str = ""
-    smiles: str = ""
-
-
 @dataclasses.dataclass
 class LabelledRows:
     """A sheet, and which of its rows and columns count. `notes` and `warnings` collect what was done."""
 
     sheet: Sheet
-    settings: Roles
+    settings: "Table"
     inputs: list[str]
     targets: list[str]
     y: np.ndarray
@@ -77,7 +69,7 @@ class LabelledRows:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     @staticmethod
-    def read(sheet: Sheet, settings: Roles) -> "LabelledRows":
+    def read(sheet: Sheet, settings: "Table") -> "LabelledRows":
         def named(text: str) -> list[str]:
             return list(dict.fromkeys(sheet.find(name) for name in names_in(text)))
 

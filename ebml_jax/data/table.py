@@ -90,7 +90,7 @@ class Table(Data):
         return self.split(self.path)
 
     def split(self, table: "Rows") -> Splits:
-        from ebml_jax.data.labelled_rows import LabelledRows, Roles, task_names
+        from ebml_jax.data.labelled_rows import LabelledRows, task_names
         from ebml_jax.data.table_files import read_table
 
         if not (targets := names_in(self.target)):
@@ -101,7 +101,7 @@ class Table(Data):
                 "Name the column that says which task a row belongs to, with --config.data.task=COLUMN, "
                 "or give a folder with one file for each task."
             )
-        rows = LabelledRows.read(sheet, Roles(*(getattr(self, name) for name in Roles._fields)))
+        rows = LabelledRows.read(sheet, self)
         tasks, names = task_names(sheet, self.task)
         return self.assemble(rows, self.hold_out(rows.sets(tasks, self.min_rows, names), names), tuple(names))
 

@@ -1,10 +1,10 @@
 """What a run shows while it trains: a progress bar and TensorBoard scalars."""
 
 import contextlib
-import functools
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
@@ -33,7 +33,11 @@ class Progress:
             dynamic_ncols=True,
             mininterval=0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES,
         )
-        self._folder, self._logging = folder, is_leader()
+        self._events: EventsWriter | None = None
+        if is_leader():
+            with self._unless_unwritable():
+                # `SummaryWriter` would write in a thread, where nothing can catch a full disk.
+                self._events = EventsWriter(str(folder / "events"))
         # This mark hides what a killed run logged after its last checkpoint.
         self._write(step=start + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -52,21 +56,25 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-        if "_events" in vars(self):
-            with contextlib.suppress(OSError):
-                self._events.close()
-
-    @functools.cached_property
-    def _events(self) -> EventsWriter:
-        """`SummaryWriter` would write in a thread, where nothing can catch a full disk."""
-        return EventsWriter(str(self._folder / "events"))
+        self._close_events()
 
     def _write(self, **fields: Any) -> None:
-        if not self._logging:
-            return
+        if self._events is not None:
+            with self._unless_unwritable():
+                self._events.write_event(Event(wall_time=time.time(), **fields))
+                self._events.flush()
+
+    def _close_events(self) -> None:
+        events, self._events = self._events, None
+        if events is not None:
+            with contextlib.suppress(OSError):
+                events.close()
+
+    @contextlib.contextmanager
+    def _unless_unwritable(self) -> Iterator[None]:
+        """Training goes on without its events."""
         try:
-            self._events.write_event(Event(wall_time=time.time(), **fields))
-            self._events.flush()
+            yield
         except OSError as error:
-            self._logging = False
+            self._close_events()
             _log.warning("Warning: cannot write TensorBoard's events (%s).", error.strerror or error)
