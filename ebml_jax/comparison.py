@@ -20,7 +20,8 @@ from ebml_jax.evaluation.tables import figure
 from ebml_jax.files import replacing
 from ebml_jax.workdir import Workdir
 
-UNIMPORTANT = (*PLACE_KEYS, "seed", "train.checkpoint_every", "paper")
+UNIMPORTANT = tuple({*PLACE_KEYS, "seed", "train.checkpoint_every", "paper"} - {"data.weights"})
+"""No fingerprint is compared here, and other weights may be another backbone."""
 HEADLINES = (
     *("id/mse", "id/bce", "id/accuracy", "id/nll", "id/r2"),
     *("ood/mse", "ood/mse_adapted", "ood/accuracy", "ood/accuracy_adapted"),

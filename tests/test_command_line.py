@@ -185,6 +185,11 @@ def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path
         main.main(["compare", seeds[0], longer, f"--output={tmp_path / 'out'}"])
 
 
+def test_compare_keeps_backbones_apart():
+    run = comparison.Run("a", {"data.weights": "one", "data.path": "here", "seed": 0}, {}, pd.DataFrame())
+    assert run.recipe == {"data.weights": "one"}
+
+
 def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path):
     workdir = shutil.copytree(finished[0], tmp_path / "copy")
     limited = 'trap "" XFSZ; ulimit -f 8; exec "$0" -m ebml_jax.main "$@"'
