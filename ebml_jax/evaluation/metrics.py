@@ -35,7 +35,7 @@ def roc(
 
 def detection(familiar: np.ndarray, strange: np.ndarray, weights: np.ndarray | None = None) -> Detection:
     """`weights` has one entry for each of `familiar`, then for each of `strange`."""
-    # One curve gives all three. The bootstrap would take thrice as long with scikit-learn's own scores.
+    # One curve gives all three. scikit-learn's own scores would each sort every resample again.
     weights = np.ones(len(familiar) + len(strange)) if weights is None else weights
     false, true = roc(familiar, strange, weights)
     caught, mistaken = true[1:] * weights[len(familiar) :].sum(), false[1:] * weights[: len(familiar)].sum()

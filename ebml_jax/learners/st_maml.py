@@ -33,8 +33,8 @@ class STMAML(MAML):
         latent_min_std: The floor of σ.
         augment: False removes h (the ablation "w/o aug").
         tailor: False removes the gate (the ablation "w/o tailor").
-        gate_features: Gate the head's inputs in place of its weights. The network starts the same, and the
-            gate also scales what the inner loop learns of each input.
+        gate_features: Gate the head's inputs in place of its weights. The gate then also scales what
+            the inner loop learns of each input.
         deterministic: True takes z = μ(support set), with no posterior and no KL term.
     """
 
