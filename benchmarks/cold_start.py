@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from ebml_jax.config import read_config
+from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
-from ebml_jax.workdir import Workdir
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from ml_collections import ConfigDict
 from benchmarks.cases import MODELS, Case
 from ebml_jax.config import build, build_data, build_method, read_config, update
 from ebml_jax.data import Source
-from ebml_jax.keys import new_key
-from ebml_jax.method import Trained
+from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.mesh import TaskMap, place, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training

@@ -20,7 +20,7 @@ from benchmarks.tables import TABLES
 from ebml_jax.config import read_config, update
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
-from ebml_jax.workdir import Workdir
+from ebml_jax.runs.workdir import Workdir
 
 BUDGET = flags.DEFINE_enum("budget", "quick", list(BUDGETS), "quick suits two cores, and paper accelerators.")
 DATA = flags.DEFINE_string(

@@ -13,10 +13,10 @@ from absl import app, flags
 
 from ebml_jax import Model, load
 from ebml_jax.data.base import names_in
-from ebml_jax.data.labelled_rows import task_names
-from ebml_jax.data.table_files import read_table
+from ebml_jax.data.tables.files import read_table
+from ebml_jax.data.tables.labelled_rows import task_names
 from ebml_jax.evaluation.metrics import mean_metric
-from ebml_jax.workdir import Workdir
+from ebml_jax.runs.workdir import Workdir
 
 WORKDIR = flags.DEFINE_string(
     "workdir", None, "A finished run of the config `table`, on files.", required=True

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.runs import BUDGETS, Run
 from benchmarks.tables import Cell, Table
-from ebml_jax import comparison
+from ebml_jax.runs import comparison
 
 PERCENTAGES = ("accuracy", "auroc", "aupr", "fpr95", "flagged", "coverage")
 

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ebml_jax.classifier import Classification, Classifier
     from ebml_jax.data import register_data
     from ebml_jax.errors import UserError
-    from ebml_jax.fitting import fit
     from ebml_jax.learners import register_learner
-    from ebml_jax.loading import load
-    from ebml_jax.model import Model, Prediction
+    from ebml_jax.runs.fitting import fit
+    from ebml_jax.runs.loading import load
+    from ebml_jax.serving.classifier import Classification, Classifier
+    from ebml_jax.serving.model import Model, Prediction
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,12 +26,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Classification": "classifier",
-    "Classifier": "classifier",
-    "Model": "model",
-    "Prediction": "model",
-    "fit": "fitting",
-    "load": "loading",
+    "Classification": "serving.classifier",
+    "Classifier": "serving.classifier",
+    "Model": "serving.model",
+    "Prediction": "serving.model",
+    "fit": "runs.fitting",
+    "load": "runs.loading",
     "UserError": "errors",
     "register_data": "data",
     "register_learner": "learners",

@@ -17,13 +17,13 @@ from ebml_jax.energy.ebml import EBML
 from ebml_jax.energy.set_prior import SetPrior
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.inference import Inference
+from ebml_jax.inference.answer import Inference
+from ebml_jax.inference.method import Method
+from ebml_jax.inference.selection import Selection
 from ebml_jax.learners import LEARNERS, Learner
 from ebml_jax.learners.embedding import Embedded
-from ebml_jax.method import Method
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.resnet import ResNet
-from ebml_jax.selection import Selection
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 

@@ -14,19 +14,19 @@ from ebml_jax.data import Schema, Splits
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.evaluator import Evaluator
-from ebml_jax.evaluation.findings import Findings
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.evaluation.summary import summarise, summarise_domains
-from ebml_jax.inference import Calibrated
-from ebml_jax.keys import new_key
-from ebml_jax.method import Trained
+from ebml_jax.inference.answer import Calibrated
+from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.keys import new_key
+from ebml_jax.report.findings import Findings
+from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, Description, Workdir
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
-from ebml_jax.workdir import BACKBONE, CALIBRATION, EVALUATED, Description, Workdir
 
 TEST_TIME_KEYS = (
     "eval.",
@@ -132,7 +132,7 @@ class Experiment:
         return self.evaluator.validate(model, self.trainer.settings.validation_tasks)
 
     def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
-        from ebml_jax.evaluation import outputs  # Matplotlib and pandas need not delay the first step.
+        from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
 
         on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
         calibration = self.evaluator.calibrate(model, step)

@@ -26,8 +26,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from absl import flags
 
 from ebml_jax import __version__
+from ebml_jax.cli.overrides import parse_overrides, split_overrides
 from ebml_jax.errors import Stopped, UserError, require_choice
-from ebml_jax.overrides import parse_overrides, split_overrides
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -76,7 +76,7 @@ class Call(NamedTuple):
             read_config(self.options.config)
 
     def model(self) -> Any:
-        from ebml_jax.loading import load
+        from ebml_jax.runs.loading import load
         from ebml_jax.training.runtime import Runtime
 
         Runtime().start()
@@ -96,7 +96,8 @@ def train(call: Call) -> None:
 
 
 def evaluate(call: Call) -> None:
-    from ebml_jax import config, experiment, workdir
+    from ebml_jax import config, experiment
+    from ebml_jax.runs import workdir
 
     call.register()
     current = config.flatten(workdir.Workdir(call.options.workdir).read().config)
@@ -104,7 +105,7 @@ def evaluate(call: Call) -> None:
 
 
 def predict(call: Call) -> None:
-    from ebml_jax.data.table_files import write_table
+    from ebml_jax.data.tables.files import write_table
 
     source, output = (Path(path).expanduser() for path in (call.options.input, call.options.output))
     if output.resolve().is_relative_to(source.resolve()):
@@ -138,13 +139,13 @@ def export(call: Call) -> None:
 def compare(call: Call) -> None:
     if not call.arguments:
         raise UserError("Name the work directories, as in `ebml-jax compare runs/a runs/b`.")
-    from ebml_jax import comparison
+    from ebml_jax.runs import comparison
 
     print(comparison.compare(call.arguments, Path(call.options.output or "runs/comparison").expanduser()))
 
 
 def example(call: Call) -> None:
-    from ebml_jax.example_table import write_example
+    from ebml_jax.data.tables.example import write_example
 
     print("Wrote {} and {}.".format(*write_example(Path(call.options.output or ".").expanduser())))
 

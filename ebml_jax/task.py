@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from ebml_jax.keys import new_key
+from ebml_jax.numerics.keys import new_key
 
 PyTree = Any
 Scalar = Float[Array, ""]

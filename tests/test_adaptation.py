@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.energy.adaptation import Adaptation, Warp, minimise
-from ebml_jax.method import Method, Trained
+from ebml_jax.inference.method import Method, Trained
 from tests.small import assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 
 KEY, SUPPORT = jax.random.key(0), random_task().support

@@ -10,9 +10,9 @@ from scipy import stats
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
-from ebml_jax.calibration import Calibration, Survey, plan_sizes
+from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.learners.gaussian_process import Posterior, gaussian_kl
-from ebml_jax.linear_systems import whitening
+from ebml_jax.numerics.linear_systems import whitening
 from tests.small import assert_close, random_task, with_junk
 
 

@@ -13,11 +13,11 @@ from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.set_prior import Sample, SetPrior
 from ebml_jax.energy.sgld import SGLD
+from ebml_jax.inference.method import Method, Trained
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.embedding import Embedded
 from ebml_jax.learners.prototypes import class_means, unit
 from ebml_jax.learners.simple_cnaps import inverse_covariance_factors
-from ebml_jax.method import Method, Trained
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.convolution import convolve
 from ebml_jax.task import Points, Task, unpadded

@@ -16,11 +16,12 @@ import pytest
 from etils import epath
 from tensorboardX import record_writer
 
-from ebml_jax import comparison, main
+from ebml_jax import main
 from ebml_jax.errors import UserError
+from ebml_jax.runs import comparison
+from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.progress import Progress
-from ebml_jax.workdir import Workdir
 from tests.small import assert_close, finish, small_arguments, start, start_program
 
 LONG = {
@@ -257,6 +258,6 @@ def test_a_mistake_ends_with_one_line_and_status_2():
 
 
 def test_importing_changes_no_setting_of_jax():
-    code = "import jax; a = dict(jax.config.values); import ebml_jax.experiment, ebml_jax.model; "
+    code = "import jax; a = dict(jax.config.values); import ebml_jax.experiment, ebml_jax.serving.model; "
     code += "print([key for key in a if a[key] != jax.config.values[key]])"
     assert finish(start([sys.executable, "-c", code])) == "[]\n"

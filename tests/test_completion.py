@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ebml_jax import experiment
-from ebml_jax.data.completion import Completion
-from ebml_jax.data.image_files import read_idx, read_image_set
+from ebml_jax.data.benchmarks.completion import Completion
+from ebml_jax.data.images.grey_sets import read_idx, read_image_set
 from ebml_jax.errors import UserError
 from tests.small import draw, small_config
 

@@ -9,7 +9,7 @@ from ebml_jax.distributions import Gaussian, Likelihood
 from ebml_jax.energy.data_energy import DataEnergy
 from ebml_jax.energy.prior_energy import PriorEnergy
 from ebml_jax.energy.sgld import SGLD
-from ebml_jax.method import Method, Trained
+from ebml_jax.inference.method import Method, Trained
 from ebml_jax.task import Task, unpadded
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner, with_junk
 

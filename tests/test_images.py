@@ -21,8 +21,8 @@ from ebml_jax.data.images.backbone import pretrained
 from ebml_jax.data.images.decoding import decode
 from ebml_jax.data.images.domains import Images
 from ebml_jax.errors import UserError
-from ebml_jax.keys import new_key
 from ebml_jax.networks.resnet import CONVOLUTIONS, PIXEL_MEAN, PIXEL_STD, stage_means
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.loop import Loop
 from tests.small import assert_close, draw, small_config

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from ebml_jax.keys import new_key, threefry
+from ebml_jax.numerics.keys import new_key, threefry
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=4, max_size=4))

@@ -10,9 +10,9 @@ import optax
 import pytest
 
 from ebml_jax.distributions import ERROR_NAMES, Likelihood
+from ebml_jax.inference.method import Method, Trained
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
-from ebml_jax.method import Method, Trained
 from ebml_jax.task import Task
 from tests.small import Lines, assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 

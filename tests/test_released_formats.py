@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import ebml_jax
-from ebml_jax.workdir import FORMAT_VERSION
+from ebml_jax.runs.workdir import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "workdirs"
 ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted"]

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ebml_jax import experiment
-from ebml_jax.data.curves import X_SCALE, Y_SCALE, Curves
+from ebml_jax.data.benchmarks.curves import X_SCALE, Y_SCALE, Curves
+from ebml_jax.data.benchmarks.sinusoids import Sinusoids
 from ebml_jax.data.rows import deal, draw_rows
-from ebml_jax.data.sinusoids import Sinusoids
 from tests.small import draw, small_config
 
 

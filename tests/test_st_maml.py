@@ -7,9 +7,9 @@ from sklearn.linear_model import Ridge
 from ebml_jax import UserError
 from ebml_jax.data import Schema
 from ebml_jax.evaluation.measures import Measures
-from ebml_jax.inference import Inference
+from ebml_jax.inference.answer import Inference
+from ebml_jax.inference.method import Method, Trained
 from ebml_jax.learners.inner_loop import InnerLoop
-from ebml_jax.method import Method, Trained
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner
 
 KEY, TASK = jax.random.key(0), random_task()

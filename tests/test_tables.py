@@ -10,17 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
 
-from ebml_jax.calibration import plan_sizes
-from ebml_jax.data import Schema, table_files
-from ebml_jax.data.columns import missing_codes, read_inputs, read_targets
-from ebml_jax.data.drug import Drug, split_by_size
+from ebml_jax.data import Schema
+from ebml_jax.data.benchmarks.drug import Drug, split_by_size
 from ebml_jax.data.schema import unpack_bits
-from ebml_jax.data.table import Table
-from ebml_jax.data.table_files import frame_sheet, read_table, write_table
-from ebml_jax.data.table_references import kernel_regression, tanimoto
+from ebml_jax.data.tables import files as table_files
+from ebml_jax.data.tables.columns import missing_codes, read_inputs, read_targets
+from ebml_jax.data.tables.example import farm
+from ebml_jax.data.tables.files import frame_sheet, read_table, write_table
+from ebml_jax.data.tables.references import kernel_regression, tanimoto
+from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError
-from ebml_jax.example_table import farm
-from ebml_jax.model_tables import TableOfTasks
+from ebml_jax.inference.calibration import plan_sizes
+from ebml_jax.serving.tables import TableOfTasks
 from tests.small import assert_close, draw
 
 GENERATOR = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import pytest
 from etils import epath
 
 from ebml_jax.errors import UserError
-from ebml_jax.keys import new_key
-from ebml_jax.method import Method
+from ebml_jax.inference.method import Method
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import place, task_mesh

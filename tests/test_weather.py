@@ -8,9 +8,9 @@ from sklearn.gaussian_process.kernels import DotProduct
 
 import ebml_jax
 from ebml_jax import experiment
-from ebml_jax.data import gsod
-from ebml_jax.data.linear_reference import LinearReference
-from ebml_jax.data.weather import Weather
+from ebml_jax.data.benchmarks import gsod
+from ebml_jax.data.benchmarks.linear_reference import LinearReference
+from ebml_jax.data.benchmarks.weather import Weather
 from ebml_jax.errors import UserError
 from tests.small import assert_close, draw, random_task, small_config
 

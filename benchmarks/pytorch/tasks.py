@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.pytorch.layers import Episode
-from ebml_jax.data import curves, sinusoids
 from ebml_jax.data.base import Sizes
+from ebml_jax.data.benchmarks import curves, sinusoids
 
 
 def draw_sinusoids(source: sinusoids.SinusoidTasks, count: int) -> Episode:

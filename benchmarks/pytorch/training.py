@@ -14,7 +14,7 @@ from benchmarks.pytorch.ebml_cnp import EnergyTwin
 from benchmarks.pytorch.layers import Episode, Tree
 from benchmarks.pytorch.maml import MAMLTwin, STMAMLTwin
 from ebml_jax.energy.ebml import Params
-from ebml_jax.method import Method
+from ebml_jax.inference.method import Method
 from ebml_jax.training.settings import NARROWEST_MUON_MATRIX, NEWTON_SCHULZ_STEPS, Optimizer, Training
 
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315

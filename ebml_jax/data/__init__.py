@@ -1,15 +1,15 @@
 """Sources of tasks, one per file, behind the protocol in `base`."""
 
 from ebml_jax.data.base import Data, Source, Splits, static
-from ebml_jax.data.completion import Completion
-from ebml_jax.data.curves import Curves
-from ebml_jax.data.drug import Drug
+from ebml_jax.data.benchmarks.completion import Completion
+from ebml_jax.data.benchmarks.curves import Curves
+from ebml_jax.data.benchmarks.drug import Drug
+from ebml_jax.data.benchmarks.sinusoids import Sinusoids
+from ebml_jax.data.benchmarks.weather import Weather
 from ebml_jax.data.images.celeba import CelebA
 from ebml_jax.data.images.domains import Images
 from ebml_jax.data.schema import Schema
-from ebml_jax.data.sinusoids import Sinusoids
-from ebml_jax.data.table import Table
-from ebml_jax.data.weather import Weather
+from ebml_jax.data.tables.table import Table
 
 __all__ = ["DATA", "Data", "Schema", "Source", "Splits", "register_data", "static"]
 

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Gaussian, mixture_std
 from ebml_jax.energy.ebml import EBML, Params
-from ebml_jax.keys import new_key
 from ebml_jax.learners import Learner, TaskState
+from ebml_jax.numerics.keys import new_key
 
 GRID_HALF_WIDTH = 5.0
 """The energy is integrated this many of the head's standard deviations to each side of its mean."""

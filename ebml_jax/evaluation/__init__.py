@@ -1,1 +1,1 @@
-"""Evaluation on held-out tasks: metrics, plots and the report."""
+"""Evaluation on held-out tasks: what is measured on each, and metrics over many."""

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ebml_jax.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.distributions import mixture_std
-from ebml_jax.method import Method, Trained
+from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
+from ebml_jax.inference.method import Method, Trained
 from ebml_jax.task import Points, Task
 from ebml_jax.training.mesh import KeyedMap
 

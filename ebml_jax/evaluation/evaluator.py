@@ -8,16 +8,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from ebml_jax.calibration import Calibration, at_most
 from ebml_jax.data import Source, Splits
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.calibrating import calibrate, first_points, survey_task
 from ebml_jax.evaluation.detectors import FeatureDetectors
 from ebml_jax.evaluation.measures import Fit, Measured, Measures
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.inference import ALPHA, LEVEL, Assessment, Calibrated, Inference
-from ebml_jax.keys import new_key
-from ebml_jax.method import Trained
+from ebml_jax.inference.answer import ALPHA, LEVEL, Assessment, Calibrated, Inference
+from ebml_jax.inference.calibration import Calibration, at_most
+from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Task
 from ebml_jax.training.mesh import KeyedMap, TaskMap
 from ebml_jax.training.sampling import TrainingSample

@@ -11,8 +11,8 @@ from jaxtyping import Array, PRNGKeyArray
 from ebml_jax.data import Schema
 from ebml_jax.distributions import mixture_nll, mixture_std
 from ebml_jax.evaluation.detectors import confidence_scores
-from ebml_jax.inference import Calibrated, Inference
-from ebml_jax.method import Method, Trained
+from ebml_jax.inference.answer import Calibrated, Inference
+from ebml_jax.inference.method import Method, Trained
 from ebml_jax.task import Points, Scalar, Task
 
 

@@ -16,8 +16,8 @@ from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances
-from ebml_jax.linear_systems import product
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
+from ebml_jax.numerics.linear_systems import product
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 RELEVANCE_SPEED = 3.0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.distributions import HALF_LOG_TWO_PI
-from ebml_jax.linear_systems import product, whitening
+from ebml_jax.numerics.linear_systems import product, whitening
 from ebml_jax.task import Scalar
 
 MOST_SUPPORT = 1_024

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.errors import require_range
-from ebml_jax.linear_systems import product, solve_definite
+from ebml_jax.numerics.linear_systems import product, solve_definite
 from ebml_jax.task import Points, PyTree, Scalar
 
 LONGEST_UNROLLED = 5

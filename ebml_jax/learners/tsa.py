@@ -11,8 +11,8 @@ from ebml_jax.distributions import Categorical
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.embedding import embed
 from ebml_jax.learners.prototypes import FIRST_SCALE, NearestPrototype, class_means
-from ebml_jax.linear_systems import whitening
 from ebml_jax.networks.resnet import CONVOLUTIONS
+from ebml_jax.numerics.linear_systems import whitening
 from ebml_jax.task import Points, PyTree, are_pixels
 
 FIRST_ALPHA = 1e-4

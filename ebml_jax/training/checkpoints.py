@@ -13,7 +13,7 @@ from etils import epath
 
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
-from ebml_jax.method import Trained
+from ebml_jax.inference.method import Trained
 from ebml_jax.task import PyTree
 from ebml_jax.training.step import TrainState
 

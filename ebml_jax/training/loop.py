@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 from ebml_jax.data import Source
 from ebml_jax.data.base import Stream
 from ebml_jax.errors import Stopped, UserError
-from ebml_jax.method import Trained
+from ebml_jax.inference.method import Trained
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
 from ebml_jax.training.feed import Feed
 from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader, place

@@ -9,7 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ebml_jax.errors import UserError
-from ebml_jax.keys import new_key
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 
 TASKS = "tasks"

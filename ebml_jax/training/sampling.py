@@ -8,8 +8,8 @@ from jaxtyping import Array
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.set_prior import Sample, SetPrior
-from ebml_jax.keys import new_key
-from ebml_jax.method import Method, Trained
+from ebml_jax.inference.method import Method, Trained
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.mesh import TaskMap
 
 MARGIN_TASKS = 512

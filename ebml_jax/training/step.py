@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
-from ebml_jax.keys import from_words
-from ebml_jax.method import Method
+from ebml_jax.inference.method import Method
+from ebml_jax.numerics.keys import from_words
 from ebml_jax.task import PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
 from ebml_jax.training.runtime import Runtime

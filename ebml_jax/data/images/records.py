@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ebml_jax.data.image_files import tfds_builder
 from ebml_jax.data.images.catalog import Catalog, Entry, sample_of, stamp
+from ebml_jax.data.images.grey_sets import tfds_builder
 from ebml_jax.errors import UserError, require_extra
 
 SPECIFICATION = "dataset_spec.json"

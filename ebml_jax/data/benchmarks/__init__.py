@@ -1,0 +1,1 @@
+"""The papers' benchmarks, one source of tasks per file."""

@@ -1,0 +1,74 @@
+"""NOAA's Global Surface Summary of the Day (GSOD), read from its CSV files."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ebml_jax.data.tables.delimited import read_delimited
+from ebml_jax.errors import UserError
+
+MISSING_CODES = {
+    "LATITUDE": np.nan,
+    "TEMP": 9999.9,
+    "ELEVATION": -999.9,
+    "SLP": 9999.9,
+    "STP": 999.9,
+    "VISIB": 999.9,
+    "WDSP": 999.9,
+    "MXSPD": 999.9,
+    "GUST": 999.9,
+    "PRCP": 99.99,
+    "SNDP": 999.9,
+}
+FLAGS = ("FOG", "RAIN", "SNOW", "HAIL", "THUNDER", "TORNADO")
+"""The six digits of FRSHTT."""
+LOWEST_PRESSURE = 300.0
+"""No station is high enough for less, so a smaller STP has lost its thousands digit."""
+MOST_FILES = 100_000
+
+
+def read_folder(folder: Path) -> tuple[pd.DataFrame, int]:
+    """The days with a temperature in all CSV files under `folder`, in order, and the number of files."""
+    if not folder.is_dir():
+        raise UserError(
+            f"data.path {str(folder)!r} is not a folder; give the folder that holds the GSOD files."
+        )
+    paths = sorted(path for path in folder.rglob("*.[cC][sS][vV]") if not path.name.startswith("."))
+    if not paths:
+        raise UserError(f"{folder} holds no .csv file; unpack NOAA's yearly archives into it.")
+    if len(paths) > MOST_FILES:
+        raise UserError(
+            f"{folder} holds {len(paths):,} files, above the limit of {MOST_FILES:,}; use fewer years."
+        )
+    files = [read_file(path) for path in paths]
+    days = pd.DataFrame({name: np.concatenate([file[name] for file in files]) for name in files[0]})
+    days["FILE"] = np.repeat(np.arange(len(files)), [len(file["DATE"]) for file in files])
+    days = days.dropna(subset="TEMP").drop_duplicates(["STATION", "DATE"])
+    return days.sort_values(["STATION", "DATE"], ignore_index=True), len(files)
+
+
+def read_file(path: Path) -> dict[str, np.ndarray]:
+    """One file's columns in NOAA's units, with NaN for its codes of missing values."""
+    sheet = read_delimited(path, ["STATION", "DATE", "FRSHTT", *MISSING_CODES])
+    columns = {name: sheet.numbers(name) for name in MISSING_CODES}
+    columns = {
+        name: np.where(values == MISSING_CODES[name], np.nan, values) for name, values in columns.items()
+    }
+    columns["ELEVATION"][columns["ELEVATION"] <= -999] = np.nan
+    columns["STP"][columns["STP"] < LOWEST_PRESSURE] += 1000
+
+    # Spreadsheets drop the leading zeros of FRSHTT and STATION. Both have a fixed width, so none is lost.
+    digits = sheet.numbers("FRSHTT")[:, None] // 10.0 ** np.arange(6, -1, -1) % 10
+    wrong = (digits[:, 0] > 0) | (digits > 1).any(axis=1)
+    if wrong.any():
+        sheet.refuse("FRSHTT", wrong, "it must be six digits, each 0 or 1")
+    stations = sheet.text("STATION").to_numpy()
+    if (stations == "").any():
+        sheet.refuse("STATION", stations == "", "every row needs its station")
+    padded = np.array([station.upper().zfill(11) for station in stations], object)
+    flags = dict(zip(FLAGS, digits[:, 1:].T, strict=True))
+    days = sheet.days("DATE")
+    if np.isnan(days).any():
+        sheet.refuse("DATE", np.isnan(days), "every row needs its date")
+    return {"STATION": padded, "DATE": np.floor(days).astype(int).astype("datetime64[D]"), **columns, **flags}

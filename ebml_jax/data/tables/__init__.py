@@ -1,0 +1,1 @@
+"""A user's table: file → one Arrow table → typed columns → tasks."""

@@ -1,0 +1,178 @@
+"""Your own table: the rows that share a value in the task column are one task."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ebml_jax.data.base import Data, Sizes, Splits, names_in
+from ebml_jax.data.rows import RowTasks, Sets, deal
+from ebml_jax.errors import UserError, require_range
+
+if TYPE_CHECKING:
+    from ebml_jax.data.tables.files import Rows
+    from ebml_jax.data.tables.labelled_rows import LabelledRows
+
+# Reading imports pandas and Arrow, which other data can do without.
+
+FEWEST_TASKS = 8
+CALIBRATION_TASKS_WANTED = 20
+"""Just enough for a p-value below 0.05."""
+MOST_SHOTS = 1_024
+DEFAULT_MOST_SHOTS = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Table(Data):
+    """Whole tasks are held out for validation, calibration and testing.
+
+    Attributes:
+        path: A CSV, TSV or Parquet file, or a folder of them.
+        task: The column that names each row's task; empty if each file is one task.
+        target: The columns to predict, between commas.
+        inputs: The columns to predict from; empty for all the others.
+        ignore: Columns to leave out of those.
+        categorical: Columns that hold categories, although they look like numbers or dates.
+        smiles: The column of molecules; by default, an input with "smiles" in its name.
+        ood_tasks: Tasks to keep out of training, and to report as out of distribution.
+        min_rows: Tasks with fewer labelled rows are left out.
+        shots: Support rows of a test task, if it has enough.
+        min_shots: The fewest support rows in training.
+        max_shots: The most in training and calibration; 0 for 64, or fewer if the tasks are small.
+        queries: Query rows of a training task.
+        test_queries: Query rows of a held-out task.
+        split_seed: Decides which tasks are held out; `seed` does not.
+        validation_share: The share of the tasks that decides when training stops.
+        calibration_share: The share for alarms and intervals. It rises to as much as 0.3 to reach 20 tasks.
+        test_share: The share for the report.
+        input_jitter: The scale of a random shift of each training task's standardised inputs.
+        target_jitter: The scale of a random shift and stretch of its standardised targets.
+    """
+
+    path: str = ""
+    task: str = ""
+    target: str = ""
+    inputs: str = ""
+    ignore: str = ""
+    categorical: str = ""
+    smiles: str = ""
+    ood_tasks: str = ""
+    min_rows: int = 2
+    shots: int = 10
+    min_shots: int = 1
+    max_shots: int = 0
+    queries: int = 24
+    test_queries: int = 64
+    split_seed: int = 0
+    validation_share: float = 0.1
+    calibration_share: float = 0.15
+    test_share: float = 0.15
+    input_jitter: float = 0.0
+    target_jitter: float = 0.0
+
+    likelihoods = ("gaussian",)
+
+    def __post_init__(self) -> None:
+        require_range("data", 2, min_rows=self.min_rows)
+        require_range("data", 1, MOST_SHOTS, shots=self.shots, queries=self.queries)
+        require_range("data", 1, MOST_SHOTS, test_queries=self.test_queries)
+        require_range("data", 1, self.shots, min_shots=self.min_shots)
+        require_range("data", self.shots if self.max_shots else 0, MOST_SHOTS, max_shots=self.max_shots)
+        require_range("data", 0, 0.3, validation_share=self.validation_share, test_share=self.test_share)
+        require_range("data", 0, 0.3, calibration_share=self.calibration_share)
+        require_range("data", 0, input_jitter=self.input_jitter, target_jitter=self.target_jitter)
+
+    def load(self) -> Splits:
+        if not self.path:
+            raise UserError("Name the table and its columns with --config.data.path, .task and .target.")
+        return self.split(self.path)
+
+    def split(self, table: "Rows") -> Splits:
+        from ebml_jax.data.tables.files import read_table
+        from ebml_jax.data.tables.labelled_rows import LabelledRows, task_names
+
+        if not (targets := names_in(self.target)):
+            raise UserError("Name the column to predict, with --config.data.target=COLUMN.")
+        sheet = read_table(table, [*filter(None, [self.task]), *targets])
+        if not self.task and len(sheet.sources) == 1:
+            raise UserError(
+                "Name the column that says which task a row belongs to, with --config.data.task=COLUMN, "
+                "or give a folder with one file for each task."
+            )
+        rows = LabelledRows.read(sheet, self)
+        tasks, names = task_names(sheet, self.task)
+        return self.assemble(rows, self.hold_out(rows.sets(tasks, self.min_rows, names), names), tuple(names))
+
+    def hold_out(self, sets: Sets, names: list[str]) -> dict[str, Sets]:
+        # A split by the names alone does not depend on the order of rows, or on their letter case.
+        keys = {number: names[number].casefold() for number, _ in sets}
+        strange = {name.casefold() for name in names_in(self.ood_tasks)}
+        if unknown := strange - set(keys.values()):
+            raise UserError(f"data.ood_tasks names {min(unknown)!r}, and the table has no such task.")
+        familiar = set(keys.values()) - strange
+        if len(familiar) < FEWEST_TASKS:
+            raise UserError(
+                f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows, and "
+                f"{FEWEST_TASKS} are needed; check that {self.task or 'a file'} is the task."
+            )
+        calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
+        dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)
+        parts = dict(zip(("test", "calibration", "validation", "train"), dealt, strict=True))
+        large = {keys[number] for number, rows in sets if len(rows) > self.shots}
+        traded = _trade(parts["calibration"], parts["train"], large)
+        parts["calibration"] ^= traded
+        parts["train"] ^= traded
+        if strange:
+            parts |= {"ood": strange}
+        return {split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()}
+
+    def assemble(self, rows: "LabelledRows", sets: Mapping[str, Sets], names: tuple[str, ...]) -> Splits:
+        """Encodes the rows by the training tasks alone, and makes a source of each split."""
+        from ebml_jax.data.tables.references import table_references
+
+        schema, x, y = rows.encode(sets["train"])
+        lengths = [len(members) for _, members in sets["train"]]
+        usual = min(DEFAULT_MOST_SHOTS, math.ceil(np.quantile(lengths, 0.75)) - 1)
+        most = self.max_shots or max(self.shots, usual)
+        varied = Sizes(most, self.min_shots, self.queries, log_uniform=True, spare=1 / 3)
+        sizes = {"train": varied, "validation": varied, "calibration": Sizes(most, most, self.queries)}
+
+        def source(split: str) -> RowTasks:
+            groups, members = zip(*sets[split], strict=True)
+            size = sizes.get(split, Sizes(self.shots, self.shots, self.test_queries, spare=1 / 4))
+            tasks = RowTasks.gather(x, y, members, groups, size)
+            return tasks.replace(family=int(split.startswith("ood")), bits=schema.bits)
+
+        sources = {split: source(split) for split in sets}
+        train = sources["train"].replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
+        counts = ", ".join(f"{len(part):,} {split.replace('_', ' ')}" for split, part in sorted(sets.items()))
+        return Splits(
+            train=train,
+            validation=sources["validation"].replace(
+                sizes=dataclasses.replace(sizes["validation"], queries=self.test_queries)
+            ),
+            calibration=sources["calibration"],
+            test=sources["test"],
+            ood=sources.get("ood"),
+            ood_validation=sources.get("ood_validation"),
+            schema=schema,
+            families=("familiar", "held apart") if "ood" in sets else ("task",),
+            group_names=names,
+            references=table_references(
+                sources["train"], sources["validation"].replace(sizes=sources["test"].sizes)
+            ),
+            notes=(*rows.notes, f"Tasks: {counts}."),
+            warnings=tuple(rows.warnings),
+        )
+
+
+def _trade(calibration: set[str], train: set[str], large: set[str]) -> set[str]:
+    """Tasks that should change sides, because a support size is calibrated only if enough tasks fill it.
+
+    None do unless training can spare all that are lacking, and keep half of its large tasks.
+    """
+    small = sorted(calibration - large)[: max(CALIBRATION_TASKS_WANTED - len(calibration & large), 0)]
+    spare = sorted(train & large)[1::2]
+    return {*small, *spare[: len(small)]} if len(small) <= len(spare) else set()

@@ -1,0 +1,1 @@
+"""Random keys and small solvers that suit several CPU devices."""

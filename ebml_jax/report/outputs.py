@@ -1,0 +1,92 @@
+"""What a run leaves for people: metrics.json, tasks.csv, report.html and a summary in the terminal."""
+
+import math
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from ebml_jax import __version__
+from ebml_jax.data.tables.files import as_inert
+from ebml_jax.inference.answer import ALPHA
+from ebml_jax.report.findings import Findings
+from ebml_jax.report.plots import draw_all
+from ebml_jax.report.tables import tables
+from ebml_jax.task import Task
+
+
+def json_metrics(findings: Findings) -> dict[str, float | None]:
+    """JSON has no NaN, so a figure that is not finite becomes null."""
+    return {key: value if math.isfinite(value) else None for key, value in findings.metrics.items()}
+
+
+def tasks_csv(findings: Findings) -> str:
+    names, groups = np.array(findings.splits.families), dict(enumerate(findings.splits.group_names))
+    parts = [
+        pd.DataFrame(
+            {
+                "split": split,
+                "task": np.arange(len(results.groups)),
+                "family": names[results.tasks.family],
+                "group": [groups.get(group, "" if group < 0 else str(group)) for group in results.groups],
+                "shots": results.tasks.support.mask.sum(-1),
+                "signature": _signatures(results.tasks),
+                **dict(sorted(results.errors.items())),
+                **results.scores,
+                "p_value": results.assessment.p_value,
+            }
+        )
+        for split, results in findings.main_results.items()
+    ]
+    return as_inert(pd.concat(parts, ignore_index=True)).to_csv(index=False, lineterminator="\n")
+
+
+def _signatures(tasks: Task) -> np.ndarray:
+    """A number by which `compare` recognises each task."""
+    level = np.mean(tasks.support.y, axis=(1, 2), where=np.asarray(tasks.support.mask)[..., None])
+    return level if tasks.classes is None else np.asarray(tasks.classes).sum(-1)
+
+
+def text_summary(findings: Findings) -> str:
+    blocks = [" ".join(_facts(findings))]
+    for table in tables(findings):
+        rows = [table.header, *table.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+        blocks.append("\n".join("   ".join(line).rstrip() for line in lines))
+        blocks += [table.verdict] if table.verdict else []
+    return "\n\n".join(blocks)
+
+
+def report_html(findings: Findings) -> str:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("ebml_jax.report", "."), autoescape=True)
+    return environment.get_template("report.html.jinja").render(
+        title=f"{findings.settings['learner.name']} on {findings.settings['data.name']}",
+        facts=[*_facts(findings), *findings.splits.notes, *findings.splits.warnings],
+        tables=tables(findings),
+        plots=list(draw_all(findings)),
+        settings=findings.settings,
+        version=__version__,
+    )
+
+
+def _facts(findings: Findings) -> list[str]:
+    settings = findings.settings
+    counts = " + ".join(f"{settings['eval.tasks']:,} {split.upper()}" for split in findings.main_results)
+    facts = [
+        f"Step {findings.step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."
+    ]
+    if settings["train.keep"] == "best":
+        facts.append("The model is the one that did best on validation tasks.")
+    if (independent := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
+        facts.append(
+            f"There are only {independent} calibration tasks, too few to flag any task at α = {ALPHA}, which "
+            f"takes {round(1 / ALPHA) - 1}. The intervals are rough too."
+        )
+    if (largest := findings.calibration.sizes[-1]) < findings.results["id"].tasks.support.mask.sum(-1).max():
+        facts.append(
+            f"The calibration tasks are small, so alarms read only {largest} of a task's support rows."
+        )
+    if skipped := findings.history and findings.history[-1]["skipped"]:
+        facts.append(f"{skipped:,} updates were not finite and were skipped.")
+    return [*facts, "± gives 95% intervals."]

@@ -1,0 +1,100 @@
+"""Figures of a classifier: its domains, and the path of adaptation (Figure 3 of the EBML paper)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ebml_jax.energy.adaptation import Solution
+from ebml_jax.energy.set_prior import SetPrior
+from ebml_jax.inference.method import Trained
+from ebml_jax.learners.prototypes import unit
+from ebml_jax.numerics.keys import new_key
+from ebml_jax.report.findings import Findings
+from ebml_jax.report.plots.canvas import (
+    ADAPTED_COLOUR,
+    ID_COLOUR,
+    OOD_COLOUR,
+    Plot,
+    finish,
+    panels,
+    shared_legend,
+)
+from ebml_jax.task import Task, are_pixels
+
+PATH_TASKS = 200
+PATH_TASKS_OF_PIXELS = 8
+
+
+def domain_overview(findings: Findings) -> Plot | None:
+    if not findings.method.learner.likelihood.categorical:
+        return None
+    score, names = findings.method.main_score, findings.splits.families
+    figure, ((left, right),) = panels(1, 2, height=1 + 0.3 * len(names), sharey=True)
+    for (split, results), colour in zip(findings.main_results.items(), (ID_COLOUR, OOD_COLOUR), strict=False):
+        families = np.unique(results.tasks.family)
+        keys = [f"domain/{names[family]}/accuracy" for family in families]
+        means, intervals = ([findings.metrics[key + end] for key in keys] for end in ("", "_ci95"))
+        left.barh(families, means, xerr=intervals, color=colour, label=split.upper())
+        scores = [results.scores[score][results.tasks.family == family] for family in families]
+        style = {"boxprops": {"facecolor": colour}, "medianprops": {"color": "white"}, "patch_artist": True}
+        right.boxplot(
+            scores,
+            positions=families,
+            orientation="horizontal",
+            whis=(1, 99),
+            showfliers=False,
+            manage_ticks=False,
+            widths=0.6,
+            **style,
+        )
+    left.set(yticks=range(len(names)), yticklabels=names, xlabel="accuracy", ylim=(len(names) - 0.4, -0.6))
+    right.set_xlabel(score)
+    shared_legend(figure, left)
+    return finish(
+        figure, "Domains", "Left: 95% intervals. Right: quartiles, with whiskers at 1% and 99% of the tasks."
+    )
+
+
+def adaptation_path(findings: Findings) -> Plot | None:
+    method, split = findings.method, list(findings.main_results)[-1]
+    learner, ebml, tasks = method.learner, method.ebml, findings.results[split].tasks
+    if not learner.likelihood.categorical or ebml is None or findings.results[split].adapted is None:
+        return None
+    if learner.frozen is not None and are_pixels(tasks.support.x[0]):
+        return None  # Every step would take all the queries through ResNet-18.
+
+    def path(trained: Trained, task: Task) -> dict[str, Array]:
+        def watch(solution: Solution) -> dict[str, Array]:
+            mean = solution.predict(learner, trained.params, task.query.x).mean.mean(0)
+            seen = {"prior energy": ebml.prior_energy(trained.params, solution.states)}
+            if isinstance(ebml.prior, SetPrior):
+                latent = solution.states.latent[0]
+                seen["prior's nuisance term"] = ebml.prior.nuisance(trained.params.prior_energy, latent)
+                prototypes = unit(latent)
+                distances = jnp.linalg.norm(prototypes[:, None] - prototypes, axis=-1)
+                seen["distance between unit prototypes"] = distances.sum() / (distances.size - len(distances))
+            return seen | {"query accuracy": task.query.mean(mean.argmax(-1) == task.query.y.argmax(-1))}
+
+        return method.adaptation.fit(learner, ebml, *trained, new_key(0), task.support, watch)[1]
+
+    count = min(len(tasks.support.x), PATH_TASKS_OF_PIXELS if are_pixels(tasks.support.x[0]) else PATH_TASKS)
+    compiled = jax.jit(path)
+    paths = {}
+    for label, margin in (("with the prior", findings.model.margin), ("without it", np.float32(np.inf))):
+        trained = jax.device_put(findings.model._replace(margin=np.asarray(margin)))
+        each = [
+            compiled(trained, jax.tree.map(lambda part, index=index: part[index], tasks))
+            for index in range(count)
+        ]
+        paths[label] = jax.tree.map(lambda *values: np.mean(values, axis=0), *jax.device_get(each))
+    figure, (row,) = panels(1, len(paths["without it"]))
+    for (label, curves), colour in zip(paths.items(), (ADAPTED_COLOUR, "0.4"), strict=True):
+        for axes, (name, values) in zip(row, curves.items(), strict=True):
+            axes.plot(values, color=colour, label=label)
+            axes.set(title=name, xlabel="step")
+    shared_legend(figure, row[0])
+    caption = f"Means over the first {count} {split.upper()} tasks."
+    if learner.latent_is_set:
+        caption += " Only the prior's nuisance term is descended, so its whole energy may rise."
+    return finish(figure, "Along the path of adaptation", caption)

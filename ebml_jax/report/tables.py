@@ -1,0 +1,179 @@
+"""The metrics as the tables that the terminal and the report show."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.evaluation import metrics
+from ebml_jax.evaluation.metrics import Detection
+from ebml_jax.report.findings import Findings
+
+MEANINGS = {
+    "mse": "Mean squared error of the mean prediction",
+    "bce": "Binary cross-entropy of the mean prediction",
+    "accuracy": "Share of the queries that are labelled correctly",
+    "gain": "Adapted minus not adapted, on the same tasks",
+    "nll": "Negative log-likelihood of a query; under the data energy, if there is one",
+    "nll_head": "Negative log-likelihood under the learner's Gaussian head",
+    "r2": "Squared correlation of predictions and targets within a task",
+    "r2_median": "Its median over tasks",
+    "coverage": "Share of the targets inside their 90% intervals",
+    "flagged": "Share of the tasks flagged at α = 0.05; on ID tasks, the false alarms",
+    "auto_adapts": "Share of the tasks that adapt=auto adapts",
+    "spread": "Standard deviation between sampled solutions",
+    "adapted": "After adaptation (Eq. 11)",
+    "adapted_without_prior": "After adaptation without the prior energy",
+    "auto": "With adaptation only where the support set calls for it",
+    "energy_minimum": "Of the data energy's minimum (Eq. 10)",
+    "one_sample": "Of a single sampled solution",
+    "support": "Of a single sampled solution, on its support set",
+    "energy_sum": "Data energy of the support set plus prior energy (Eq. 9)",
+    "data_energy": "Its first term alone",
+    "prior_energy": "Its second term alone",
+    "gaussian_prior": "The learner's negative log-likelihood, with a Gaussian as the prior of φ",
+    "snll": "The learner's negative log-likelihood of the support set",
+    "std": "The learner's predicted standard deviation",
+    "max_softmax": "The learner's confidence on the support set",
+    "max_logit": "Its largest logit there",
+    "odin": "Its confidence at a high temperature, after a small step on the input",
+    "mahalanobis": "Distance to the nearest training class, under one covariance",
+    "domain_gaussian": "Negative log-likelihood under the likeliest training domain's Gaussian",
+    "domain_classifier": "The doubt of a classifier of training domains",
+    "task_mean": "The mean of the task's support set",
+    "ridge": "Ridge regression on the support set alone",
+    "gp": "A Gaussian process on the support set alone",
+    "tanimoto_gp": "A Tanimoto-kernel Gaussian process on the support set alone",
+    "boosting": "One gradient-boosting model of all training rows",
+    "boosting_shifted": "That model, shifted by its mean error on the support set",
+}
+REFERENCE = "A simple reference model on the same tasks"
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    meanings: list[str]
+    verdict: str = ""
+
+
+def tables(findings: Findings) -> list[Table]:
+    made = (
+        _errors(findings),
+        _sizes(findings),
+        _comparison(findings),
+        _domains(findings),
+        _detection(findings),
+    )
+    return [table for table in made if table.rows]
+
+
+def figure(found: dict[str, float], key: str) -> str:
+    """A metric with its interval, or nothing if it was not measured."""
+    if found.get(key) is None:
+        return ""
+    value, interval = found[key], found[f"{key}_ci95"]
+    if key.endswith(Detection._fields):
+        return f"{100 * value:.2f} ± {100 * interval:.2f}"
+    if "/mse" in key and not 1e-3 < value < 1e7:
+        return f"{value:.2e} ± {interval:.1e}"
+    digits = 4 if abs(value) < 1 else 3 if abs(value) < 10 else 1
+    return f"{value:.{digits}f} ± {interval:.{digits}f}"
+
+
+def _meaning(name: str) -> str:
+    return MEANINGS.get(name) or MEANINGS.get(name.partition("_")[2], REFERENCE)
+
+
+def _errors(findings: Findings) -> Table:
+    paper, found, splits = dict(findings.settings["paper"]), findings.metrics, list(findings.main_results)
+    names = sorted({key.partition("/")[2] for key in found if key.partition("/")[0] in splits})
+    names = [
+        n for n in names if not n.endswith("_ci95") and n.partition("_")[2] not in findings.splits.references
+    ]
+    rows = [[name, *(figure(found, f"{split}/{name}") for split in splits)] for name in names]
+    theirs = [
+        " / ".join(f"{paper[f'{s}/{name}']:g}" for s in splits if f"{s}/{name}" in paper) for name in names
+    ]
+    header = ["metric", *map(str.upper, splits)]
+    if any(theirs):
+        header, rows = [*header, "paper"], [[*row, cell] for row, cell in zip(rows, theirs, strict=True)]
+    return Table("Prediction", header, rows, list(map(_meaning, names)))
+
+
+def _sizes(findings: Findings) -> Table:
+    found = findings.metrics
+    cuts = [split.removeprefix("id") for split in findings.results if split.startswith("id_")]
+    if not cuts:
+        return Table("", [], [], [])
+    names = [name for name in (findings.error_name, "spread", "coverage", "flagged") if f"id/{name}" in found]
+    keys = {name: f"id{{}}/{name}" for name in names}
+    if "ood" in findings.results:
+        keys["AUROC %"] = f"detect{{}}/{findings.method.main_score}/auroc"
+    sizes = [cut.split("_")[1] for cut in cuts] + [
+        str(findings.results["id"].tasks.support.mask.sum(-1).max())
+    ]
+    rows = [
+        [size, *(figure(found, key.format(cut)) for key in keys.values())]
+        for size, cut in zip(sizes, [*cuts, ""], strict=True)
+    ]
+    return Table("ID tasks with smaller support sets", ["support size", *keys], rows, [""] * len(rows))
+
+
+def _comparison(findings: Findings) -> Table:
+    """The model beside each simple one that predicts, with a verdict from their paired errors."""
+    found, error, familiar = findings.metrics, findings.error_name, findings.results["id"]
+    names = [name for name in findings.splits.references if f"{error}_{name}" in familiar.errors]
+    if not names:
+        return Table("", [], [], [])
+    keys = [f"{split}/{name}" for split in findings.main_results for name in (error, "r2")]
+    keys = [key for key in keys if key in found]
+    rows = [[findings.settings["learner.name"], *(figure(found, key) for key in keys)]]
+    rows += [[name, *(figure(found, f"{key}_{name}") for key in keys)] for name in names]
+    best = min(names, key=lambda name: found[f"id/{error}_{name}"])
+    theirs = familiar.errors[f"{error}_{best}"]
+    gain, interval = metrics.mean_metric(
+        "gain", (theirs - familiar.errors[error]) / theirs.mean(), familiar.groups
+    ).values()
+    outcome = (
+        "helped" if gain > interval else "did not help" if gain < -interval else "made no clear difference"
+    )
+    verdict = (
+        f"Meta-learning {outcome}: on ID tasks its error is {abs(gain):.1%} ± {interval:.1%} "
+        f"{'below' if gain > 0 else 'above'} that of the best simple model, {best}."
+    )
+    if len(np.unique(familiar.groups)) < 5 and familiar.groups.min() >= 0:
+        verdict = f"There are too few held-out tasks for a verdict. The best simple model is {best}."
+    meanings = ["This model", *(MEANINGS.get(name, REFERENCE) for name in names)]
+    return Table("Beside simple models", ["model", *keys], rows, meanings, verdict)
+
+
+def _domains(findings: Findings) -> Table:
+    found = findings.metrics
+    names = [name for name in findings.splits.families if f"domain/{name}/accuracy" in found]
+    columns = ["accuracy", "accuracy_adapted", "accuracy_gain", "flagged", "auroc"]
+    columns = [column for column in columns if any(f"domain/{name}/{column}" in found for name in names)]
+    rows = [[name, *(figure(found, f"domain/{name}/{column}") for column in columns)] for name in names]
+    kinds = ["OOD" if f"domain/{name}/auroc" in found else "ID" for name in names]
+    return Table(
+        "Domains", ["domain", *(column.replace("auroc", "AUROC %") for column in columns)], rows, kinds
+    )
+
+
+def _detection(findings: Findings) -> Table:
+    paper, scores = (
+        dict(findings.settings["paper"]),
+        findings.results["id"].scores if "ood" in findings.results else {},
+    )
+    names = [name for name in MEANINGS if name in scores] + [name for name in scores if name not in MEANINGS]
+    columns = 5 if any(key.startswith("detect/") for key in paper) else 4
+
+    def row(name: str) -> list[str]:
+        keys = [f"detect/{name}/{field}" for field in Detection._fields]
+        theirs = " / ".join(f"{100 * paper[key]:.2f}" for key in keys if key in paper)
+        return [name, *(figure(findings.metrics, key) for key in keys), theirs][:columns]
+
+    header = ["score", "AUROC %", "AUPR %", "FPR95 %", "paper"][:columns]
+    return Table(
+        "OOD detection", header, [*map(row, names)], [MEANINGS.get(name, REFERENCE) for name in names]
+    )

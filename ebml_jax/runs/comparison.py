@@ -1,0 +1,125 @@
+"""Several work directories as one table and one plot, with the seeds of a run taken together."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from ebml_jax.config import PLACE_KEYS
+from ebml_jax.data.tables.files import write_table
+from ebml_jax.errors import UserError
+from ebml_jax.report.plots.canvas import ID_COLOUR, STYLE, panels
+from ebml_jax.report.tables import figure
+from ebml_jax.files import replacing
+from ebml_jax.runs.workdir import Workdir
+
+UNIMPORTANT = tuple({*PLACE_KEYS, "seed", "train.checkpoint_every", "paper"} - {"data.weights"})
+"""No fingerprint is compared here, and other weights may be another backbone."""
+HEADLINES = (
+    *("id/mse", "id/bce", "id/accuracy", "id/nll", "id/r2"),
+    *("ood/mse", "ood/mse_adapted", "ood/accuracy", "ood/accuracy_adapted"),
+    *("detect/energy_sum/auroc", "detect/snll/auroc"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    path: str
+    settings: dict[str, Any]
+    metrics: dict[str, float]
+    tasks: pd.DataFrame
+
+    @staticmethod
+    def read(workdir: str | os.PathLike[str]) -> "Run":
+        folder = Workdir(workdir)
+        settings = folder.read_settings()
+        try:
+            metrics = json.loads((folder.path / "metrics.json").read_text())
+            with (folder.path / "tasks.csv").open() as file:
+                return Run(
+                    str(workdir),
+                    settings,
+                    metrics,
+                    pd.read_csv(file, usecols=["split", "shots", "signature"]),
+                )
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{workdir} has no results that can be read; finish its run, or run `ebml-jax eval`."
+            ) from error
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if not key.startswith(UNIMPORTANT)}
+
+    def met_the_tasks_of(self, other: "Run") -> bool:
+        mine, theirs = self.tasks, other.tasks
+        same_rows = mine[["split", "shots"]].equals(theirs[["split", "shots"]])
+        return same_rows and np.allclose(mine.signature, theirs.signature, rtol=1e-4, atol=1e-4)
+
+
+def over_seeds(runs: Sequence[Run]) -> dict[str, float]:
+    """Each metric's mean, with a 95% Student interval over seeds. One run keeps its interval over tasks."""
+    if len(runs) == 1:
+        return runs[0].metrics
+    values = pd.DataFrame([run.metrics for run in runs], dtype=float).dropna(axis=1)
+    values = values.loc[:, ~values.columns.str.endswith("_ci95")]
+    intervals = stats.t.ppf(0.975, len(runs) - 1) * values.sem()
+    return values.mean().to_dict() | intervals.add_suffix("_ci95").to_dict()
+
+
+def compare(workdirs: Sequence[str], output: Path) -> str:
+    """Writes every metric to comparison.csv, plots the main ones, and returns those as text."""
+    groups = _grouped([Run.read(workdir) for workdir in workdirs])
+    found = {label: over_seeds(runs) for label, runs in groups.items()}
+    seeds = pd.DataFrame({"run": list(groups), "seeds": [len(runs) for runs in groups.values()]})
+    write_table(pd.concat([seeds, pd.DataFrame(found.values())], axis=1), output / "comparison.csv")
+    keys = [key for key in HEADLINES if any(each.get(key) is not None for each in found.values())]
+    with matplotlib.rc_context(STYLE), replacing(output / "comparison.png") as partial:
+        columns = min(len(keys), 3)
+        plot, grid = panels(-(-len(keys) // columns), columns, height=1 + 0.3 * len(found), sharey=True)
+        for axes, key in zip(grid.flat, keys, strict=False):
+            means, intervals = (
+                np.array([each.get(key + end) for each in found.values()], float) for end in ("", "_ci95")
+            )
+            axes.errorbar(means, range(len(found)), xerr=intervals, fmt="o", color=ID_COLOUR, capsize=3)
+            axes.set(
+                title=key, yticks=range(len(found)), yticklabels=list(found), ylim=(len(found) - 0.5, -0.5)
+            )
+        for axes in grid.flat[len(keys) :]:
+            axes.remove()
+        plot.savefig(partial, dpi=110)
+    shown = seeds.assign(**{key: [figure(each, key) for each in found.values()] for key in keys})
+    return (
+        f"{shown.to_string(index=False)}\n\n± gives 95% intervals: over seeds, or one seed's tasks. "
+        f"AUROC is in percent.\nAll metrics, and a plot: {output}"
+    )
+
+
+def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """By learner, and by the settings in which runs of one learner differ."""
+    if stranger := next((run for run in runs if not run.met_the_tasks_of(runs[0])), None):
+        raise UserError(
+            f"{stranger.path} and {runs[0].path} were tested on different tasks; they need the same data, "
+            "data.shots, eval.tasks, eval.split and eval.seed."
+        )
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        name = run.settings["learner.name"]
+        peers = [other.recipe for other in runs if other.settings["learner.name"] == name]
+        own = [
+            f"{key}={value}"
+            for key, value in run.recipe.items()
+            if any(peer.get(key) != value for peer in peers)
+        ]
+        group = groups.setdefault(" ".join([name, *own]), [])
+        if twin := next((other for other in group if other.settings["seed"] == run.settings["seed"]), None):
+            raise UserError(f"{run.path} repeats {twin.path}, seed and all; leave one out.")
+        group.append(run)
+    return groups

@@ -1,0 +1,56 @@
+"""From a table to a model in one call."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from ebml_jax import experiment
+from ebml_jax.config import build, read_config, update
+from ebml_jax.data.tables.table import Table
+from ebml_jax.data.tables.files import Rows
+from ebml_jax.runs.loading import load
+from ebml_jax.serving.model import Model
+
+
+def fit(
+    table: Rows,
+    *,
+    task: str = "",
+    target: str | Sequence[str],
+    workdir: str | os.PathLike[str] | None = None,
+    inputs: Sequence[str] = (),
+    learner: str = "",
+    settings: Mapping[str, Any] | None = None,
+) -> Model:
+    """Trains, calibrates and evaluates a model on a table of many tasks, with the config `table`.
+
+    Args:
+        table: A DataFrame, a CSV, TSV or Parquet file, or a folder of such files.
+        task: The column that names each row's task. Leave it out if each file is one task.
+        target: The column to predict, or a list of them.
+        workdir: Where the model and its report are kept, and from where the same call resumes. With None,
+            nothing is kept.
+        inputs: The columns to predict from; by default all the others.
+        learner: Another learner than the default, such as "ebml_st_maml".
+        settings: Other config keys, such as {"train.steps": 2000}.
+    """
+    from_file = isinstance(table, str | os.PathLike)
+    columns = {"data.task": str(task), "data.target": _joined(target), "data.inputs": _joined(inputs)}
+    config = read_config(f"table:{learner}")
+    update(config, {**columns, "data.path": str(table) if from_file else "", **(settings or {})})
+    with tempfile.TemporaryDirectory() if workdir is None else contextlib.nullcontext(workdir) as folder:
+        experiment.train(
+            config, folder, None if from_file else lambda: build(Table(), config.data).split(table)
+        )
+        return cast(Model, load(folder))
+
+
+def _joined(names: str | Sequence[str]) -> str:
+    """As `data.base.names_in` reads them."""
+    listed = [names] if isinstance(names, str | int) else list(names)
+    quoted = (
+        '"' + name.replace('"', '""') + '"' if {",", '"'} & set(name) else name for name in map(str, listed)
+    )
+    return ",".join(quoted)

@@ -1,0 +1,41 @@
+"""Opening a work directory as a model."""
+
+import logging
+import os
+
+from ebml_jax.inference.calibration import Calibration
+from ebml_jax.serving.classifier import Classifier
+from ebml_jax.config import build_inference
+from ebml_jax.inference.answer import Calibrated
+from ebml_jax.serving.model import Model
+from ebml_jax.training.checkpoints import Checkpoints
+from ebml_jax.runs.workdir import Workdir
+
+_log = logging.getLogger(__name__)
+
+
+def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
+    """Opens the last checkpoint of a work directory. It needs no training data, and runs no code from it."""
+    folder = Workdir(workdir)
+    stored = folder.read()
+    trained, _, step = Checkpoints(folder.path / "checkpoints").restore_model()
+    calibration = folder.read_calibration()
+    cure = "Run its training command again, or `ebml-jax eval`."
+    if calibration is None:
+        _log.warning(
+            "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s", folder.path, cure
+        )
+        calibration = Calibration.absent(len(stored.schema.targets))
+    elif calibration.step != step:
+        _log.warning(
+            "Warning: the model is of step %d, and its calibration of step %d. %s",
+            step,
+            calibration.step,
+            cure,
+        )
+    picture = stored.schema.picture
+    backbone = folder.read_backbone() if picture and picture.backbone != "conv4" else None
+    inference = build_inference(stored.config, stored.schema, backbone)
+    if picture:
+        return Classifier(inference, Calibrated(trained, calibration), picture)
+    return Model(inference, Calibrated(trained, calibration), stored.schema, stored.config.data.get("task"))

@@ -1,0 +1,180 @@
+"""A work directory: its description in config.json, and safe writing to it."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+from ml_collections import ConfigDict
+
+from ebml_jax import __version__
+from ebml_jax.inference.calibration import Calibration
+from ebml_jax.config import PLACE_KEYS, flatten, from_stored
+from ebml_jax.data import Schema
+from ebml_jax.data.images import backbone
+from ebml_jax.errors import UserError, require_extra
+from ebml_jax.files import replacing
+from ebml_jax.networks.resnet import ResNet
+from ebml_jax.training.checkpoints import Checkpoints
+from ebml_jax.training.runtime import describe_devices
+
+FORMAT_VERSION = 1
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+FREE_KEYS = (*PLACE_KEYS, "train.steps", "train.checkpoint_every", "train.patience", "paper")
+"""Keys that may differ when a run resumes."""
+EVALUATED = "evaluated.json"
+"""The config behind results that `eval` wrote outside their work directory."""
+CALIBRATION = "calibration.npz"
+UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
+BACKBONE = "backbone.npz"
+OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What config.json says."""
+
+    config: ConfigDict
+    schema: Schema
+    fingerprint: str
+
+
+class Workdir:
+    """A local folder, or a gs:// path."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.remote = "://" in str(path)
+        if self.remote:
+            require_extra("gcsfs", "gcs", str(path))
+        self.path = epath.Path(path if self.remote else Path(path).expanduser().resolve())
+
+    def read_stored(self) -> dict[str, Any]:
+        """config.json as it is, which needs no learner to be registered."""
+        file = self.path / "config.json"
+        if not file.exists():
+            raise UserError(f"{self.path} is not a work directory: it has no config.json. Check --workdir.")
+        with self._reading():
+            stored = json.loads(file.read_text())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.path} has format version {stored['format_version']}, and this release reads "
+                    f"up to {FORMAT_VERSION}; upgrade ebml-jax."
+                )
+            return stored
+
+    def read(self) -> Description:
+        stored = self.read_stored()
+        with self._reading():
+            return Description(
+                from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
+            )
+
+    def read_settings(self) -> dict[str, Any]:
+        """The settings behind this folder's results, by their dotted keys."""
+        file = self.path / EVALUATED
+        stored = json.loads(file.read_text()) if file.exists() else self.read_stored()["config"]
+        # A learner or data of the user's own may not be registered, and then has no defaults to fill in.
+        with contextlib.suppress(UserError):
+            stored = from_stored(stored)
+        return flatten(stored)
+
+    def read_calibration(self) -> Calibration | None:
+        """None if there is none that can be read."""
+        try:
+            return Calibration.from_bytes((self.path / CALIBRATION).read_bytes())
+        except UNREADABLE:
+            return None
+
+    def read_backbone(self) -> ResNet:
+        try:
+            return backbone.from_bytes((self.path / BACKBONE).read_bytes())
+        except UNREADABLE as error:
+            raise UserError(
+                f"{self.path / BACKBONE} is missing or damaged; copy it again, or rerun the training command."
+            ) from error
+
+    def require_same_run(self, config: ConfigDict) -> None:
+        """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
+        if not (self.path / "config.json").exists():
+            if taken := [name for name in ("checkpoints", *OUTPUTS) if (self.path / name).exists()]:
+                raise UserError(f"{self.path} holds {taken[0]} but no config.json; use a new --workdir.")
+            return
+        old, new = flatten(self.read().config), flatten(config)
+        changed = [key for key in new if not key.startswith(FREE_KEYS) and old.get(key) != new[key]]
+        if changed:
+            key, more = changed[0], f", and {len(changed) - 1} more keys differ" if changed[1:] else ""
+            raise UserError(
+                f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here"
+                f"{more}. Use a new --workdir."
+            )
+        reached = max(Checkpoints(self.path / "checkpoints").steps(), default=0)
+        if new["train.steps"] < reached:
+            raise UserError(
+                f"{self.path} holds a run of {reached} steps; train.steps can be raised but not lowered "
+                "below that. Pass that number, or use a new --workdir."
+            )
+
+    def require_same_data(self, fingerprint: str) -> None:
+        if (self.path / "config.json").exists() and self.read().fingerprint != fingerprint:
+            raise UserError(
+                f"The training data differ from those that {self.path} was trained on; point "
+                "--config.data.path at the same files, or train in a new --workdir."
+            )
+
+    def describe(self, description: Description) -> None:
+        versions = {"ebml-jax": __version__, **{name: importlib.metadata.version(name) for name in LIBRARIES}}
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "versions": versions,
+            "machine": describe_devices(),
+            "config": description.config.to_dict(),
+            "schema": description.schema.to_json(),
+            "data": description.fingerprint,
+        }
+        self.write_json("config.json", stored)
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.write(name, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+    def write(self, name: str, content: str | bytes) -> None:
+        with replacing(self.path / name) as partial:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps other runs out until it is exited, or this process dies. Buckets have no locks."""
+        held = contextlib.ExitStack()
+        if not self.remote:
+            with self._writing():
+                try:
+                    held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
+                except filelock.Timeout as error:
+                    raise UserError(
+                        f"Another run is using {self.path}; wait, or use a new --workdir."
+                    ) from error
+        return held
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
+            ) from error
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Cure that, and run again."
+            ) from error

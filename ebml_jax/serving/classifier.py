@@ -1,0 +1,175 @@
+"""A trained image classifier as users hold it."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ebml_jax.data.images.backbone import Extractor
+from ebml_jax.data.images.catalog import image_paths
+from ebml_jax.data.images.decoding import decode
+from ebml_jax.data.schema import Picture
+from ebml_jax.errors import UserError
+from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
+from ebml_jax.serving.batching import Answerer, Question
+from ebml_jax.serving.model import Verdict, verdict_fields
+from ebml_jax.task import MOST_POINTS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_SUPPORT_IMAGES = 1_024
+IMAGES_AT_ONCE = 256
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Classification(Verdict):
+    """The answer for one task.
+
+    Attributes:
+        classes: The support set's labels, in order.
+        queries: The path of each query image, or its number.
+        labels: (queries,), the likeliest class of each.
+        probabilities: (queries, classes).
+        support: The path or number of each support image, in the order of `support_energy`.
+    """
+
+    classes: np.ndarray
+    queries: np.ndarray
+    labels: np.ndarray
+    probabilities: np.ndarray
+    support: np.ndarray
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each query, as the predict command writes them."""
+        import pandas as pd
+
+        columns = {
+            "image": self.queries,
+            "prediction": self.labels,
+            "probability": self.probabilities.max(-1),
+        }
+        columns |= {
+            f"probability_{name}": each for name, each in zip(self.classes, self.probabilities.T, strict=True)
+        }
+        verdict = {name: getattr(self, name) for name in ("ood_score", "ood_p_value", "is_ood", "adapted")}
+        return pd.DataFrame(columns | verdict)
+
+
+class Classifier:
+    """`load` gives one for a work directory that was trained on images."""
+
+    def __init__(self, inference: Inference, model: Calibrated, picture: Picture) -> None:
+        self._answer, self._picture, self._method = Answerer(inference, model), picture, inference.method
+        frozen = inference.method.learner.frozen
+        self._extract = Extractor(frozen) if frozen is not None and picture.as_features else np.asarray
+        self._most_scored = int(model.calibration.sizes[-1])
+
+    def predict(
+        self,
+        support: Any,
+        queries: Any,
+        *,
+        labels: Sequence[Any] | None = None,
+        adapt: str = "auto",
+        alpha: float = ALPHA,
+        seed: int = 0,
+    ) -> Classification:
+        """Labels the queries from a few examples of each class, and says how strange the task is.
+
+        Args:
+            support: A folder with a folder of images for each class; or a list of images, with `labels`.
+            queries: A folder of images, one image file, or a list of images. An image is a path, a PIL image
+                or an array.
+            adapt: "never", "always", or "auto" to adapt under the prior if the task looks strange.
+            alpha: The share of familiar tasks that may be flagged.
+            seed: Decides a stochastic learner's solutions, and which images give the p-value if there are
+                many.
+        """
+        examples, example_names = _listed(support, "support", MOST_SUPPORT_IMAGES)
+        pictures, names = _listed(queries, "queries", MOST_POINTS)
+        classes, numbers = np.unique(_labels(support, examples, labels), return_inverse=True)
+        ways = self._method.learner.likelihood.targets
+        if len(classes) < 2:
+            raise UserError(f"The support set has only the class {classes[0]}; it needs at least two.")
+        if len(classes) > ways and not self._method.takes_any_classes:
+            raise UserError(
+                f"The support set has {len(classes)} classes, and this learner tells at most {ways} apart; "
+                "train it with a larger data.ways, or use prototypes or tsa."
+            )
+        y = np.eye(max(ways, len(classes)), dtype=np.float32)[numbers]
+        scored = self._scored(numbers, ways, seed)
+        question = Question(self._encode(examples, example_names), y, self._encode(pictures, names), scored)
+        (answer,) = self._answer([question], adapt, alpha, seed)
+        probabilities = np.asarray(answer.forecast.samples, float).mean(0)[:, : len(classes)]
+        return Classification(
+            classes=classes,
+            queries=np.array(names),
+            labels=classes[probabilities.argmax(-1)],
+            probabilities=probabilities / probabilities.sum(-1, keepdims=True),
+            support=np.array(example_names),
+            **verdict_fields(answer, len(examples), alpha, self._method.ebml is not None),
+        )
+
+    def _scored(self, numbers: np.ndarray, ways: int, seed: int) -> np.ndarray:
+        """The largest random subset that is shaped like a calibration task."""
+        generator = np.random.default_rng(seed)
+        members = [
+            np.flatnonzero(numbers == each) for each in generator.permutation(numbers.max() + 1)[:ways]
+        ]
+        shots = max(min(*map(len, members), self._most_scored // ways), 1) if len(members) == ways else 1
+        return np.isin(np.arange(len(numbers)), [generator.permutation(rows)[:shots] for rows in members])
+
+    def _encode(self, pictures: Sequence[Any], names: Sequence[str]) -> np.ndarray:
+        def batch(start: int) -> np.ndarray:
+            pairs = zip(pictures[start : start + IMAGES_AT_ONCE], names[start:], strict=False)
+            return self._extract(
+                np.stack([decode(picture, self._picture.size, name) for picture, name in pairs])
+            )
+
+        return np.concatenate([batch(start) for start in range(0, len(pictures), IMAGES_AT_ONCE)])
+
+
+def _listed(given: Any, role: str, most: int) -> tuple[list[Any], list[str]]:
+    """The images, and their names."""
+    if isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise UserError(f"There is no file or folder {path}.")
+        pictures: list[Any] = [path / name for name in image_paths(path)] if path.is_dir() else [path]
+    elif hasattr(given, "__iter__") and not _is_one_image(given):
+        pictures = list(given)
+    else:
+        raise UserError(f"{role} must be a folder or a list of images; put a single image in a list.")
+    if not 0 < len(pictures) <= most:
+        raise UserError(f"There are {len(pictures):,} images in {role}; there must be from 1 to {most:,}.")
+    return pictures, [
+        os.fsencode(each).decode(errors="replace") if isinstance(each, str | os.PathLike) else f"{role}[{n}]"
+        for n, each in enumerate(pictures)
+    ]
+
+
+def _is_one_image(given: Any) -> bool:
+    shape: Sequence[int] = getattr(given, "shape", ())
+    return len(shape) == 2 or (len(shape) == 3 and shape[-1] in (1, 3, 4))
+
+
+def _labels(support: Any, examples: list[Any], labels: Sequence[Any] | None) -> Sequence[Any]:
+    if not isinstance(support, str | os.PathLike):
+        if labels is None or len(labels) != len(examples):
+            raise UserError(
+                f"A list of {len(examples)} support images needs as many labels, as labels=[...]."
+            )
+        return labels
+    folder = Path(support).expanduser()
+    if loose := [path for path in examples if folder in (path, path.parent)]:
+        raise UserError(
+            f"{loose[0]} has no class; put each class's images in a folder of their own, inside --support."
+        )
+    return [path.parent.relative_to(folder).as_posix() for path in examples]
