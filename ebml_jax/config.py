@@ -13,23 +13,30 @@ from ml_collections import ConfigDict
 from ebml_jax.data import DATA, Data, Schema
 from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Adaptation
+from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
-from ebml_jax.energy.set_prior import SetPrior
+from ebml_jax.energy.set_prior import FreeSetPrior, SetPrior
+from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Inference
-from ebml_jax.inference.method import Method
+from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.inference.selection import Selection
 from ebml_jax.learners import LEARNERS, Learner
-from ebml_jax.learners.embedding import Embedded
+from ebml_jax.learners.embedding import on_images
+from ebml_jax.networks.backbone import FrozenResNet, TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.networks.resnet import ResNet
+from ebml_jax.settings import derived_names, given
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 
 ENERGY_PREFIX = "ebml_"
-DERIVED_FIELDS = ("likelihood", "targets", "bits", "frozen", "conv")
-"""Fields that come from another section or from the data."""
+FREE_FORMS: dict[type, type] = {
+    ResidualDataEnergy: FreeDataEnergy,
+    ResidualPrior: FreePrior,
+    SetPrior: FreeSetPrior,
+}
+"""The class that form=free picks in place of each default."""
 ENERGY_KEYS = ("train.data_energy", "train.prior_energy", "adapt.data_term", "adapt.prior_weight")
 GAUSSIAN_KEYS = ("likelihood.beta", "likelihood.min_std")
 IMAGE_KEYS = ("learner.adapt_backbone",)
@@ -170,42 +177,47 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     return update(config, settings)
 
 
-def build(default: Settings, section: ConfigDict, **derived: Any) -> Settings:
+def build(default: Settings, section: ConfigDict) -> Settings:
     """A checked settings object like `default`, with the values of a config section."""
     values = {
         name: build(getattr(default, name), value) if isinstance(value, ConfigDict) else value
         for name, value in section.items()
         if name != "name"
     }
-    return dataclasses.replace(default, **values, **derived)  # type: ignore[type-var]
+    kind = FREE_FORMS.get(type(default)) if values.get("form") == "free" else None
+    return kind(**values) if kind else dataclasses.replace(default, **values)  # type: ignore[type-var]
 
 
 def build_data(config: ConfigDict) -> Data:
     return build(DATA[config.data.name](), config.data)
 
 
-def build_inference(config: ConfigDict, schema: Schema, backbone: ResNet | None = None) -> Inference:
+def build_inference(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Inference:
     return Inference(build_method(config, schema, backbone), build(Selection(), config.auto))
 
 
-def build_method(config: ConfigDict, schema: Schema, backbone: ResNet | None = None) -> Method:
+def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Method:
     kind, picture = _learner_class(config.learner.name), schema.picture
-    likelihood = build(Likelihood(), config.likelihood, targets=len(schema.targets))
-    if kind.latent_is_set and not likelihood.categorical:
+    likelihood = Likelihood(**config.likelihood, targets=len(schema.targets))
+    if kind().traits.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
     require_choice(
         f"For {config.data.name}, likelihood.kind", likelihood.kind, DATA[config.data.name].likelihoods
     )
-    from_data = {"bits": schema.bits, "frozen": backbone} | (
-        {"conv": Conv4(picture.channels, picture.strided)} if picture else {}
+    learner = given(
+        dataclasses.replace(build(kind(), config.learner), likelihood=likelihood), bits=schema.bits
     )
-    learner = build(kind(), config.learner, likelihood=likelihood, **from_data)
-    ebml = build(_default_energies(kind), config.energy) if "energy" in config else None
-    if picture and ebml and isinstance(ebml.prior, SetPrior):
-        ebml = dataclasses.replace(ebml, prior=dataclasses.replace(ebml.prior, domains=picture.domains))
-    if picture and not learner.reads_pixels:
-        learner = Embedded.around(learner)
-    return Method(learner, ebml, build(Adaptation(), config.adapt), config.eval.samples)
+    # A learner that is told of the fingerprint leaves it out of its own `view`.
+    unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
+    if picture:
+        conv = Conv4(picture.channels, picture.strided)
+        learner = on_images(given(learner, frozen=backbone, conv=conv), backbone or TrainedConv4(conv))
+    parts = learner, build(Adaptation(), config.adapt), config.eval.samples
+    if "energy" not in config:
+        return Method(*parts)
+    ebml = build(_default_energies(kind), config.energy)
+    prior = given(ebml.prior, domains=picture.domains if picture else 1)
+    return EnergyMethod(*parts, ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled))
 
 
 def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:
@@ -215,7 +227,7 @@ def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float],
 
 
 def _default_energies(kind: type[Learner]) -> EBML:
-    return EBML(prior=SetPrior()) if kind.latent_is_set else EBML()
+    return EBML(prior=SetPrior()) if kind().traits.latent_is_set else EBML()
 
 
 def _learner_class(name: str) -> type[Learner]:
@@ -233,7 +245,7 @@ def _unread_keys(data: str, learner: str) -> tuple[str, ...]:
     likelihoods = DATA[data].likelihoods
     return (
         *DATA[data].unread_keys,
-        *_learner_class(learner).unread_keys,
+        *_learner_class(learner)().traits.unread_keys,
         *(() if learner.startswith(ENERGY_PREFIX) else ENERGY_KEYS),
         *(() if "gaussian" in likelihoods else GAUSSIAN_KEYS),
         *(() if "categorical" in likelihoods else IMAGE_KEYS),
@@ -246,7 +258,7 @@ def _effective(settings: Mapping[str, Any], data: str, learner: str) -> dict[str
 
 
 def _defaults(settings: Any, prefix: str = "", unread: tuple[str, ...] = ()) -> dict[str, Any]:
-    derived = DERIVED_FIELDS + (() if isinstance(settings, Data) else ("domains",))
+    derived = derived_names(settings) | {"likelihood"}
     names = [field.name for field in dataclasses.fields(settings) if field.name not in derived]
     values = {name: getattr(settings, name) for name in names if prefix + name not in unread}
     return {

@@ -37,3 +37,15 @@ def require_range(section: str, low: float, high: float = math.inf, **settings: 
     for name, value in settings.items():
         if isinstance(value, str) or not (low <= value <= high and math.isfinite(value)):
             raise UserError(f"{section}{'.' if section else ''}{name} is {value}; it must be {allowed}.")
+
+
+def require_layers(section: str, **layers: tuple[int, ...]) -> None:
+    for name, widths in layers.items():
+        if not widths:
+            raise UserError(f"{section}.{name} is empty; give at least one layer, such as (64,).")
+        require_range(section, 1, 65536, **{f"{name}[{index}]": width for index, width in enumerate(widths)})
+
+
+def require_share(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise UserError(f"{name} is {value}; it must lie between 0 and 1, as 0.05 stands for 5%.")

@@ -1,5 +1,7 @@
 """Tasks and their point sets: padded arrays with masks, the one type that every part shares."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -53,9 +55,9 @@ class Points(NamedTuple):
         draws = jax.vmap(lambda place: jax.random.uniform(jax.random.fold_in(seed, place)))(places)
         return jnp.argsort(jnp.argsort(jnp.where(self.mask, draws, 2)))
 
-    def subset(self, count: ArrayLike) -> Bool[Array, " points"]:
-        """The mask of `count` points picked at random."""
-        return self.mask & (self.ranks() < count)
+    def at_most(self, count: int) -> "Points":
+        """`count` of the rows, in their order: all real ones, or a random sample if there are more."""
+        return self if len(self.x) <= count else self.take(jnp.sort(jnp.argsort(self.ranks())[:count]))
 
 
 class Task(NamedTuple):
@@ -83,6 +85,11 @@ def group_numbers(groups: np.ndarray) -> np.ndarray:
 def are_pixels(x: Array) -> bool:
     """Whether one task's inputs are images, (points, height, width, 3) from 0 to 255, and not vectors."""
     return x.ndim == 4
+
+
+def traced_once(method: Callable[..., Any]) -> Any:
+    """For a method of arrays that several programs call, so that each shape is traced only once."""
+    return functools.cached_property(lambda self: jax.jit(method.__get__(self)))
 
 
 def unpadded(x: Float[Array, "points inputs"], y: Float[Array, "points targets"]) -> Points:

@@ -14,7 +14,7 @@ from benchmarks.pytorch.ebml_cnp import EnergyTwin
 from benchmarks.pytorch.layers import Episode, Tree
 from benchmarks.pytorch.maml import MAMLTwin, STMAMLTwin
 from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.method import Method
+from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.training.settings import NARROWEST_MUON_MATRIX, NEWTON_SCHULZ_STEPS, Optimizer, Training
 
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
@@ -32,7 +32,7 @@ class TorchTrainer:
             lambda leaf: torch.tensor(np.asarray(leaf), requires_grad=form == "loop"),
             {name: group for name, group in params._asdict().items() if group},
         )
-        self.draw_tasks = tasks.draw_curves if method.ebml is None else tasks.draw_sinusoids
+        self.draw_tasks = tasks.draw_sinusoids if isinstance(method, EnergyMethod) else tasks.draw_curves
         self.moments = {
             name: [[torch.zeros_like(leaf) for leaf in pytree.tree_leaves(group)] for _ in range(2)]
             for name, group in self.params.items()
@@ -91,7 +91,7 @@ class TorchTrainer:
 def _twin(method: Method, source: Any, form: str) -> EnergyTwin | MAMLTwin:
     gradient = layers.autograd_gradient if form == "loop" else layers.functional_gradient
     learner: Any = method.learner
-    if method.ebml is not None:
+    if isinstance(method, EnergyMethod):
         return EnergyTwin(learner, method.ebml, source.sizes.shots, source.sizes.points, gradient)
     return (STMAMLTwin if learner.stochastic else MAMLTwin)(learner, source.sizes.shots, gradient)
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.networks.resnet import ResNet
+from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.task import MOST_POINTS, Points, Task
 
 
@@ -90,7 +90,7 @@ class Splits:
     warnings: tuple[str, ...] = ()
     image_shape: tuple[int, int] | None = None
     stream: Stream | None = None
-    backbone: ResNet | None = None
+    backbone: FrozenResNet | None = None
     identity: str = ""
 
     def fingerprint(self) -> str:

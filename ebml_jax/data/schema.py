@@ -21,6 +21,8 @@ Features = Float[Any, "*rows features"]
 SQUASH_FROM = 2.0
 """A squashed column is nearly linear within this many standard deviations, and logarithmic beyond."""
 YEAR = 365.25
+LARGEST = 1e35
+"""Standardised values are clipped to this, which single precision can hold."""
 
 
 def _numpy_for(values: Any) -> Any:
@@ -58,7 +60,8 @@ class Numeric:
 
     def encode(self, values: Values) -> Features:
         xp, values = _numpy_for(values), self.without_codes(values)
-        standard = xp.nan_to_num((values - self.center) / self.scale)
+        with np.errstate(over="ignore"):
+            standard = xp.nan_to_num((values - self.center) / self.scale).clip(-LARGEST, LARGEST)
         if self.squash:
             standard = SQUASH_FROM * xp.arcsinh(standard / SQUASH_FROM)
         return xp.stack([standard, xp.isnan(values)] if self.optional else [standard], axis=-1)
@@ -152,7 +155,7 @@ class Molecule:
             np.pad(part, (0, self.bits // 8), constant_values=fill)
             for part, fill in ((self.centers, 0), (self.scales, 1))
         )
-        return (values - centers) / scales
+        return ((values - centers) / scales).clip(-LARGEST, LARGEST)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -265,9 +268,12 @@ def require_usable(columns: tuple[Column, ...], values: Features, name: str) -> 
         )
 
 
-def _encode(columns: tuple[Column, ...], values: Features) -> Features:
-    features = [
+def encode_each(columns: tuple[Column, ...], values: Features) -> list[Features]:
+    return [
         column.encode(values[..., index:] if isinstance(column, Molecule) else values[..., index])
         for index, column in enumerate(columns)
     ]
-    return _numpy_for(values).concatenate(features, axis=-1, dtype=np.float32)
+
+
+def _encode(columns: tuple[Column, ...], values: Features) -> Features:
+    return _numpy_for(values).concatenate(encode_each(columns, values), axis=-1, dtype=np.float32)

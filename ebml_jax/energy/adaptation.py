@@ -7,11 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, Gaussian
-from ebml_jax.energy.ebml import EBML, Params
+from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners import Learner, Offsets, TaskState
 from ebml_jax.task import Points, PyTree, Scalar
@@ -49,6 +48,12 @@ class Warp(NamedTuple):
         """The inverse of `targets`."""
         return y * jnp.exp(self.y_log_scale) + self.y_shift
 
+    def within(self, outer: "Warp") -> "Warp":
+        """One warp of the targets for both, where this one was fitted to what `outer` gave."""
+        return self._replace(
+            y_log_scale=self.y_log_scale + outer.y_log_scale, y_shift=outer.restore(self.y_shift)
+        )
+
     def restore_distribution(self, predicted: Distribution) -> Distribution:
         if not isinstance(predicted, Gaussian):
             return predicted
@@ -62,8 +67,12 @@ class Solution(NamedTuple):
     warp: Warp
 
     def predict(self, learner: Learner, params: Params, x: Array) -> Distribution:
-        predicted = learner.predict_each(params.learner, self.states, self.warp.inputs(x))
-        return self.warp.restore_distribution(predicted)
+        return self.warp.restore_distribution(self.predict_warped(learner, params, x))
+
+    def predict_warped(self, learner: Learner, params: Params, x: Array) -> Distribution:
+        """Of the warped targets."""
+        x = self.warp.inputs(x)
+        return jax.vmap(lambda state: learner.predict(params.learner, state, x))(self.states)
 
     def predict_support(self, learner: Learner, params: Params, support: Points) -> Distribution:
         x, places = self.warp.inputs(support.x), jnp.arange(len(support.x))
@@ -134,67 +143,37 @@ class Adaptation:
     def fit(
         self,
         learner: Learner,
-        ebml: EBML | None,
-        params: Params,
-        margin: ArrayLike,
+        params: PyTree,
+        objective: Callable[[Solution], Scalar],
         key: PRNGKeyArray,
         support: Points,
         watch: Callable[[Solution], PyTree] = lambda _: None,
     ) -> tuple[tuple[Offsets, Warp], PyTree]:
-        """ζ for one task, and what `watch` makes of each step. Without energies this is plain fine-tuning."""
+        """The ζ that minimises `objective` under its prior, and what `watch` makes of each step."""
 
         def loss(variables: tuple[Offsets, Warp]) -> tuple[Scalar, PyTree]:
             offsets, warp = self.scaled(variables, learner.likelihood.continuous)
-            states = learner.solutions(params.learner, key, warp.points(support), self.samples, offsets)
-            energy = self.objective(learner, ebml, params, margin, Solution(states, warp), support)
+            states = learner.solutions(params, key, warp.points(support), self.samples, offsets)
+            energy = objective(Solution(states, warp))
             distance = optax.tree.norm(variables, squared=True)
             return energy + 0.5 * self.decay * distance, watch(Solution(states, warp))
 
-        start = learner.zero_offsets(params.learner, support), Warp.identity(support)
-        best, path = minimise(
-            loss, start, OPTIMIZERS[self.optimizer](self.rate, self.steps), self.steps, self.keep == "best"
-        )
+        start = learner.zero_offsets(params, support), Warp.identity(support)
+        optimizer = OPTIMIZERS[self.optimizer](self.rate, self.steps)
+        best, path = minimise(loss, start, optimizer, self.steps, self.keep == "best")
         return self.scaled(best, learner.likelihood.continuous), path
 
     def scaled(self, variables: tuple[Offsets, Warp], continuous: bool) -> tuple[Offsets, Warp]:
         offsets, warp = variables
         target_scale = self.target_scale if continuous else 0.0
         scales = self.input_scale, self.input_scale, target_scale, target_scale
-        return (
-            Offsets(
-                optax.tree.scale(self.latent_scale, offsets.latent),
-                optax.tree.scale(self.weight_scale, offsets.weights),
-            ),
-            # Plain zeros spare the backward pass to the inputs.
-            Warp(
-                *(
-                    scale * part if scale else jnp.zeros_like(part)
-                    for scale, part in zip(scales, warp, strict=True)
-                )
-            ),
+        latent = optax.tree.scale(self.latent_scale, offsets.latent)
+        weights = optax.tree.scale(self.weight_scale, offsets.weights)
+        # Plain zeros spare the backward pass to the inputs.
+        parts = (
+            scale * part if scale else jnp.zeros_like(part) for scale, part in zip(scales, warp, strict=True)
         )
-
-    def objective(
-        self,
-        learner: Learner,
-        ebml: EBML | None,
-        params: Params,
-        margin: ArrayLike,
-        solution: Solution,
-        support: Points,
-    ) -> Scalar:
-        """Eq. 11 for the given solutions."""
-        states, warp = solution
-        if ebml is not None and self.data_term == "energy":
-            # The Jacobian keeps this a density of the task's own columns, whatever the warp.
-            log_jacobian = warp.y_log_scale.sum() - (warp.x_log_scale.sum() if ebml.data.joint else 0)
-            data = ebml.energy_sum(learner, params, states, warp.points(support)).data + log_jacobian
-        else:
-            data = solution.predict_support(learner, params, support).nll(support.y).mean(0)
-        if ebml is None:
-            return support.sum(data)
-        prior = jax.vmap(lambda latent: ebml.prior(params.prior_energy, latent))(states.latent)
-        return support.sum(data) + self.prior_weight * jax.nn.relu(prior - margin).mean()
+        return Offsets(latent, weights), Warp(*parts)
 
 
 def minimise(

@@ -1,17 +1,18 @@
 """The task-specific data energy E_ω(x, y, φ) (EBML Eq. 6)."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.sgld import SGLD, contrast
-from ebml_jax.errors import require_choice, require_range
-from ebml_jax.learners.base import require_layers
-from ebml_jax.networks.mlp import MLP, apply, initialize
+from ebml_jax.errors import require_choice, require_layers, require_range
+from ebml_jax.networks.mlp import MLP, apply, energy_network, initialize
 from ebml_jax.task import Points, PyTree, Scalar
 
 FREE_START_RANGE = 3.0
@@ -23,18 +24,13 @@ Energies = Float[Array, " points"]
 
 
 @dataclasses.dataclass(frozen=True)
-class DataEnergy:
-    """The energy of one labelled point given its task (config section `energy.data`).
+class DataEnergy(abc.ABC):
+    """The energy of one labelled point given its task (config section `energy.data`): a base, plus f(u, φ).
 
-    The "residual" form is −log N(x | φ) − log p(y | x, φ) + f(u, φ): a normalised base, made of a Gaussian
-    over x and the learner's own prediction, plus a learned correction f. u is (x, y) whitened by that base.
-    In u the base is a standard normal, so chains start from exact samples of it and never call the learner.
-    Where x stays fixed, f also reads the width of the learner's prediction, which whitening hides.
-
-    The "free" form is the paper's: f(x, y, φ) alone, with chains that start from uniform noise.
+    u is (x, y) in the coordinates in which the chains move. `predicted` is the learner's distribution of y.
 
     Attributes:
-        form: "residual" or "free".
+        form: "residual" corrects the learner's own density, and "free" is the paper's f alone.
         joint: Model p(x, y | φ). False models p(y | x, φ) only.
         hidden: The layers of f, the learned part of the energy.
         sgld: The sampler of negatives.
@@ -63,74 +59,123 @@ class DataEnergy:
         require_range("energy.data", 0, input_weight=self.input_weight)
         require_range("energy.data", 1, points=self.points, candidates=self.candidates)
 
-    @property
-    def residual(self) -> bool:
-        return self.form == "residual"
+    @abc.abstractmethod
+    def __call__(
+        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
+    ) -> Energies:
+        """E_ω at each point."""
 
-    @property
-    def network(self) -> MLP:
-        return MLP(self.hidden, 1, output_gain=0.1)
+    @abc.abstractmethod
+    def coordinates(
+        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
+    ) -> tuple[Array, Array]:
+        """u in two parts: that which a conditional energy holds fixed, and the targets'."""
 
-    def input_network(self, inputs: int) -> MLP:
-        return MLP(self.hidden[:1], 2 * inputs, output_gain=0.1)
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+        """The end of one chain for each of the real points."""
+
+    def init_base(self, key: PRNGKeyArray, latent: Array, inputs: int) -> PyTree:
+        return {}
+
+    def input_nll(self, params: PyTree, latent: Array, x: Inputs) -> Energies:
+        """The base's term in x."""
+        return jnp.zeros(len(x))
 
     def init(self, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points) -> PyTree:
-        network_key, input_key = jax.random.split(key)
-        params = {}
-        if self.residual and self.joint:
-            params["input"] = initialize(self.input_network(points.x.shape[-1]), input_key, latent)
-        coordinates = self.coordinates(params, latent, predicted, points.x, points.y)
-        return {**params, "network": initialize(self.network, network_key, coordinates, latent)}
+        network_key, base_key = jax.random.split(key)
+        params = self.init_base(base_key, latent, points.x.shape[-1])
+        u = jnp.hstack(self.coordinates(params, latent, predicted, points.x, points.y))
+        return params | {"network": initialize(energy_network(self.hidden), network_key, u, latent)}
+
+    def learned(self, params: PyTree, latent: Array, u: Array) -> Energies:
+        """f(u, φ)."""
+        return apply(energy_network(self.hidden), params["network"], u, latent)[..., 0]
+
+    def negatives(self, params: PyTree, key: PRNGKeyArray, latent: Array, real: Array, fixed: int) -> Array:
+        """A sample from p_ω(· | φ) for each real point, whose first `fixed` coordinates it shares."""
+        params, latent = jax.lax.stop_gradient((params, latent))
+        held, moving = jnp.split(real, [fixed], axis=-1)
+        moved = self.sample(key, lambda u: self.learned(params, latent, jnp.hstack([held, u])), moving)
+        return jnp.hstack([held, moved])
+
+    def loss(
+        self, params: PyTree, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points
+    ) -> Scalar:
+        """The first line of Eq. 8, negated, per point. The base is trained by its own exact likelihood."""
+        chex.assert_rank([points.x, points.y], 2)
+        of_inputs, of_targets = self.coordinates(params, latent, predicted, points.x, points.y)
+        real = jax.lax.stop_gradient(jnp.hstack([of_inputs, of_targets]))
+        sampled = self.negatives(params, key, latent, real, 0 if self.joint else of_inputs.shape[-1])
+        real_energy, sampled_energy = self.learned(params, latent, jnp.stack([real, sampled]))
+        contrastive = contrast(real_energy, sampled_energy, self.penalty)
+        return points.mean(contrastive + self.input_nll(params, latent, points.x))
+
+
+@dataclasses.dataclass(frozen=True)
+class FreeDataEnergy(DataEnergy):
+    """The paper's form: E_ω = f(x, y, φ), with chains that start from uniform noise."""
+
+    form: str = "free"
 
     def __call__(
         self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
     ) -> Energies:
-        """E_ω at each point. `predicted` is the learner's distribution of y at x."""
-        learned = self.learned(params, latent, self.coordinates(params, latent, predicted, x, y))
-        return learned + predicted.nll(y) + self.input_nll(params, latent, x) if self.residual else learned
+        return self.learned(params, latent, jnp.hstack([x, y]))
+
+    def coordinates(
+        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
+    ) -> tuple[Array, Array]:
+        return x, y
+
+    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+        start_key, chain_key = jax.random.split(key)
+        start = FREE_START_RANGE * jax.random.uniform(start_key, real.shape, minval=-1)
+        return self.sgld.sample(chain_key, learned, start)
+
+
+@dataclasses.dataclass(frozen=True)
+class ResidualDataEnergy(DataEnergy):
+    """E_ω = −log N(x | φ) − log p(y | x, φ) + f(u, φ), with u the point whitened by that normalised base.
+
+    In u the base is a standard normal, so chains start from exact samples of it and never call the learner.
+    Where x stays fixed, f also reads the width of the learner's prediction, which whitening hides.
+    """
+
+    def __call__(
+        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
+    ) -> Energies:
+        u = jnp.hstack(self.coordinates(params, latent, predicted, x, y))
+        return self.learned(params, latent, u) + predicted.nll(y) + self.input_nll(params, latent, x)
+
+    def input_network(self, inputs: int) -> MLP:
+        return MLP(self.hidden[:1], 2 * inputs, output_gain=0.1)
+
+    def init_base(self, key: PRNGKeyArray, latent: Array, inputs: int) -> PyTree:
+        return {"input": initialize(self.input_network(inputs), key, latent)} if self.joint else {}
 
     def input_density(self, params: PyTree, latent: Array, inputs: int) -> Gaussian:
         mean, raw_std = jnp.split(apply(self.input_network(inputs), params["input"], latent), 2)
         return Gaussian(mean, self.input_min_std + jax.nn.softplus(raw_std))
 
     def input_nll(self, params: PyTree, latent: Array, x: Inputs) -> Energies:
-        if not (self.residual and self.joint):
-            return jnp.zeros(len(x))
+        if not self.joint:
+            return super().input_nll(params, latent, x)
         return self.input_weight * self.input_density(params, latent, x.shape[-1]).nll(x)
 
     def coordinates(
         self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Array:
-        """Where the points lie in the space that f reads and the chains move in."""
-        if not self.residual:
-            return jnp.concatenate([x, y], axis=-1)
+    ) -> tuple[Array, Array]:
         if self.joint:
-            x = self.input_density(params, latent, x.shape[-1]).whiten(x)
-            return jnp.concatenate([x, predicted.whiten(y)], axis=-1)
-        return jnp.concatenate([jnp.log(predicted.std + 1e-6), x, predicted.whiten(y)], axis=-1)
+            return self.input_density(params, latent, x.shape[-1]).whiten(x), predicted.whiten(y)
+        return jnp.hstack([jnp.log(predicted.std + 1e-6), x]), predicted.whiten(y)
 
-    def learned(self, params: PyTree, latent: Array, coordinates: Array) -> Energies:
-        return apply(self.network, params["network"], coordinates, latent)[..., 0]
-
-    def negatives(self, params: PyTree, key: PRNGKeyArray, latent: Array, real: Array, targets: int) -> Array:
-        """A sample from p_ω(· | φ) for each real point. A conditional energy moves only the targets."""
-        params, latent, real = jax.lax.stop_gradient((params, latent, real))
+    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
         start_key, chain_key = jax.random.split(key)
-        fixed, moving = jnp.split(real, [0 if self.joint else real.shape[-1] - targets], axis=-1)
+        start = self.start(start_key, learned, real)
+        return self.sgld.sample(chain_key, lambda u: learned(u) + 0.5 * (u**2).sum(-1), start)
 
-        def learned(moving: Array) -> Energies:
-            return self.learned(params, latent, jnp.concatenate([fixed, moving], axis=-1))
-
-        def energy(moving: Array) -> Energies:
-            return learned(moving) + (0.5 * (moving**2).sum(-1) if self.residual else 0)
-
-        if self.residual:
-            start = self.residual_start(start_key, learned, moving)
-        else:
-            start = FREE_START_RANGE * jax.random.uniform(start_key, moving.shape, minval=-1)
-        return jnp.concatenate([fixed, self.sgld.sample(chain_key, energy, start)], axis=-1)
-
-    def residual_start(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def start(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
         if self.candidates == 1:
             return jax.random.normal(key, real.shape)
         draw_key, pick_key = jax.random.split(key)
@@ -138,14 +183,3 @@ class DataEnergy:
         candidates = jax.random.normal(draw_key, (self.candidates, *real.shape)).at[0].set(real)
         picked = jax.random.categorical(pick_key, -jax.vmap(learned)(candidates), axis=0)
         return candidates[picked, jnp.arange(len(real))]
-
-    def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points
-    ) -> Scalar:
-        """The first line of Eq. 8, negated, per point. The base is trained by its own exact likelihood."""
-        real = jax.lax.stop_gradient(self.coordinates(params, latent, predicted, points.x, points.y))
-        targets = (predicted.whiten(points.y) if self.residual else points.y).shape[-1]
-        sampled = self.negatives(params, key, latent, real, targets)
-        real_energy, sampled_energy = self.learned(params, latent, jnp.stack([real, sampled]))
-        contrastive = contrast(real_energy, sampled_energy, self.penalty)
-        return points.mean(contrastive + self.input_nll(params, latent, points.x))

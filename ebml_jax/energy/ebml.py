@@ -3,17 +3,19 @@
 import dataclasses
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, scale_gradient
-from ebml_jax.energy.data_energy import DataEnergy
-from ebml_jax.energy.prior_energy import PriorEnergy
-from ebml_jax.errors import require_range
+from ebml_jax.energy.data_energy import DataEnergy, ResidualDataEnergy
+from ebml_jax.energy.prior import Prior
+from ebml_jax.energy.vector_priors import ResidualPrior
+from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners import Learner, TaskState
-from ebml_jax.learners.base import require_layers
 from ebml_jax.networks.mlp import MLP, apply, initialize
+from ebml_jax.settings import derived
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -51,12 +53,14 @@ class EBML:
             the learner's prediction. It suits a learner whose inner loop can fit any support set.
     """
 
-    data: DataEnergy = DataEnergy()
-    prior: PriorEnergy = PriorEnergy()
+    data: DataEnergy = ResidualDataEnergy()
+    prior: Prior = ResidualPrior()
     coupling: float = 0.0
     prior_weight: float = 1.0
     refine_steps: int = 0
     own_head: tuple[int, ...] = ()
+    unmodelled: int = derived(0)
+    """Inputs at the end of x that E_ω leaves out: a fingerprint, whose density favours small molecules."""
 
     def __post_init__(self) -> None:
         require_range("energy", 0, 1, coupling=self.coupling)
@@ -68,7 +72,7 @@ class EBML:
         infer_key, data_key, prior_key = jax.random.split(key, 3)
         state = learner.infer(learner_params, infer_key, task.support)
         predicted = learner.predict(learner_params, state, task.support.x)
-        viewed = task.support._replace(x=learner.view(learner_params, state, task.support.x))
+        viewed = task.support._replace(x=self.view(learner, learner_params, state, task.support.x))
         prior_params = self.prior.init(prior_key, state.latent)
         context = self.prior.context(prior_params, state.latent)
         data_params = self.data.init(data_key, context, predicted, viewed)
@@ -81,9 +85,14 @@ class EBML:
     def head(self, learner: Learner) -> MLP:
         return MLP(self.own_head, learner.likelihood.outputs, output_gain=0.3)
 
+    def view(self, learner: Learner, learner_params: PyTree, state: TaskState, x: Array) -> Array:
+        viewed = learner.view(learner_params, state, x)
+        return viewed[:, : viewed.shape[-1] - self.unmodelled]
+
     def inputs(self, learner: Learner, params: Params, state: TaskState, x: Array) -> tuple[Array, Array]:
         """x and φ as the data energy reads them."""
-        return learner.view(params.learner, state, x), self.prior.context(params.prior_energy, state.latent)
+        context = self.prior.context(params.prior_energy, state.latent)
+        return self.view(learner, params.learner, state, x), context
 
     def base(
         self, learner: Learner, params: Params, state: TaskState, x: Array, places: Array | None = None
@@ -119,10 +128,8 @@ class EBML:
         points, coupled, data = task.points.take(some), state._replace(latent=latent), jnp.zeros(())
         if self.own_head:
             at_all = self.base(learner, params, coupled, task.points.x)
-            data, predicted = (
-                task.points.mean(at_all.nll(task.points.y)),
-                jax.tree.map(lambda part: part[some], at_all),
-            )
+            data = task.points.mean(at_all.nll(task.points.y))
+            predicted = jax.tree.map(lambda part: part[some], at_all)
         else:
             predicted = self.base(learner, params, coupled, points.x, everywhere[some])
         x, context = self.inputs(learner, params, coupled, points.x)
@@ -144,7 +151,8 @@ class EBML:
         return jax.vmap(lambda latent: self.prior(params.prior_energy, latent))(states.latent).mean()
 
     def energy_sum(self, learner: Learner, params: Params, states: TaskState, support: Points) -> EnergySum:
-        """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9): the higher, the stranger the task."""
+        """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9): the higher, the less familiar the task."""
         each = jax.vmap(lambda state: self.point_energies(learner, params, state, support))
         data, prior = each(states).mean(0), self.prior_weight * self.prior_energy(params, states)
+        chex.assert_equal_shape([data, support.mask])
         return EnergySum(support.sum(data) + prior, data, prior)

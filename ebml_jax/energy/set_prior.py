@@ -1,6 +1,7 @@
 """The prior energy of a classifier, whose φ is a set of class prototypes (EBML, section 5.1)."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ebml_jax.energy.prior_energy import PriorEnergy
-from ebml_jax.energy.sgld import contrast
+from ebml_jax.energy.prior import Prior
 from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners.prototypes import Prototypes, present, unit
 from ebml_jax.networks.mlp import apply, initialize
 from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.networks.set_function import SetFunction
+from ebml_jax.settings import derived
 from ebml_jax.task import PyTree, Scalar
 
 SHRINKAGE = 0.1
 """Added to each standardised variance, because a domain may have fewer images than features."""
 NUISANCE_KNEE = 5.0
-"""A direction counts as half a nuisance where classes vary this many times as much along it as on average."""
+"""An axis of variance v within classes has the weight v / (v + this), where v is 1 on average over axes."""
 
 
 class Sample(NamedTuple):
@@ -34,7 +35,7 @@ class Sample(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class SetPrior(PriorEnergy):
+class SetPrior(Prior):
     """A permutation-invariant energy (config section `energy.prior`, for learners with prototypes).
 
     The base has a Gaussian for each training domain, fitted in closed form. u is the prototypes whitened by
@@ -50,23 +51,18 @@ class SetPrior(PriorEnergy):
         rank: Each Gaussian is diagonal apart from so many directions. Twice as many hold variation within
             classes.
         nuisance_weight: The weight of the second term.
-        domains: The number of training domains, which comes from the data.
     """
 
     pooling: str = "deep_sets"
     rank: int = 64
     nuisance_weight: float = 100.0
-    domains: int = 1
+    domains: int = derived(1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("energy.prior.pooling", self.pooling, ("deep_sets", "attention"))
         require_range("energy.prior", 1, rank=self.rank)
         require_range("energy.prior", 0, nuisance_weight=self.nuisance_weight)
-
-    @property
-    def has_gaussian_base(self) -> bool:
-        return False
 
     @property
     def set_function(self) -> SetFunction:
@@ -87,8 +83,9 @@ class SetPrior(PriorEnergy):
             "statistics": statistics,
         }
 
-    def refit(self, params: PyTree, sample: Sample) -> PyTree:
-        """With the statistics of `sample`. No gradient reaches them."""
+    def refit(self, params: PyTree, draw_features: Callable[[int], Sample]) -> PyTree:
+        """With the statistics of a new sample. No gradient reaches them."""
+        sample = draw_features(self.domains)
         old, real = params["statistics"], sample.labels.any(-1)
         # A domain that the sample happens to miss takes the statistics of all.
         members = [(sample.domains == domain)[:, None] & real for domain in range(self.domains)]
@@ -119,40 +116,54 @@ class SetPrior(PriorEnergy):
         return self.whiten(params, latent)[1]
 
     def coordinates(self, params: PyTree, latent: Prototypes) -> Prototypes:
-        return unit(self.whiten(params, latent)[0]) * latent.shape[-1] ** 0.5 if self.residual else latent
+        return unit(self.whiten(params, latent)[0]) * latent.shape[-1] ** 0.5
 
     def __call__(self, params: PyTree, latent: Prototypes) -> Scalar:
-        if not self.residual:
-            return super().__call__(params, latent)
         # Pulling an unfamiliar task into a familiar domain would only blur its classes.
-        return super().__call__(params, jax.lax.stop_gradient(latent)) + self.nuisance_weight * self.nuisance(
-            params, latent
-        )
-
-    def base_nll(self, params: PyTree, latent: Prototypes) -> Scalar:
-        if not self.residual:
-            return jnp.zeros(())
-        mask = present(latent)
-        return 0.5 * mask.sum() * (masked_mean(self.coordinates(params, latent), mask) ** 2).sum()
+        u, mask = self.coordinates(params, jax.lax.stop_gradient(latent)), present(latent)
+        base = 0.5 * mask.sum() * (masked_mean(u, mask) ** 2).sum()
+        return base + self.learned(params, u) + self.nuisance_weight * self.nuisance(params, latent)
 
     def loss(
         self, params: PyTree, key: PRNGKeyArray, latent: Prototypes, chain: Array | None = None
     ) -> tuple[Scalar, Array]:
         """Only f is trained by gradient."""
-        jitter_key, key = jax.random.split(key)
-        real = self.coordinates(params, latent) + self.jitter * jax.random.normal(jitter_key, latent.shape)
-        sampled = self.negative(params, key, real, chain)
-        return contrast(self.learned(params, real), self.learned(params, sampled), self.penalty), sampled
+        jitter_key, chain_key = jax.random.split(key)
+        real = self.jittered(jitter_key, self.coordinates(params, latent))
+        return self.contrastive_loss(params, chain_key, real, chain)
+
+    def diagnostics(self, params: PyTree, latent: Prototypes) -> dict[str, Scalar]:
+        distances = jnp.linalg.norm(unit(latent)[:, None] - unit(latent), axis=-1)
+        return {
+            "prior's nuisance term": self.nuisance(params, latent),
+            "distance between unit prototypes": distances.sum() / (distances.size - len(distances)),
+        }
 
     def nuisance(self, params: PyTree, latent: Prototypes) -> Scalar:
         """The share of the differences between prototypes that lies along variation within classes."""
         mask, axes = present(latent), jax.lax.stop_gradient(params["statistics"]["nuisance"])
         return masked_mean((unit(latent - masked_mean(latent, mask)) @ axes.T) ** 2, mask).sum()
 
-    def learned(self, params: PyTree, coordinates: Prototypes) -> Scalar:
+    def learned(self, params: PyTree, u: Prototypes) -> Scalar:
         if self.form == "gaussian":
             return jnp.zeros(())
-        return apply(self.set_function, params["network"], coordinates, present(coordinates))
+        return apply(self.set_function, params["network"], u, present(u))
+
+
+@dataclasses.dataclass(frozen=True)
+class FreeSetPrior(SetPrior):
+    """The paper's form: f of the prototypes as they are."""
+
+    form: str = "free"
+
+    def coordinates(self, params: PyTree, latent: Prototypes) -> Prototypes:
+        return latent
+
+    def __call__(self, params: PyTree, latent: Prototypes) -> Scalar:
+        return self.learned(params, latent)
+
+    def base_in_chains(self, u: Prototypes) -> Scalar:
+        return jnp.zeros(())
 
 
 def _gaussian(features: np.ndarray, rank: int) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
+from ebml_jax.inference.far_off import Limits
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.task import Points, Task
 from ebml_jax.training.mesh import KeyedMap
@@ -25,7 +26,7 @@ def survey_task(method: Method, trained: Trained, key: PRNGKeyArray, task: Task)
     return Survey(total, prior, support.mean(rows), jnp.where(query.mask[:, None], residuals, jnp.nan))
 
 
-def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int) -> Calibration:
+def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int, of_images: bool) -> Calibration:
     """`survey` maps `survey_task`. `tasks` are NumPy arrays, with support rows in random order."""
     sizes, weights = plan_sizes(np.asarray(tasks.support.mask).sum(-1), np.asarray(tasks.group))
     points = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), tasks.support, tasks.query)
@@ -41,7 +42,9 @@ def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int) -> Cal
         return tasks._replace(support=support, query=points._replace(mask=spare).take(chosen))
 
     surveys = [survey(trained, cut(size)) for size in sizes]
-    return Calibration.fit(sizes, weights, jax.tree.map(lambda *rows: np.stack(rows), *surveys), step)
+    # Pixels cannot leave their range.
+    limits = Limits.fit(points)._replace(**{"inputs": np.float32(np.inf)} if of_images else {})
+    return Calibration.fit(sizes, weights, jax.tree.map(lambda *rows: np.stack(rows), *surveys), step, limits)
 
 
 def first_points(support: Points, count: int) -> Points:

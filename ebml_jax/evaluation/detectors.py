@@ -1,4 +1,4 @@
-"""The baseline OOD scores of a classifier. Each is averaged over the support set, and higher is stranger."""
+"""A classifier's baseline OOD scores. Each is a mean over the support set, and higher is less familiar."""
 
 import warnings
 

@@ -14,9 +14,9 @@ from ebml_jax.evaluation.calibrating import calibrate, first_points, survey_task
 from ebml_jax.evaluation.detectors import FeatureDetectors
 from ebml_jax.evaluation.measures import Fit, Measured, Measures
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.inference.answer import ALPHA, LEVEL, Assessment, Calibrated, Inference
+from ebml_jax.inference.answer import ALPHA, LEVEL, Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration, at_most
-from ebml_jax.inference.method import Trained
+from ebml_jax.inference.method import Trained, has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Task
 from ebml_jax.training.mesh import KeyedMap, TaskMap
@@ -32,7 +32,6 @@ class Results:
 
     tasks: Task
     measured: Measured
-    assessment: Assessment
     errors: dict[str, np.ndarray]
     scores: dict[str, np.ndarray]
     adapted: Fit | None = None
@@ -58,12 +57,13 @@ class Evaluator:
 
         self._sample = TaskMap(mesh, sample, at_once)
         self._survey = KeyedMap(mesh, functools.partial(survey_task, self.method), at_once)
-        self._assess = KeyedMap(mesh, inference.assess, at_once)
+        self._validated = KeyedMap(mesh, self.measures.validation, at_once)
         self._unadapted = KeyedMap(mesh, self.measures.unadapted, at_once)
-        self._adapted = KeyedMap(mesh, self.measures.adapted, at_once)
-        self._by_energy = KeyedMap(mesh, self.measures.by_energy, at_once)
+        self._always = KeyedMap(mesh, functools.partial(self.measures.answered, "always"), at_once)
         # Each task adapts a dozen times over.
-        self._selected = KeyedMap(mesh, self.measures.selected, max(at_once // 8, 1), fixed=True)
+        auto = functools.partial(self.measures.answered, "auto")
+        self._auto = KeyedMap(mesh, auto, max(at_once // 8, 1), fixed=True)
+        self._by_energy = KeyedMap(mesh, self.measures.by_energy, at_once)
         self._training = TrainingSample(self.method, mesh, at_once)
         self.draw = functools.cache(self._draw)
 
@@ -73,20 +73,16 @@ class Evaluator:
 
     def validate(self, trained: Trained, count: int) -> dict[str, float]:
         """The figures of the training curves, with one that should be low first."""
-        familiar = self._unadapted(trained, self.draw("validation", count))
-        names = [name for name in (self.measures.error_name, "nll") if name in familiar.fit.errors]
-        names = names[::-1] if self.method.learner.likelihood.categorical else names
-        figures = {name: float(familiar.fit.errors[name].mean()) for name in names}
+        errors, scores = self._validated(trained, self.draw("validation", count))
+        figures = {name: float(errors[name].mean()) for name in self.method.learner.likelihood.criteria}
         if self.splits.ood_validation is not None:
-            score = self.method.main_score
-            strange = self._unadapted(trained, self.draw("ood_validation", count))
-            figures["auroc"] = metrics.detection(familiar.scores[score], strange.scores[score]).auroc
+            _, ood_scores = self._validated(trained, self.draw("ood_validation", count))
+            figures["auroc"] = metrics.detection(scores, ood_scores).auroc
         return figures
 
     def calibrate(self, trained: Trained, step: int) -> Calibration:
-        return calibrate(
-            self._survey, trained, self._draw("calibration", self.settings.calibration_tasks), step
-        )
+        tasks = self._draw("calibration", self.settings.calibration_tasks)
+        return calibrate(self._survey, trained, tasks, step, bool(self.splits.schema.picture))
 
     def evaluate(self, model: Calibrated) -> dict[str, Results]:
         """Results for "id", for "ood" if there are such tasks, and for "id_<n>_shot" and "ood_<n>_shot"."""
@@ -113,52 +109,46 @@ class Evaluator:
         return results
 
     def _unadapted_results(self, model: Calibrated, tasks: Task) -> Results:
-        measured, assessment = self._unadapted(model.trained, tasks), self._assess(model, tasks.support)
-        errors = dict(measured.fit.errors) | {
-            "flagged": np.asarray(at_most(assessment.p_value, ALPHA), float)
-        }
+        measured = self._unadapted(model, tasks)
+        errors = measured.fit.errors | {"flagged": at_most(measured.verdict.p_value, ALPHA).astype(float)}
         if self.method.learner.likelihood.continuous:
             errors["coverage"] = coverage(model.calibration, tasks, measured.fit)
-        return Results(tasks, measured, assessment, errors, dict(measured.scores))  # type: ignore[arg-type]
+        return Results(tasks, measured, errors, dict(measured.scores))
 
     def _in_full(self, model: Calibrated, tasks: Task, ood: bool) -> Results:
         results = self._unadapted_results(model, tasks)
         errors = results.errors
-        if self.method.has_energy_density:
+        if has_energy_density(self.method):
             errors["nll_head"] = errors.pop("nll")
             errors |= {} if ood else self._by_energy(model.trained, tasks)
         for name, reference in self.splits.references.items():
             mean, score = reference(tasks)
             if mean is not None:
-                errors |= _suffixed(
-                    jax.device_get(jax.vmap(self.measures.errors)(jax.numpy.asarray(mean), tasks.query)), name
-                )
+                theirs = jax.device_get(jax.vmap(self.measures.errors)(jax.numpy.asarray(mean), tasks.query))
+                errors |= {f"{metric}_{name}": values for metric, values in theirs.items()}
             if score is not None:
                 results.scores[name] = score
-        if not self.settings.adapt:
-            return results
-        adapted = self._adapted(model.trained, tasks)
-        errors |= _suffixed(adapted.errors, "adapted") | self._automatic(model, results, adapted)
-        if "accuracy" in errors:
-            errors["accuracy_gain"] = errors["accuracy_adapted"] - errors["accuracy"]
-        if ood and self.method.ebml is not None and not self.method.learner.fine_tunes:
-            # No energy exceeds an infinite margin, so this drops the prior without a new compilation.
-            unbounded = model.trained._replace(margin=np.full((), np.inf, np.float32))
-            errors |= _suffixed(self._adapted(unbounded, tasks).errors, "adapted_without_prior")
-        return dataclasses.replace(results, adapted=adapted)
+        return self._with_adaptation(model, results, ood) if self.settings.adapt else results
 
-    def _automatic(self, model: Calibrated, results: Results, always: Fit) -> dict[str, np.ndarray]:
-        """The error with adapt="auto", and whether it adapted."""
-        name, doubtful = self.measures.error_name, np.flatnonzero(results.assessment.may_adapt)
-        error, adapted = results.errors[name].copy(), np.zeros(len(results.groups))
-        if not self.measures.inference.selection.folds:
-            adapted[doubtful], error[doubtful] = 1, np.asarray(always.errors[name])[doubtful]
-        elif len(doubtful):
-            items = jax.tree.map(lambda part: part[doubtful], results.tasks)
-            choices, errors = self._selected(model, items, doubtful)
-            adapted[doubtful] = choices > 0
-            error[doubtful] = np.where(choices > 0, errors, error[doubtful])
-        return {f"{name}_auto": error, "auto_adapts": adapted}
+    def _with_adaptation(self, model: Calibrated, results: Results, ood: bool) -> Results:
+        name, errors, always = self.measures.error_name, results.errors, self._always(model, results.tasks)
+        errors[f"{name}_adapted"] = always.errors[name]
+        if name == "accuracy":
+            errors["accuracy_gain"] = always.errors[name] - errors[name]
+        if ood and len(self.method.margins(model.trained)) > 1 and not self.method.learner.traits.fine_tunes:
+            # An infinite margin drops the prior without a new compilation.
+            unbounded = model._replace(trained=model.trained._replace(margin=np.float32(np.inf)))
+            errors[f"{name}_adapted_without_prior"] = self._always(unbounded, results.tasks).errors[name]
+        errors[f"{name}_auto"], errors["auto_adapts"] = errors[name].copy(), np.zeros(len(results.groups))
+        if len(doubtful := np.flatnonzero(results.measured.doubtful)):
+            tasks, auto = jax.tree.map(lambda part: part[doubtful], (results.tasks, always))
+            if self.measures.inference.selection.mode == "auto":
+                auto = self._auto(model, tasks, doubtful)
+            errors[f"{name}_auto"][doubtful], errors["auto_adapts"][doubtful] = (
+                auto.errors[name],
+                auto.adapted,
+            )
+        return dataclasses.replace(results, adapted=always)
 
 
 def coverage(calibration: Calibration, tasks: Task, fit: Fit, level: float = LEVEL) -> np.ndarray:
@@ -166,7 +156,3 @@ def coverage(calibration: Calibration, tasks: Task, fit: Fit, level: float = LEV
     widths = calibration.widths_at(tasks.support.mask.sum(-1), level)
     inside = np.abs(tasks.query.y - fit.mean) <= np.asarray(widths)[:, None] * fit.std
     return np.mean(inside, axis=(1, 2), where=np.asarray(tasks.query.mask)[..., None])
-
-
-def _suffixed(errors: dict, suffix: str) -> dict[str, np.ndarray]:
-    return {f"{name}_{suffix}": values for name, values in errors.items()}

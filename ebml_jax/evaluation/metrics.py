@@ -23,21 +23,21 @@ class Detection(NamedTuple):
 
 
 def roc(
-    familiar: np.ndarray, strange: np.ndarray, weights: np.ndarray | None = None
+    familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """False and true positive rates at every threshold. A score that is NaN counts as the strangest."""
-    labels = np.repeat([0, 1], [len(familiar), len(strange)])
+    """False and true positive rates at every threshold. A score that is NaN counts as the least familiar."""
+    labels = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
     scores = np.nan_to_num(
-        np.concatenate([familiar, strange], dtype=float), nan=1e300, posinf=1e300, neginf=-1e300
+        np.concatenate([familiar, unfamiliar], dtype=float), nan=1e300, posinf=1e300, neginf=-1e300
     )
     return roc_curve(labels, scores, sample_weight=weights, drop_intermediate=False)[:2]
 
 
-def detection(familiar: np.ndarray, strange: np.ndarray, weights: np.ndarray | None = None) -> Detection:
-    """`weights` has one entry for each of `familiar`, then for each of `strange`."""
+def detection(familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray | None = None) -> Detection:
+    """`weights` has one entry for each of `familiar`, then for each of `unfamiliar`."""
     # One curve gives all three. scikit-learn's own scores would each sort every resample again.
-    weights = np.ones(len(familiar) + len(strange)) if weights is None else weights
-    false, true = roc(familiar, strange, weights)
+    weights = np.ones(len(familiar) + len(unfamiliar)) if weights is None else weights
+    false, true = roc(familiar, unfamiliar, weights)
     caught, mistaken = true[1:] * weights[len(familiar) :].sum(), false[1:] * weights[: len(familiar)].sum()
     return Detection(
         auroc=float(np.trapezoid(true, false)),
@@ -76,12 +76,12 @@ def median_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str
 
 
 def detection_metrics(
-    name: str, familiar: np.ndarray, strange: np.ndarray, groups: tuple[np.ndarray, np.ndarray]
+    name: str, familiar: np.ndarray, unfamiliar: np.ndarray, groups: tuple[np.ndarray, np.ndarray]
 ) -> dict[str, float]:
-    intervals = half_width(lambda weights: detection(familiar, strange, weights), *groups)
+    intervals = half_width(lambda weights: detection(familiar, unfamiliar, weights), *groups)
     metrics: dict[str, float] = {}
     for field, value, interval in zip(
-        Detection._fields, detection(familiar, strange), intervals, strict=True
+        Detection._fields, detection(familiar, unfamiliar), intervals, strict=True
     ):
         metrics |= {f"{name}/{field}": value, f"{name}/{field}_ci95": float(interval)}
     return metrics

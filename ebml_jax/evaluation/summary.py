@@ -16,10 +16,12 @@ def summarise(results: dict[str, Results]) -> dict[str, float]:
                 summary |= metrics.median_metric(f"{split}/r2_median", result.errors[name], result.groups)
     for split in (split for split in results if split.startswith("ood")):
         size = split.removeprefix("ood")
-        familiar, strange = results[f"id{size}"], results[split]
+        familiar, unfamiliar = results[f"id{size}"], results[split]
         for name, scores in familiar.scores.items():
-            groups = familiar.groups, strange.groups
-            summary |= metrics.detection_metrics(f"detect{size}/{name}", scores, strange.scores[name], groups)
+            groups = familiar.groups, unfamiliar.groups
+            summary |= metrics.detection_metrics(
+                f"detect{size}/{name}", scores, unfamiliar.scores[name], groups
+            )
     return summary
 
 

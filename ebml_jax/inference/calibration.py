@@ -1,13 +1,16 @@
 """What held-out tasks say is usual at each support size: conformal p-values, and the widths of intervals."""
 
 import io
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from ebml_jax.inference.far_off import Limits
 from ebml_jax.task import Scalar, group_numbers
 
 EVERY_SIZE_UP_TO = 64
@@ -15,6 +18,13 @@ SIZE_RATIO = 1.25
 LEVELS = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999])
 """The coverages at which the widths are stored."""
 ENOUGH_GROUPS = 20
+WORST_SUBSETS_SHARE = 0.1
+"""The share of α that a large support set spends on its worst subset. The first has the rest."""
+TAIL = 0.1
+TAIL_SHAPE = 1 / 3
+"""The top `TAIL` of the scores are extrapolated as a generalised Pareto tail of this shape. That is far
+heavier than a sum of squares has, and so errs towards no alarm.
+"""
 
 
 class Survey(NamedTuple):
@@ -36,6 +46,7 @@ class Calibration(NamedTuple):
             number of independent tasks. A task that is too small for the size has none.
         widths: The multiple of the learner's standard deviation that covers each of `LEVELS`.
         step: The checkpoint that this belongs to; -1 if nothing is calibrated.
+        limits: The range of familiar values, at any size.
     """
 
     sizes: Int[Array | np.ndarray, " sizes"]
@@ -45,9 +56,12 @@ class Calibration(NamedTuple):
     usual_row: Float[Array | np.ndarray, " sizes"]
     widths: Float[Array | np.ndarray, "sizes levels targets"]
     step: Int[Array | np.ndarray, ""]
+    limits: Limits
 
     @staticmethod
-    def fit(sizes: np.ndarray, weights: np.ndarray, survey: Survey, step: int) -> "Calibration":
+    def fit(
+        sizes: np.ndarray, weights: np.ndarray, survey: Survey, step: int, limits: Limits
+    ) -> "Calibration":
         def quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
             real = ~np.isnan(values)
             if not real.any():
@@ -66,37 +80,69 @@ class Calibration(NamedTuple):
 
         usual = medians(survey.prior_energies), medians(survey.row_energies)
         tables = survey.scores, weights, *usual, np.stack(list(map(widths, survey.residuals, weights)))
-        return Calibration(
-            sizes.astype(np.int32), *(t.astype(np.float32) for t in tables), np.array(step, np.int32)
-        )  # type: ignore[call-arg]
-
-    @staticmethod
-    def absent(targets: int) -> "Calibration":
-        """Gives p-values that are NaN, and a Gaussian's intervals."""
-        widths = np.tile(jax.scipy.special.ndtri(0.5 + LEVELS / 2)[None, :, None], (1, 1, targets))
-        unknown = np.full((1, 1), np.nan, np.float32)
-        return Calibration(
-            np.ones(1, np.int32), unknown, unknown, unknown[0], unknown[0], widths, np.array(-1, np.int32)
+        return Calibration._make(
+            [sizes.astype(np.int32), *(table.astype(np.float32) for table in tables), np.int32(step), limits]
         )
 
     @staticmethod
-    def from_bytes(stored: bytes) -> "Calibration":
+    def absent(targets: int, limits: Limits) -> "Calibration":
+        """Gives p-values that are NaN, and a Gaussian's intervals."""
+        widths = np.tile(jax.scipy.special.ndtri(0.5 + LEVELS / 2)[None, :, None], (1, 1, targets))
+        sizes, unknown = np.ones(1, np.int32), np.full((1, 1), np.nan, np.float32)
+        return Calibration(sizes, unknown, unknown, unknown[0], unknown[0], widths, np.array(-1), limits)
+
+    @staticmethod
+    def from_bytes(stored: bytes, limits: Limits) -> "Calibration":
+        """`limits` stand in if it has none of its own."""
         arrays = np.load(io.BytesIO(stored), allow_pickle=False)
-        return Calibration(*(arrays[name] for name in Calibration._fields))
+        tables = [arrays[name] for name in Calibration._fields[:-1]]
+        return Calibration._make([*tables, Limits(*arrays.get("limits", limits))])
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
         np.savez_compressed(file, **self._asdict())
         return file.getvalue()
 
+    @property
+    def every_size_up_to(self) -> int:
+        return min(len(self.sizes), EVERY_SIZE_UP_TO)
+
+    @property
+    def largest_size_bounds(self) -> tuple[int, int]:
+        """The least and the most that the last size can be, from shapes alone, as `jit` needs."""
+        *_, before, last = 0, *itertools.islice(_ladder(), len(self.sizes))
+        return before + 1, last
+
     def at(self, size: Array) -> "Calibration":
         """The row of the largest calibrated size that is not above `size`."""
         row = jnp.maximum((self.sizes <= size).sum() - 1, 0)
-        return Calibration(*(jnp.asarray(table)[row] for table in self[:-1]), self.step)  # type: ignore[call-arg]
+        return Calibration._make([*(jnp.asarray(table)[row] for table in self[:-2]), self.step, self.limits])
 
-    def p_value(self, score: Scalar) -> Scalar:
+    def p_value(self, score: Scalar | float, share_of_alpha: Scalar | float = 1.0) -> Scalar:
         """Of a row: (1 + the tasks that score at least as high) / (1 + all tasks). NaN counts as highest."""
-        return (1 + (self.weights * (self.scores >= score)).sum()) / (1 + self.weights.sum())
+        as_high = (self.weights * (self.scores >= score)).sum()
+        return jnp.minimum((1 + as_high / share_of_alpha) / (1 + self.weights.sum()), 1)
+
+    def p_value_of_subsets(self, scores: Float[Array, " subsets"], real: Bool[Array, " subsets"]) -> Scalar:
+        """Of a row, for a task in several subsets: Bonferroni's rule over two tests.
+
+        The first subset is like a calibration task, and has its exact p-value. The worst one is corrected for
+        the number of subsets, which takes smaller chances than the calibration tasks can count.
+        """
+        count = real.sum()
+        first = self.p_value(scores[0], jnp.where(count > 1, 1 - WORST_SUBSETS_SHARE, 1))
+        worst = count * self.chance_above(scores.max(where=real, initial=-jnp.inf)) / WORST_SUBSETS_SHARE
+        return jnp.minimum(first, jnp.where(count > 1, jnp.maximum(worst, self.p_value(jnp.inf)), 1))
+
+    def chance_above(self, score: Scalar) -> Scalar:
+        """Of a row: the share of familiar tasks that score higher, also past the highest that was seen."""
+        scores, shares = jnp.nan_to_num(self.scores, nan=-jnp.inf), self.weights / self.weights.sum()
+        descending = jnp.argsort(-scores)
+        threshold = scores[descending[(shares[descending].cumsum() < TAIL).sum()]]
+        mean_excess = (shares * jax.nn.relu(scores - threshold)).sum() / TAIL
+        scale = jnp.maximum((1 - TAIL_SHAPE) * mean_excess, 1e-6)
+        tail = TAIL * (1 + TAIL_SHAPE * jax.nn.relu(score - threshold) / scale) ** (-1 / TAIL_SHAPE)
+        return jnp.maximum(tail, (shares * (scores >= score)).sum())
 
     def width(self, level: Scalar | float) -> Float[Array, " targets"]:
         """Of a row."""
@@ -112,11 +158,16 @@ def at_most(p_value: Any, alpha: Array | float) -> Any:
     return p_value <= alpha * (1 + 1e-6)
 
 
+def _ladder() -> Iterator[int]:
+    size = 1
+    while True:
+        yield size
+        size = size + 1 if size < EVERY_SIZE_UP_TO else round(size * SIZE_RATIO)
+
+
 def plan_sizes(shots: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sizes that enough of these tasks can fill, and the tasks' weights at each."""
-    sizes = list(range(1, min(shots.max(), EVERY_SIZE_UP_TO) + 1))
-    while sizes[-1] < shots.max():
-        sizes.append(min(round(sizes[-1] * SIZE_RATIO), shots.max()))
+    sizes = [*itertools.takewhile(lambda size: size < shots.max(), _ladder()), shots.max()]
     which = group_numbers(groups)
     large_enough = shots >= np.array(sizes)[:, None]
     weights = np.stack([row / np.maximum(np.bincount(which, row), 1)[which] for row in large_enough])

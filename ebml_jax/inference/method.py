@@ -1,7 +1,8 @@
-"""A learner with or without the energies, as the pure functions of one task that all other code calls."""
+"""A learner alone, or with the energies, as the pure functions of one task that all other code calls."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
 from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.learners import Learner
-from ebml_jax.task import Points, Scalar, Task
+from ebml_jax.task import Points, Scalar, Task, traced_once
+
+Losses = dict[str, Scalar]
 
 
 class Trained(NamedTuple):
@@ -21,115 +24,184 @@ class Trained(NamedTuple):
 
     params: Params
     margin: ArrayLike
-    """m of Eq. 11: the mean prior energy of training tasks."""
+    """m of Eq. 11: the mean prior energy of training tasks. An infinite one drops the prior."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A learner, the energies around it if there are any, and the way it adapts.
+    """A learner without energies. It is scored by SNLL, and adapts by plain fine-tuning.
 
     Attributes:
         samples: Solutions that a stochastic learner draws for a task at test time.
     """
 
     learner: Learner
-    ebml: EBML | None = None
     adaptation: Adaptation = Adaptation()
     samples: int = 16
 
-    @property
-    def main_score(self) -> str:
-        return "snll" if self.ebml is None else "energy_sum"
-
-    @property
-    def loss_names(self) -> tuple[str, ...]:
-        return ("learner",) if self.ebml is None else Params._fields
-
-    @property
-    def has_energy_density(self) -> bool:
-        return self.ebml is not None and self.learner.likelihood.continuous
+    main_score: ClassVar[str] = "snll"
+    loss_names: ClassVar[tuple[str, ...]] = ("learner",)
 
     @property
     def takes_any_classes(self) -> bool:
         """Whether a task may have more classes than in training."""
-        ebml = self.ebml
-        return self.learner.latent_is_set and (
-            ebml is None or (ebml.data.residual and ebml.data.joint and not ebml.own_head)
-        )
+        return self.learner.traits.latent_is_set
 
     def init(self, key: PRNGKeyArray, task: Task) -> Params:
-        learner_key, energy_key = jax.random.split(key)
-        learner_params = self.learner.init(learner_key, task)
-        if self.ebml is None:
-            return Params(learner_params, {}, {})
-        return self.ebml.init(energy_key, self.learner, learner_params, task)
+        return Params(self.learner.init(jax.random.split(key)[0], task), {}, {})
 
     def losses(
         self, params: Params, key: PRNGKeyArray, task: Task, chain: Array | None = None
-    ) -> tuple[dict[str, Scalar], Array | None]:
+    ) -> tuple[Losses, Array | None]:
         """The terms whose sum meta-training minimises, and the next position of a persistent `chain`."""
-        learner_key, energy_key = jax.random.split(key)
-        loss, state = self.learner.loss(params.learner, learner_key, task)
-        if self.ebml is None:
-            return {"learner": loss}, None
-        terms, moved = self.ebml.objective(self.learner, params, energy_key, task, state, chain)
-        return {"learner": loss, **terms}, None if chain is None else moved
+        return {"learner": self.learner.loss(params.learner, jax.random.split(key)[0], task)[0]}, None
 
+    def new_chains(self, params: Params, key: PRNGKeyArray, task: Task, batch_size: int) -> Array | None:
+        """The persistent chains of the prior, if it has any, as NaN for not yet started."""
+        return None
+
+    def refitted(self, params: Params, draw_features: Callable[[int], Any]) -> Params:
+        """See `Prior.refit`."""
+        return params
+
+    def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
+        return jnp.zeros(())
+
+    @traced_once
     def infer(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
         """The learner's solutions with nothing adapted, from which a task is scored."""
         states = self.learner.solutions(params.learner, key, support, self.samples)
         return Solution(states, Warp.identity(support))
 
-    def solve(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
-        """The learner's own solutions."""
-        if self.learner.fine_tunes:
-            return dataclasses.replace(self, ebml=None).adapt(Trained(params, jnp.inf), key, support)
-        return self.infer(params, key, support)
+    def solve(
+        self, params: Params, key: PRNGKeyArray, support: Points, like_adapted: bool = False
+    ) -> Solution:
+        """The learner's own solutions. With `like_adapted`, in a pytree of the shape that `adapt` gives."""
+        if self.learner.traits.fine_tunes:
+            alone = Method(self.learner, self.adaptation, self.samples)
+            return alone.adapt(Trained(params, jnp.inf), key, support)
+        if not like_adapted:
+            return self.infer(params, key, support)
+        zeros = self.learner.zero_offsets(params.learner, support)
+        states = self.learner.solutions(params.learner, key, support, self.samples, zeros)
+        return Solution(states, Warp.identity(support))
 
+    def margins(self, trained: Trained) -> dict[str, ArrayLike]:
+        """The ways in which a task may adapt, the usual one first."""
+        return {"without prior": jnp.inf}
+
+    @traced_once
     def adapt(self, trained: Trained, key: PRNGKeyArray, support: Points) -> Solution:
         """The solutions after Eq. 11."""
-        (offsets, warp), _ = self.adaptation.fit(self.learner, self.ebml, *trained, key, support)
-        states = self.learner.solutions(
-            trained.params.learner, key, warp.points(support), self.samples, offsets
+        params = trained.params.learner
+        (offsets, warp), _ = self.adaptation.fit(
+            self.learner, params, lambda solution: self.objective(trained, solution, support), key, support
         )
-        return Solution(states, warp)
+        return Solution(
+            self.learner.solutions(params, key, warp.points(support), self.samples, offsets), warp
+        )
 
+    def objective(self, trained: Trained, solution: Solution, support: Points) -> Scalar:
+        """What adaptation minimises."""
+        return support.sum(self.support_nll(trained.params, solution, support))
+
+    def support_nll(self, params: Params, solution: Solution, support: Points) -> Array:
+        return solution.predict_support(self.learner, params, support).nll(support.y).mean(0)
+
+    @traced_once
     def energies(self, trained: Trained, key: PRNGKeyArray, support: Points) -> EnergySum:
-        """The main score and its terms. Without energies that is SNLL, and the prior's term is zero."""
-        solution = self.infer(trained.params, key, support)
-        if self.ebml is None:
-            nll = solution.predict_support(self.learner, trained.params, support).nll(support.y).mean(0)
-            return EnergySum(support.mean(nll), nll, jnp.zeros(()))
-        if self.ebml.refine_steps:
-            refining = self.adaptation.latent_only(self.ebml.refine_steps)
-            solution = dataclasses.replace(self, adaptation=refining).adapt(trained, key, support)
-        return self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
+        """The main score and its terms."""
+        nll = self.support_nll(trained.params, self.infer(trained.params, key, support), support)
+        return EnergySum(support.mean(nll), nll, jnp.zeros(()))
 
     def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:
-        """OOD scores of a task from its support set: the higher, the stranger."""
+        """OOD scores of a task from its support set: the higher, the less familiar."""
         solution = self.infer(trained.params, key, support)
         predicted = solution.predict_support(self.learner, trained.params, support)
-        scores = {
+        return {
             "std": support.mean(mixture_std(predicted).mean(-1)),
             "snll": support.mean(predicted.nll(support.y).mean(0)),
         }
-        if self.ebml is None:
-            return scores
-        if self.ebml.prior.has_gaussian_base:
-            # The paper's ablation.
-            gaussian = jax.vmap(self.ebml.prior.base_nll, (None, 0))(
-                trained.params.prior_energy, solution.states.latent
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EnergyMethod(Method):
+    """A learner inside EBML. It is scored by Eq. 9, and adapts by Eq. 11."""
+
+    ebml: EBML
+
+    main_score = "energy_sum"
+    loss_names = Params._fields
+
+    @property
+    def takes_any_classes(self) -> bool:
+        data = self.ebml.data
+        reads_the_labels = data.form == "free" or not data.joint or self.ebml.own_head
+        return super().takes_any_classes and not reads_the_labels
+
+    def init(self, key: PRNGKeyArray, task: Task) -> Params:
+        learner_key, energy_key = jax.random.split(key)
+        return self.ebml.init(energy_key, self.learner, self.learner.init(learner_key, task), task)
+
+    def losses(
+        self, params: Params, key: PRNGKeyArray, task: Task, chain: Array | None = None
+    ) -> tuple[Losses, Array | None]:
+        learner_key, energy_key = jax.random.split(key)
+        loss, state = self.learner.loss(params.learner, learner_key, task)
+        terms, moved = self.ebml.objective(self.learner, params, energy_key, task, state, chain)
+        return {"learner": loss, **terms}, None if chain is None else moved
+
+    def new_chains(self, params: Params, key: PRNGKeyArray, task: Task, batch_size: int) -> Array | None:
+        if not self.ebml.prior.persistent:
+            return None
+        latent = self.learner.infer(params.learner, key, task.support).latent
+        return jnp.full((self.ebml.prior.persistent, batch_size, *latent.shape), jnp.nan)
+
+    def refitted(self, params: Params, draw_features: Callable[[int], Any]) -> Params:
+        return params._replace(prior_energy=self.ebml.prior.refit(params.prior_energy, draw_features))
+
+    def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
+        return self.ebml.prior_energy(params, self.learner.solutions(params.learner, key, support, 1))
+
+    def margins(self, trained: Trained) -> dict[str, ArrayLike]:
+        return {"with prior": trained.margin} | super().margins(trained)
+
+    def objective(self, trained: Trained, solution: Solution, support: Points) -> Scalar:
+        """Eq. 11."""
+        (params, margin), (states, warp) = trained, solution
+        if self.adaptation.data_term == "energy":
+            # The Jacobian keeps this a density of the task's own columns, whatever the warp.
+            log_jacobian = warp.y_log_scale.sum() - (warp.x_log_scale.sum() if self.ebml.data.joint else 0)
+            data = (
+                self.ebml.energy_sum(self.learner, params, states, warp.points(support)).data + log_jacobian
             )
+        else:
+            data = self.support_nll(params, solution, support)
+        prior = jax.vmap(lambda latent: self.ebml.prior(params.prior_energy, latent))(states.latent)
+        return support.sum(data) + self.adaptation.prior_weight * jax.nn.relu(prior - margin).mean()
+
+    @traced_once
+    def energies(self, trained: Trained, key: PRNGKeyArray, support: Points) -> EnergySum:
+        if self.ebml.refine_steps:
+            refining = self.adaptation.latent_only(self.ebml.refine_steps)
+            solution = dataclasses.replace(self, adaptation=refining).adapt(trained, key, support)
+        else:
+            solution = self.infer(trained.params, key, support)
+        return self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
+
+    def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:
+        scores = super().scores(trained, key, support)
+        latents = self.infer(trained.params, key, support).states.latent
+        gaussian = jax.vmap(self.ebml.prior.gaussian_nll, (None, 0))(trained.params.prior_energy, latents)
+        if gaussian is not None:
             scores["gaussian_prior"] = support.size * scores["snll"] + gaussian.mean()
         total, data, prior = self.energies(trained, key, support)
         return scores | {"data_energy": support.mean(data), "prior_energy": prior, "energy_sum": total}
 
-    def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
-        if self.ebml is None:
-            return jnp.zeros(())
-        return self.ebml.prior_energy(params, self.learner.solutions(params.learner, key, support, 1))
-
     def energy_predictor(self, params: Params, solution: Solution, x: Array) -> EnergyPredictor:
         """Works in the solution's warped columns."""
-        assert self.ebml is not None
         return EnergyPredictor(self.learner, self.ebml, params, solution.states, solution.warp.inputs(x))
+
+
+def has_energy_density(method: Method) -> TypeGuard[EnergyMethod]:
+    return isinstance(method, EnergyMethod) and method.learner.likelihood.continuous

@@ -3,34 +3,37 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import require_range
+from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.task import Points, Scalar
 
-ADAPTATIONS = ("none", "with prior", "without prior")
 
+class Trial(NamedTuple):
+    """How one way of solving a task does on its support set."""
 
-class Choice(NamedTuple):
-    adaptation: Int[Array, ""]
-    """An index into `ADAPTATIONS`."""
-    typical_residual: Scalar
-    """The root mean square, in predicted standard deviations, of its residuals on rows that were left out."""
+    error: Scalar
+    """Cross-validated."""
+    residual: Scalar
+    """The root mean square, in predicted standard deviations, of the residuals of rows that were left out."""
+    nll: Scalar
+    solution: Solution
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """How `adapt="auto"` chooses (config section `auto`).
 
-    A task adapts if it looks strange, if adaptation explains its support set much better, and if
+    A task adapts if it looks unfamiliar, if adaptation explains its support set much better, and if
     cross-validation does not speak against it. Cross-validation also decides on the prior.
 
     Attributes:
@@ -53,47 +56,54 @@ class Selection:
         require_range("auto", 2 if self.folds else 0, 64, folds=self.folds)
         require_range("auto", 0, tolerance=self.tolerance, min_gain=self.min_gain)
 
-    def considers(self, p_value: Array, smallest_p_value: Array) -> Array:
+    @property
+    def mode(self) -> str:
+        """What "auto" comes to for a task that passed the gate."""
+        return "auto" if self.folds else "always"
+
+    def considers(self, verdict: Verdict) -> Array:
         """With too few calibration tasks to reach the gate, a score above all of theirs passes it."""
-        return jnp.isnan(p_value) | at_most(p_value, jnp.maximum(self.gate, smallest_p_value))
+        gate = jnp.fmax(self.gate, verdict.smallest_p_value)
+        return jnp.isnan(verdict.p_value) | at_most(verdict.p_value, gate)
 
     def choose(
         self, method: Method, trained: Trained, key: PRNGKeyArray, support: Points
-    ) -> tuple[Choice, Solution]:
-        """For a task that passed the gate: the choice, and the adapted solution that it names, if any."""
-        if not self.folds:
-            return Choice(jnp.array(1), jnp.zeros(())), method.adapt(trained, key, support)
-        fold = support.ranks() % self.folds
-        # The last mask leaves nothing out.
+    ) -> tuple[Any, Solution, Any]:
+        """For a task that passed the gate: the way, its solution, and its typical residual.
+
+        Way 0 is not to adapt, and the others are `method.margins` in order.
+        """
+        if self.mode == "always":
+            return 1, method.adapt(trained, key, support), 0.0
+        trial = functools.partial(self.trial, method, trained, support)
+        plain = trial(functools.partial(method.solve, trained.params, key, like_adapted=True))
+        adapted = jax.vmap(
+            lambda margin: trial(functools.partial(method.adapt, trained._replace(margin=margin), key))
+        )(jnp.array([*method.margins(trained).values()]))
+        can_leave_out = support.size > 1
+        gains_enough = plain.nll - adapted.nll.min() > self.min_gain
+        errors = jnp.append(self.tolerance * plain.error, adapted.error)
+        lowest_error = jnp.nan_to_num(errors, nan=jnp.inf).argmin()
+        way = jnp.where(can_leave_out & gains_enough, lowest_error, 0)
+        chosen = jax.tree.map(
+            lambda first, others: jnp.where(way == 0, first, others[way - 1]), plain, adapted
+        )
+        return way, chosen.solution, jnp.where(can_leave_out, chosen.residual, 0)
+
+    def trial(
+        self, method: Method, trained: Trained, support: Points, solve: Callable[[Points], Solution]
+    ) -> Trial:
+        learner, fold = method.learner, support.ranks() % self.folds
+        # Mask i leaves fold i out, and the last mask nothing.
         masks = support.mask & (fold != jnp.arange(self.folds + 1)[:, None])
-
-        def trial(solve: Callable[[Points], Solution]) -> tuple[Array, Solution]:
-            solutions = jax.vmap(lambda mask: solve(support._replace(mask=mask)))(masks)
-            whole = jax.tree.map(lambda part: part[-1], solutions)
-            nll = whole.predict_support(method.learner, trained.params, support).nll(support.y).mean(0)
-            return jnp.stack([*_held_out(method, trained, solutions, fold, support), support.sum(nll)]), whole
-
-        def adapted_trial(margin: Array) -> tuple[Array, Solution]:
-            return trial(functools.partial(method.adapt, trained._replace(margin=margin), key))
-
-        plain, _ = trial(functools.partial(method.solve, trained.params, key))
-        # No energy exceeds an infinite margin, so that one drops the prior.
-        adapted, solutions = jax.vmap(adapted_trial)(jnp.array([trained.margin, jnp.inf]))
-        errors, residuals, nll = jnp.vstack([plain, adapted]).T
-        worthwhile = (nll[0] - nll[1:].min() > self.min_gain) & (support.size > 1)
-        chosen = jnp.where(worthwhile, jnp.nanargmin(errors.at[0].mul(self.tolerance)).clip(0), 0)
-        solution = jax.tree.map(lambda part: part[jnp.maximum(chosen - 1, 0)], solutions)
-        return Choice(chosen, jnp.where(support.size > 1, residuals[chosen], 0)), solution
-
-
-def _held_out(
-    method: Method, trained: Trained, solutions: Solution, fold: Array, support: Points
-) -> tuple[Scalar, Scalar]:
-    """The error and the typical residual of the rows, each under the solution that lacked its fold."""
-    predicted = jax.vmap(lambda each: each.predict(method.learner, trained.params, support.x))(solutions)
-    own = jax.tree.map(lambda part: jnp.moveaxis(part, 1, 0)[:, fold, jnp.arange(len(fold))], predicted)
-    mean = own.mean.mean(0)
-    squares = (((support.y - mean) / mixture_std(own)) ** 2).mean(-1)
-    return support.mean(method.learner.likelihood.error_of_mean(mean, support.y)), jnp.sqrt(
-        support.mean(squares)
-    )
+        solutions = jax.vmap(lambda mask: solve(support._replace(mask=mask)))(masks)
+        predicted = jax.vmap(lambda each: each.predict(learner, trained.params, support.x))(solutions)
+        left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
+        mean, whole = left_out.mean.mean(0), jax.tree.map(lambda part: part[-1], solutions)
+        squares = (((support.y - mean) / mixture_std(left_out)) ** 2).mean(-1)
+        return Trial(
+            error=support.mean(learner.likelihood.error_of_mean(mean, support.y)),
+            residual=jnp.sqrt(support.mean(squares)),
+            nll=support.sum(method.support_nll(trained.params, whole, support)),
+            solution=whole,
+        )

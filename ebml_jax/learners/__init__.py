@@ -1,7 +1,7 @@
 """Meta-learners, one per file, behind the protocol in `base`."""
 
 from ebml_jax.learners.abml import ABML
-from ebml_jax.learners.base import Learner, Offsets, TaskState
+from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
 from ebml_jax.learners.bmaml import BMAML
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
@@ -13,11 +13,12 @@ from ebml_jax.learners.metafun import MetaFun
 from ebml_jax.learners.mmaml import MMAML
 from ebml_jax.learners.neural_process import NP
 from ebml_jax.learners.prototypes import NearestPrototype
+from ebml_jax.learners.released import with_released_members
 from ebml_jax.learners.simple_cnaps import SimpleCNAPs
 from ebml_jax.learners.st_maml import STMAML
 from ebml_jax.learners.tsa import TSA
 
-__all__ = ["LEARNERS", "Learner", "Offsets", "TaskState", "register_learner"]
+__all__ = ["LEARNERS", "Learner", "Offsets", "TaskState", "Traits", "register_learner"]
 
 LEARNERS: dict[str, type[Learner]] = {
     "cnp": CNP,
@@ -40,4 +41,4 @@ LEARNERS: dict[str, type[Learner]] = {
 
 def register_learner(name: str, learner: type[Learner]) -> None:
     """Lets configs name a learner of your own, as `name` or, with the energies, as `ebml_<name>`."""
-    LEARNERS[name] = learner
+    LEARNERS[name] = with_released_members(learner)

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import MAML
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
@@ -73,5 +73,5 @@ class ABML(MAML):
         state, log_precision = self.head_state(weights, None), -2 * params["log_std"]
         gamma = PRECISION_RATE * jnp.exp(log_precision) - (PRECISION_SHAPE - 1) * log_precision
         hyperprior = (0.5 * ravel_pytree(params["start"])[0] ** 2 + gamma).sum()
-        fit = self.fit_loss(params, state, task.query)
+        fit = fit_loss(self, params, state, task.query)
         return fit + self.kl_weight * kl + self.hyperprior_weight * hyperprior, state

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.base import Offsets, TaskState, Traits
 from ebml_jax.learners.maml import MAML
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
@@ -46,8 +46,6 @@ class BMAML(MAML):
     particles: int = 10
     temperature: float = 0.01
 
-    unread_keys = ("likelihood.beta",)
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("learner", 2, 1024, particles=self.particles)
@@ -57,6 +55,10 @@ class BMAML(MAML):
     @property
     def stochastic(self) -> bool:
         return True
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(unread_keys=("likelihood.beta",))
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         keys = jax.random.split(key, self.particles)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState, fit_loss
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.task import Points, PyTree, Scalar, Task
@@ -83,4 +83,4 @@ class CNP(Learner):
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         state = self.infer(params, key, task.support)
-        return self.fit_loss(params, state, task.points), state
+        return fit_loss(self, params, state, task.points), state

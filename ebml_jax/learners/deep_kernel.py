@@ -13,11 +13,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Offsets, TaskState
+from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
+from ebml_jax.settings import derived
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 RELEVANCE_SPEED = 3.0
@@ -58,6 +59,8 @@ class DeepKernel(CNP):
 
     feature_size: int = 8
     bit_share: float = 0.0
+    bits: int = derived(0)
+    """How many inputs, at the end of x, are a molecule's fingerprint."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,8 +68,8 @@ class DeepKernel(CNP):
         require_range("learner", 0, 1, bit_share=self.bit_share)
 
     @property
-    def most_support(self) -> int:
-        return MOST_SUPPORT
+    def traits(self) -> Traits:
+        return super().traits._replace(most_support=MOST_SUPPORT)
 
     @property
     def decoder(self) -> MLP:
@@ -91,6 +94,12 @@ class DeepKernel(CNP):
     def decoder_inputs(self, params: PyTree, x: Array) -> Array:
         bits = x[:, x.shape[-1] - self.bits :] * params.get("kept_bits", 1) if self.bit_share else x[:, :0]
         return jnp.concatenate([self.network_inputs(x), bits], axis=-1)
+
+    def without_bits(self, x: Array) -> Array:
+        return x[..., : x.shape[-1] - self.bits]
+
+    def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
+        return self.without_bits(x)
 
     def network_inputs(self, x: Array) -> Array:
         return super().network_inputs(self.without_bits(x))
@@ -155,4 +164,4 @@ class DeepKernel(CNP):
                 "kept_bits": jax.random.bernoulli(key, self.bit_share, (self.bits,)) / self.bit_share
             }
         state = self.infer(params, key, task.support)
-        return self.fit_loss(params, state, task.query), state
+        return fit_loss(self, params, state, task.query), state

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
 from ebml_jax.learners.gaussian_process import (
     MOST_SUPPORT,
     Posterior,
@@ -52,8 +52,6 @@ class FPACOH(Learner):
     kl_weight: float = 0.1
     tasks: int = 10_000
 
-    unread_keys = ("likelihood.beta",)
-
     def __post_init__(self) -> None:
         require_layers("learner", hidden=self.hidden)
         require_range("learner", 0, 16, octaves=self.octaves)
@@ -61,8 +59,8 @@ class FPACOH(Learner):
         require_range("learner", 1, tasks=self.tasks)
 
     @property
-    def most_support(self) -> int:
-        return MOST_SUPPORT
+    def traits(self) -> Traits:
+        return super().traits._replace(most_support=MOST_SUPPORT, unread_keys=("likelihood.beta",))
 
     @property
     def networks(self) -> dict[str, MLP]:
@@ -73,10 +71,8 @@ class FPACOH(Learner):
         }
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
-        x, named = (
-            fourier_features(task.support.x, self.octaves),
-            zip(self.networks.items(), jax.random.split(key), strict=True),
-        )
+        x = fourier_features(task.support.x, self.octaves)
+        named = zip(self.networks.items(), jax.random.split(key), strict=True)
         params = {name: initialize(network, key, x) for (name, network), key in named}
         return params | {"log_variance": jnp.zeros(()), "log_noise": jnp.array(-1.0)}
 
@@ -84,9 +80,9 @@ class FPACOH(Learner):
         """The mean and the kernel's features."""
         x = fourier_features(x, self.octaves)
         mean, features = (apply(network, params[name], x) for name, network in self.networks.items())
-        return mean if bumps is None else mean + self.kernel(
-            params, features, jnp.asarray(GRID)
-        ) @ bumps, features
+        if bumps is not None:
+            mean += self.kernel(params, features, jnp.asarray(GRID)) @ bumps
+        return mean, features
 
     def kernel(self, params: PyTree, first: Array, second: Array) -> Array:
         return jnp.exp(params["log_variance"] - 0.5 * squared_distances(first, second))
@@ -97,17 +93,14 @@ class FPACOH(Learner):
     def condition(self, params: PyTree, points: Points) -> tuple[Array, Posterior]:
         mean, features = self.prior(params, points.x)
         kernel, noise = self.kernel(params, features, features), jnp.full(len(mean), self.noise(params))
-        return features, jax.vmap(lambda residual: Posterior.given(kernel, noise, residual, points.mask), 1)(
-            points.y - mean
-        )
+        given = jax.vmap(Posterior.given, (None, None, 1, None))
+        return features, given(kernel, noise, points.y - mean, points.mask)
 
     def process(
         self, params: PyTree, posteriors: Posterior, support: Array, features: Array
     ) -> tuple[Array, Array]:
-        cross, own = (
-            self.kernel(params, features, support),
-            jnp.full(len(features), jnp.exp(params["log_variance"])),
-        )
+        cross = self.kernel(params, features, support)
+        own = jnp.full(len(features), jnp.exp(params["log_variance"]))
         return jax.vmap(lambda posterior: posterior.at(cross, own), out_axes=1)(posteriors)
 
     def infer(
@@ -150,6 +143,5 @@ class FPACOH(Learner):
         size = task.points.size
         nll = jax.vmap(Posterior.nll)(self.condition(params, task.points)[1]).sum()
         weight = self.kl_weight * (self.tasks**-0.5 + 1 / (self.tasks * size))
-        return nll / size + weight * self.functional_kl(params, key, task.points), self.infer(
-            params, key, task.support
-        )
+        loss = nll / size + weight * self.functional_kl(params, key, task.points)
+        return loss, self.infer(params, key, task.support)

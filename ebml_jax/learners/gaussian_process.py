@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -29,6 +30,7 @@ class Posterior(NamedTuple):
     def given(
         kernel: Float[Array, "points points"], noise: Values, values: Values, mask: Bool[Array, " points"]
     ) -> "Posterior":
+        chex.assert_equal_shape([kernel[0], noise, values, mask])
         kernel = jnp.where(mask[:, None] & mask, kernel, 0)
         covariance = kernel + jnp.diag(jnp.where(mask, noise + JITTER * jnp.trace(kernel), 1))
         whitener = whitening(covariance) * mask
@@ -67,9 +69,8 @@ def leave_out(
     """`moments`, but where `places` index the support set, each target's posterior leaves that point out."""
     residual, variance = jax.vmap(Posterior.left_out, out_axes=1)(posteriors)
     known = (places < len(y))[:, None]
-    return jnp.where(known, (y - residual)[places], moments[0]), jnp.where(
-        known, variance[places], moments[1]
-    )
+    mean = jnp.where(known, (y - residual)[places], moments[0])
+    return mean, jnp.where(known, variance[places], moments[1])
 
 
 def gaussian_kl(means: Float[Array, "points targets"], covariance: Array, other: Array) -> Scalar:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 
-from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Offsets, TaskState, require_layers
+from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.cluster_tree import ClusterTree
 from ebml_jax.networks.mlp import Dense, apply, initialize, zero_film
@@ -77,4 +77,4 @@ class HSML(MAML):
         embedding, reconstruction = self.autoencode(params, task.support)
         weights = self.fine_tune(self.initial_weights(params, embedding), task.support, training=True)
         state = TaskState(embedding, weights)
-        return self.fit_loss(params, state, task.query) + self.reconstruction_weight * reconstruction, state
+        return fit_loss(self, params, state, task.query) + self.reconstruction_weight * reconstruction, state

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -82,6 +83,7 @@ def implicit_step(
     That is ridge regression on the residuals, so it is stable at any rate and does the work of very many
     explicit steps. For the summed cross-entropy it is the first Newton step towards the same point.
     """
+    chex.assert_equal_shape_prefix([features, predicted.mean, points.y], 1)
     features = jnp.where(points.mask[:, None], features, 0)
     curvature = jnp.ones_like(points.y) if isinstance(predicted, Gaussian) else predicted.variance
 

@@ -8,11 +8,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
+from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
-from ebml_jax.task import Points, PyTree, Scalar, Task, are_pixels
+from ebml_jax.settings import derived
+from ebml_jax.task import Points, PyTree, Scalar, Task
 
 THUMBNAIL = (8, 8, 3)
 
@@ -38,6 +40,7 @@ class MAML(Learner):
     inner: InnerLoop = InnerLoop()
     head_rate: float = 0.0
     adapt_backbone: bool = True
+    backbone: TrainedConv4 | None = derived(None)
 
     def __post_init__(self) -> None:
         require_layers("learner", hidden=self.hidden)
@@ -45,8 +48,8 @@ class MAML(Learner):
         require_range("learner", 0, head_rate=self.head_rate)
 
     @property
-    def reads_pixels(self) -> bool:
-        return self.adapt_backbone and self.frozen is None
+    def traits(self) -> Traits:
+        return super().traits._replace(backbones=(TrainedConv4,) if self.adapt_backbone else ())
 
     @property
     def body(self) -> MLP:
@@ -58,15 +61,15 @@ class MAML(Learner):
 
     def features(self, x: Array) -> Array:
         """What an encoder reads of x. Of an image that is a thumbnail."""
-        if are_pixels(x):
+        if self.backbone:
             return jax.image.resize(x / 127.5 - 1, (len(x), *THUMBNAIL), "linear").reshape(len(x), -1)
         return fourier_features(x, self.octaves)
 
     def body_inputs(self, weights: PyTree, x: Array) -> Array:
-        return apply(self.conv, weights["backbone"], x) if are_pixels(x) else self.features(x)
+        return self.backbone(weights, x) if self.backbone else self.features(x)
 
     def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
-        return self.body_inputs(state.weights, x) if are_pixels(x) else self.without_bits(x)
+        return self.backbone(state.weights, x) if self.backbone else super().view(params, state, x)
 
     def rows(self, points: Points) -> Array:
         """Each point as one vector, for an encoder."""
@@ -78,7 +81,7 @@ class MAML(Learner):
     def init_weights(self, key: PRNGKeyArray, task: Task, context: Array | None = None) -> PyTree:
         body_key, head_key = jax.random.split(key)
         x = task.support.x
-        weights = {"backbone": initialize(self.conv, jax.random.fold_in(key, 0), x)} if are_pixels(x) else {}
+        weights = self.backbone.init(jax.random.fold_in(key, 0), x) if self.backbone else {}
         return weights | {
             "body": initialize(self.body, body_key, self.body_inputs(weights, x), context),
             "head": initialize(self.head, head_key, jnp.zeros(self.hidden[-1])),
@@ -146,4 +149,4 @@ class MAML(Learner):
 
     def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
         state = self.solve(params, key, task.support, None, training=True)
-        return self.fit_loss(params, state, task.query), state
+        return fit_loss(self, params, state, task.query), state

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Learner, Offsets, TaskState, require_layers
+from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners.base import Learner, Offsets, TaskState
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
 from ebml_jax.task import Points, PyTree, Task
 
@@ -63,10 +63,8 @@ class MetaFun(Learner):
         return apply(self.networks[name], params[name], jnp.concatenate(inputs, axis=-1))
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
-        x, r = (
-            fourier_features(task.support.x, self.octaves),
-            jnp.zeros((len(task.support.x), self.latent_size)),
-        )
+        x = fourier_features(task.support.x, self.octaves)
+        r = jnp.zeros((len(x), self.latent_size))
         inputs = {
             "key": x,
             "update": jnp.concatenate([r, x, task.support.y], axis=-1),

@@ -8,8 +8,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Offsets, TaskState, require_layers
+from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.mlp import Dense, Film, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import LSTMEncoder

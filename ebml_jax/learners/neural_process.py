@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import require_range
-from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, support_and_all
+from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.task import Points, PyTree, Scalar, Task
@@ -48,7 +48,7 @@ class NP(CNP):
         prior_key, posterior_key = jax.random.split(key)
         statistics = self.encode(params, task.points, support_and_all(task))
         prior, posterior = (latent_gaussian(row, self.latent_min_std) for row in statistics)
-        fit = self.fit_loss(params, _draw(posterior_key, posterior), task.points)
+        fit = fit_loss(self, params, _draw(posterior_key, posterior), task.points)
         return fit + self.kl_weight * posterior.kl(prior) / task.points.size, _draw(prior_key, prior)
 
 

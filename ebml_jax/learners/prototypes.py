@@ -1,15 +1,15 @@
 """Nearest prototypes by cosine (Snell et al., 2017). φ is the set of class prototypes."""
 
 import dataclasses
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Categorical
-from ebml_jax.learners.base import Learner, Offsets, TaskState
-from ebml_jax.learners.embedding import embed, init_backbone
+from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
+from ebml_jax.networks.backbone import Backbone
+from ebml_jax.settings import derived
 from ebml_jax.task import Points, PyTree, Task
 
 FIRST_SCALE = 10.0
@@ -36,18 +36,18 @@ def unit(vectors: Array) -> Array:
 class NearestPrototype(Learner):
     """A prototype is its class's mean feature. The scale of the cosines is learned, and any Conv4."""
 
-    latent_is_set: ClassVar[bool] = True
+    backbone: Backbone = derived(Backbone())
 
     @property
-    def reads_pixels(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits._replace(latent_is_set=True, backbones=(Backbone,))
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
-        return {"log_scale": jnp.zeros(()), **init_backbone(self, key, task.support.x)}
+        return {"log_scale": jnp.zeros(()), **self.backbone.init(key, task.support.x)}
 
     def features(self, params: PyTree, weights: PyTree, x: Array) -> Array:
         """Under a task's own `weights`."""
-        return embed(self, params, x)
+        return self.backbone(params, x)
 
     def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
         return self.features(params, state.weights, x)
@@ -71,7 +71,9 @@ class NearestPrototype(Learner):
         )
 
     def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Categorical:
-        """With the cosines times 10. At the learned scale every support image would be certain."""
+        """Nothing is left out, since a class may have one image. At the learned scale each support image
+        would then be certain of its class, so these logits have the first, softer scale.
+        """
         return self.by_cosine(self.view(params, state, x), state.latent, FIRST_SCALE)
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:

@@ -12,17 +12,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ebml_jax.distributions import Categorical
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState
-from ebml_jax.learners.embedding import embed
 from ebml_jax.learners.prototypes import ABSENT_LOGIT, NearestPrototype, Prototypes, class_means, present
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Film, apply, initialize, zero_film
 from ebml_jax.networks.pooling import masked_mean
-from ebml_jax.networks.resnet import CONVOLUTIONS
 from ebml_jax.numerics.linear_systems import whitening
 from ebml_jax.task import Points, PyTree, Task, are_pixels
 
-FIRST_REACH = 0.01
-"""r, the size of the modulation, starts near zero."""
+FIRST_MODULATION = 0.01
+"""r, the size of the FiLM, starts near zero. Checkpoints hold it under "reach"."""
 
 
 class Modulated(NamedTuple):
@@ -68,20 +66,11 @@ class SimpleCNAPs(NearestPrototype):
     def __post_init__(self) -> None:
         require_range("learner", 1, 4096, latent_size=self.latent_size)
 
-    def widths(self, x: Array) -> list[int]:
-        if not are_pixels(x):
-            return [x.shape[-1]]
-        return (
-            [self.conv.channels] * self.conv.blocks
-            if self.frozen is None
-            else [outputs for _, _, outputs in CONVOLUTIONS]
-        )
-
     def encoder(self, x: Array) -> Conv4 | MLP:
         return Conv4(8, strided=True) if are_pixels(x) else MLP((self.latent_size,))
 
     def generator(self, x: Array) -> MLP:
-        return MLP((self.latent_size,), 2 * sum(self.widths(x)))
+        return MLP((self.latent_size,), 2 * sum(self.backbone.film_widths(x)))
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         base_key, encoder_key, generator_key = jax.random.split(key, 3)
@@ -90,23 +79,19 @@ class SimpleCNAPs(NearestPrototype):
         return super().init(base_key, task) | {
             "encoder": encoder,
             "generator": initialize(self.generator(x), generator_key, apply(self.encoder(x), encoder, x)[0]),
-            "reach": jnp.full(2 * sum(self.widths(x)), FIRST_REACH),
+            "reach": jnp.full(2 * sum(self.backbone.film_widths(x)), FIRST_MODULATION),
         }
 
     def film(self, params: PyTree, support: Points) -> Film:
         embedding = masked_mean(apply(self.encoder(support.x), params["encoder"], support.x), support.mask)
-        both = (params["reach"] * apply(self.generator(support.x), params["generator"], embedding)).reshape(
-            2, -1
+        scales, shifts = jnp.split(
+            params["reach"] * apply(self.generator(support.x), params["generator"], embedding), 2
         )
-        return [
-            (scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.widths(support.x))[:-1], axis=1)
-        ]
+        layer_ends = np.cumsum(self.backbone.film_widths(support.x))[:-1]
+        return list(zip(jnp.split(scales, layer_ends), jnp.split(shifts, layer_ends), strict=True))
 
     def features(self, params: PyTree, weights: Modulated, x: Array) -> Array:
-        if are_pixels(x):
-            return embed(self, params, x, film=weights.film)
-        ((scale, shift),) = weights.film
-        return x * (1 + scale) + shift
+        return self.backbone(params, x, film=weights.film)
 
     def infer(
         self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
@@ -131,4 +116,4 @@ class SimpleCNAPs(NearestPrototype):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The FiLM."""
-        return Offsets(zero_film(self.widths(support.x)))
+        return Offsets(zero_film(self.backbone.film_widths(support.x)))

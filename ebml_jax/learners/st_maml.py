@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.errors import UserError, require_range
-from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, require_layers, support_and_all
+from ebml_jax.errors import UserError, require_layers, require_range
+from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
-from ebml_jax.task import Points, PyTree, Scalar, Task, are_pixels
+from ebml_jax.task import Points, PyTree, Scalar, Task
 
-GLANCE = Conv4(channels=6, strided=True, blocks=2)
-"""How the encoder of z looks at an image."""
+IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
+"""The first layers of g (Eq. 7) on pixels. Checkpoints hold its weights under "glance"."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,13 +75,14 @@ class STMAML(MAML):
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         start_key, encoder_key, gate_key, context_key = jax.random.split(key, 4)
         x, y, mask = task.support
-        glance = {"glance": initialize(GLANCE, jax.random.fold_in(key, 0), x)} if are_pixels(x) else {}
+        image_key = jax.random.fold_in(key, 0)
+        on_pixels = {"glance": initialize(IMAGE_ENCODER, image_key, x)} if self.backbone else {}
         z = jnp.zeros(self.latent_size)
-        params = glance | {
+        params = on_pixels | {
             "start": self.init_weights(
                 start_key, task, jnp.zeros(self.context_size) if self.augment else None
             ),
-            "encoder": initialize(self.encoder, encoder_key, self.encoder_inputs(glance, x), y, mask),
+            "encoder": initialize(self.encoder, encoder_key, self.encoder_inputs(on_pixels, x), y, mask),
         }
         if self.tailor:
             params["gate"] = initialize(Dense(self.hidden[-1]), gate_key, z)
@@ -90,7 +91,7 @@ class STMAML(MAML):
         return params
 
     def encoder_inputs(self, params: PyTree, x: Array) -> Array:
-        return apply(GLANCE, params["glance"], x) if are_pixels(x) else self.features(x)
+        return apply(IMAGE_ENCODER, params["glance"], x) if self.backbone else self.features(x)
 
     def task_variable(self, params: PyTree, points: Points, subsets: Array) -> Gaussian:
         """The distribution of z given each subset of the points (Eqs. 6 to 10)."""
@@ -157,4 +158,4 @@ class STMAML(MAML):
         kl = posterior.kl(prior) / jnp.maximum(task.query.size, 1)
         # Only the energies read this second solution; without them the compiler drops it.
         from_support = self.solve_from(params, prior_key, prior, task.support, None, training=True)
-        return self.fit_loss(params, fitted, task.query) + self.kl_weight * kl, from_support
+        return fit_loss(self, params, fitted, task.query) + self.kl_weight * kl, from_support

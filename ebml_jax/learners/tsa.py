@@ -8,12 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Categorical
-from ebml_jax.learners.base import Offsets, TaskState
-from ebml_jax.learners.embedding import embed
+from ebml_jax.learners.base import Offsets, TaskState, Traits
 from ebml_jax.learners.prototypes import FIRST_SCALE, NearestPrototype, class_means
-from ebml_jax.networks.resnet import CONVOLUTIONS
 from ebml_jax.numerics.linear_systems import whitening
-from ebml_jax.task import Points, PyTree, are_pixels
+from ebml_jax.task import Points, PyTree
 
 FIRST_ALPHA = 1e-4
 RIDGE = 1e-5
@@ -38,13 +36,13 @@ class TSA(NearestPrototype):
     """
 
     @property
-    def fine_tunes(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits._replace(fine_tunes=True)
 
     def features(self, params: PyTree, weights: Adapters | None, x: Array) -> Array:
         if weights is None:
-            return embed(self, params, x)
-        features = embed(self, params, x, weights.alpha)
+            return self.backbone(params, x)
+        features = self.backbone(params, x, weights.alpha)
         return features + features @ weights.basis.T @ weights.beta
 
     def infer(
@@ -55,7 +53,7 @@ class TSA(NearestPrototype):
         alpha = offsets.weights and [
             change + FIRST_ALPHA * jnp.eye(*change.shape) for change in offsets.weights
         ]
-        features = jnp.where(support.mask[:, None], embed(self, params, support.x, alpha), 0)
+        features = jnp.where(support.mask[:, None], self.backbone(params, support.x, alpha), 0)
         fixed = jax.lax.stop_gradient(features)
         gram = jnp.matmul(fixed, fixed.T, precision="highest")
         basis = whitening(gram + RIDGE * gram.max() * jnp.eye(len(gram))) @ fixed
@@ -70,6 +68,5 @@ class TSA(NearestPrototype):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """β, and α if the backbone is at hand."""
-        inside = self.frozen is not None and are_pixels(support.x)
-        alpha = [jnp.zeros((inputs, outputs)) for _, inputs, outputs in CONVOLUTIONS] if inside else None
-        return Offsets(jnp.zeros_like(embed(self, params, support.x)), alpha)
+        alpha = self.backbone.zero_adapters(support.x)
+        return Offsets(jnp.zeros_like(self.backbone(params, support.x)), alpha)

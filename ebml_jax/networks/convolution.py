@@ -23,14 +23,14 @@ def convolve(
             x, kernel, (stride,) * 2, [(margin,) * 2] * 2, dimension_numbers=layout
         )
     count, height, width, channels = x.shape
-    rows, columns, reach = -(-height // stride), -(-width // stride), (size - 1) // stride
+    rows, columns, extra = -(-height // stride), -(-width // stride), (size - 1) // stride
     ends = [
-        (margin, (length + reach) * stride - margin - whole)
+        (margin, (length + extra) * stride - margin - whole)
         for length, whole in ((rows, height), (columns, width))
     ]
     # With each phase of the stride on an axis of its own, every patch is a plain slice.
     phases = jnp.pad(x, [(0, 0), *ends, (0, 0)]).reshape(
-        count, rows + reach, stride, columns + reach, stride, channels
+        count, rows + extra, stride, columns + extra, stride, channels
     )
     shifts = [divmod(offset, stride) for offset in range(size)]
     patches = [

@@ -98,6 +98,11 @@ class MLP(nn.Module):
         return x if self.outputs is None else Dense(self.outputs, self.output_gain, name="output")(x)
 
 
+def energy_network(hidden: Sequence[int]) -> MLP:
+    """One output, which starts near zero."""
+    return MLP(hidden, 1, output_gain=0.1)
+
+
 def fourier_features(x: Float[Array, "*rows inputs"], octaves: int) -> Float[Array, "*rows features"]:
     """x beside its sines and cosines at frequencies 1, 2, 4, ..., which let an MLP draw fine detail."""
     angles = [x * 2.0**octave for octave in range(octaves)]

@@ -3,7 +3,6 @@
 Batch normalisation keeps its stored statistics, so no image can see another.
 """
 
-import dataclasses
 from collections.abc import Mapping
 
 import flax.linen as nn
@@ -28,13 +27,6 @@ EPSILON = 1e-5
 
 Weights = Mapping[str, np.ndarray]
 Images = Float[Array, "images height width 3"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ResNet:
-    """Weights as `fold` gives them. Compared by identity, it can be one of a learner's settings."""
-
-    weights: Weights
 
 
 def fold(state: Weights) -> dict[str, np.ndarray]:

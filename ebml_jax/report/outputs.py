@@ -33,7 +33,7 @@ def tasks_csv(findings: Findings) -> str:
                 "signature": _signatures(results.tasks),
                 **dict(sorted(results.errors.items())),
                 **results.scores,
-                "p_value": results.assessment.p_value,
+                "p_value": results.measured.verdict.p_value,
             }
         )
         for split, results in findings.main_results.items()
@@ -85,7 +85,7 @@ def _facts(findings: Findings) -> list[str]:
         )
     if (largest := findings.calibration.sizes[-1]) < findings.results["id"].tasks.support.mask.sum(-1).max():
         facts.append(
-            f"The calibration tasks are small, so alarms read only {largest} of a task's support rows."
+            f"The calibration tasks are small, so alarms read a task's support rows {largest} at a time."
         )
     if skipped := findings.history and findings.history[-1]["skipped"]:
         facts.append(f"{skipped:,} updates were not finite and were skipped.")

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from ebml_jax import experiment
+from ebml_jax.runs import experiment
 from ebml_jax.config import build, read_config, update
 from ebml_jax.data.tables.table import Table
 from ebml_jax.data.tables.files import Rows

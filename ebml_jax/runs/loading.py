@@ -19,13 +19,12 @@ def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
     folder = Workdir(workdir)
     stored = folder.read()
     trained, _, step = Checkpoints(folder.path / "checkpoints").restore_model()
-    calibration = folder.read_calibration()
+    calibration = folder.read_calibration(stored)
     cure = "Run its training command again, or `ebml-jax eval`."
-    if calibration is None:
+    if calibration.step < 0:
         _log.warning(
             "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s", folder.path, cure
         )
-        calibration = Calibration.absent(len(stored.schema.targets))
     elif calibration.step != step:
         _log.warning(
             "Warning: the model is of step %d, and its calibration of step %d. %s",
@@ -37,5 +36,5 @@ def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
     backbone = folder.read_backbone() if picture and picture.backbone != "conv4" else None
     inference = build_inference(stored.config, stored.schema, backbone)
     if picture:
-        return Classifier(inference, Calibrated(trained, calibration), picture)
+        return Classifier(inference, Calibrated(trained, calibration), picture, backbone)
     return Model(inference, Calibrated(trained, calibration), stored.schema, stored.config.data.get("task"))

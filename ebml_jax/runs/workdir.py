@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
+from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
 from etils import epath
 from ml_collections import ConfigDict
 
+from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax import __version__
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.config import PLACE_KEYS, flatten, from_stored
@@ -21,7 +24,6 @@ from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_extra
 from ebml_jax.files import replacing
-from ebml_jax.networks.resnet import ResNet
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
 
@@ -34,6 +36,8 @@ EVALUATED = "evaluated.json"
 CALIBRATION = "calibration.npz"
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
 BACKBONE = "backbone.npz"
+ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROWEST_LIMIT) | {"curves": 16.0}
+"""For a calibration that records none. A user's own kind of data may not be standardised at all."""
 OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
 
 
@@ -85,14 +89,16 @@ class Workdir:
             stored = from_stored(stored)
         return flatten(stored)
 
-    def read_calibration(self) -> Calibration | None:
-        """None if there is none that can be read."""
+    def read_calibration(self, stored: Description) -> Calibration:
+        """An absent one if there is none that can be read."""
+        limit = np.float32(ASSUMED_LIMITS.get(stored.config.data.name, 1e4))
+        limits = Limits(np.float32(np.inf) if stored.schema.picture else limit, limit)
         try:
-            return Calibration.from_bytes((self.path / CALIBRATION).read_bytes())
+            return Calibration.from_bytes((self.path / CALIBRATION).read_bytes(), limits)
         except UNREADABLE:
-            return None
+            return Calibration.absent(len(stored.schema.targets), limits)
 
-    def read_backbone(self) -> ResNet:
+    def read_backbone(self) -> FrozenResNet:
         try:
             return backbone.from_bytes((self.path / BACKBONE).read_bytes())
         except UNREADABLE as error:

@@ -3,130 +3,135 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.data.schema import unpack_bits
-from ebml_jax.energy.adaptation import Solution
-from ebml_jax.errors import UserError, require_choice, require_range
-from ebml_jax.inference.answer import MODES, Assessment, Calibrated, Forecast, Inference
+from ebml_jax.errors import require_choice, require_range, require_share
+from ebml_jax.inference.alarm import Verdict
+from ebml_jax.inference.answer import LEVEL, MODES, Answer, Calibrated, Forecast, Inference
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.task import Points, PyTree
+from ebml_jax.task import Points
 
 SMALLEST_BUCKET = 16
 NUMBERS_AT_ONCE = 2**20
 """A batch of tasks holds about this many input numbers, or this many pairs of support points."""
-MOST_TASKS_AT_ONCE = 64
+MOST_TASKS_AT_ONCE = {"never": 64, "always": 64, "auto": 4}
 QUERIES_AT_ONCE = 64
 
 _log = logging.getLogger(__name__)
 
 
 class Question(NamedTuple):
-    """One task in encoded units. `scored` picks the support rows for the p-value, if not at random."""
+    """One task in encoded units. `subsets` are those of `alarm.assess`, if random ones will not do."""
 
     x: np.ndarray
     y: np.ndarray
     queries: np.ndarray
-    scored: np.ndarray | None = None
+    subsets: np.ndarray | None = None
 
 
-class Answer(NamedTuple):
-    assessment: Assessment
-    forecast: Forecast
-    adaptation: int
-    widening: float
+Reply = tuple[Answer, Forecast]
+"""In NumPy arrays, and without the answer's solution."""
 
 
 class Answerer:
     """All tasks share one key, so an answer does not depend on the other tasks or on its place among them."""
 
-    def __init__(self, inference: Inference, model: Calibrated) -> None:
+    def __init__(self, inference: Inference, model: Calibrated, bits: int = 0) -> None:
         self.inference, self.model = inference, jax.device_put(model)
-        method, bits = inference.method, inference.method.learner.bits
 
-        def over_tasks(function: Callable) -> Callable:
-            def each(model: Calibrated, key: PRNGKeyArray, support: Points, *rest: PyTree) -> PyTree:
-                support = support._replace(x=unpack_bits(support.x, bits))
-                return jax.vmap(lambda *task: function(model, key, *task))(support, *rest)
+        def answer(
+            adapt: str, model: Calibrated, key: PRNGKeyArray, support: Points, subsets: Array
+        ) -> Answer:
+            support = support._replace(x=unpack_bits(support.x, bits))
+            return jax.vmap(functools.partial(inference.answer, adapt, model, key))(support, subsets)
 
-            return jax.jit(each)
+        def forecast(model: Calibrated, answers: Answer, owners: Array, x: Array, level: float) -> Forecast:
+            own = jax.tree.map(lambda part: part[owners], answers)
+            return jax.vmap(inference.forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), level)
 
-        def forecast(model: Calibrated, solutions: Solution, owners: jax.Array, x: jax.Array) -> Forecast:
-            own = jax.tree.map(lambda part: part[owners], solutions)
-            return jax.vmap(inference.forecast, (None, 0, 0))(model.trained, own, unpack_bits(x, bits))
+        self._answer, self._forecast = jax.jit(answer, static_argnums=0), jax.jit(forecast)
 
-        self._assess, self._select = over_tasks(inference.assess), over_tasks(inference.select)
-        self._solve = over_tasks(lambda model, *task: method.solve(model.trained.params, *task))
-        self._adapt = over_tasks(lambda model, *task: method.adapt(model.trained, *task))
-        self._forecast = jax.jit(forecast)
-
-    def __call__(self, questions: Sequence[Question], adapt: str, alpha: float, seed: int) -> list[Answer]:
+    def __call__(
+        self, questions: Sequence[Question], adapt: str, alpha: float, seed: int, level: float = LEVEL
+    ) -> list[Reply]:
         require_choice("adapt", adapt, MODES)
         require_range("", 0, 2**31 - 1, seed=seed)
         require_share("alpha", alpha)
-        key, everyone = new_key(seed), range(len(questions))
-        assessments: dict[int, Assessment] = {}
-        for numbers, support, scored in _batches(questions, everyone):
-            assessments |= _by_number(numbers, self._assess(self.model, key, support, scored))
-        _warn_of_few_tasks(max(float(each.smallest_p_value) for each in assessments.values()), alpha)
+        ask = functools.partial(self._replies, new_key(seed), level)
+        replies = ask(dict(enumerate(questions)), "never" if adapt == "auto" else adapt)
+        if adapt == "auto":
+            doubtful = {
+                number: questions[number] for number, (answer, _) in replies.items() if answer.doubtful
+            }
+            replies |= ask(doubtful, self.inference.selection.mode)
+        _warn_of_few_tasks([answer.verdict for answer, _ in replies.values()], alpha)
+        return [replies[number] for number in range(len(questions))]
 
-        forecasts: dict[int, Forecast] = {}
-        choices = dict.fromkeys(everyone, (int(adapt == "always"), 1.0))
-        doubtful = [number for number in everyone if adapt == "auto" and assessments[number].may_adapt]
-        for numbers, support, _ in _batches(questions, doubtful, most=4):
-            chosen, solutions = self._select(self.model, key, support)
-            choices |= {number: (int(a), float(w)) for number, (a, w) in _by_number(numbers, chosen).items()}
-            forecasts |= self._forecasts(questions, numbers, solutions, {n for n in numbers if choices[n][0]})
-        solve = self._adapt if adapt == "always" else self._solve
-        for numbers, support, _ in _batches(
-            questions, [number for number in everyone if number not in forecasts]
-        ):
-            forecasts |= self._forecasts(questions, numbers, solve(self.model, key, support), set(numbers))
-        return [Answer(assessments[number], forecasts[number], *choices[number]) for number in everyone]
+    def _replies(
+        self, key: PRNGKeyArray, level: float, questions: dict[int, Question], adapt: str
+    ) -> dict[int, Reply]:
+        replies = {}
+        for numbers, support, subsets in self._batches(questions, MOST_TASKS_AT_ONCE[adapt]):
+            answers = self._answer(adapt, self.model, key, support, subsets)
+            forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], level)
+            leaves, structure = jax.tree.flatten(jax.device_get(answers._replace(solution=None)))
+            for row, number in enumerate(numbers):
+                replies[number] = (
+                    jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]),
+                    forecasts[row],
+                )
+        return replies
 
-    def _forecasts(
-        self,
-        questions: Sequence[Question],
-        numbers: list[int],
-        solutions: Solution,
-        wanted: set[int],
-    ) -> dict[int, Forecast]:
+    def _batches(
+        self, questions: dict[int, Question], most: int
+    ) -> Iterator[tuple[list[int], Points, np.ndarray | None]]:
+        """Support sets of like size, padded. A short batch repeats its last task."""
+        calibrated, by_width = self.model.calibration.every_size_up_to, dict[int, list[int]]()
+        for number, question in questions.items():
+            width = bucket(len(question.x), SMALLEST_BUCKET)
+            # Padding past the calibrated sizes would have the alarm read the task in subsets for nothing.
+            by_width.setdefault(
+                min(width, calibrated) if len(question.x) <= calibrated else width, []
+            ).append(number)
+        for width, members in by_width.items():
+            fitting = NUMBERS_AT_ONCE // (width * max(width, questions[members[0]].x[0].size))
+            size = bucket(min(len(members), fitting, most))
+            for start in range(0, len(members), size):
+                tasks = _filled([questions[number] for number in members[start : start + size]], size)
+                columns = zip(*((task.x, task.y, np.ones(len(task.x), bool)) for task in tasks), strict=True)
+                support = Points._make(
+                    np.stack([_padded(part, width) for part in parts]) for parts in columns
+                )
+                subsets = jax.tree.map(lambda *parts: np.stack(parts), *(task.subsets for task in tasks))
+                yield members[start : start + size], support, subsets
+
+    def _forecasts(self, answers: Answer, queries: list[np.ndarray], level: float) -> list[Forecast]:
         """Cuts the queries into equal blocks, so that their number needs no new compilation."""
-        owners = {number: place for place, number in enumerate(numbers) if number in wanted}
         blocks = [
-            (number, start)
-            for number in owners
-            for start in range(0, max(len(questions[number].queries), 1), QUERIES_AT_ONCE)
+            (owner, _padded(x[start : start + QUERIES_AT_ONCE], QUERIES_AT_ONCE))
+            for owner, x in enumerate(queries)
+            for start in range(0, max(len(x), 1), QUERIES_AT_ONCE)
         ]
-        parts: dict[int, list[Forecast]] = {number: [] for number in owners}
-        for first in range(0, len(blocks), len(numbers)):
-            batch = blocks[first : first + len(numbers)]
-            full = _filled(batch, len(numbers))
-            x = [
-                _padded(questions[n].queries[start : start + QUERIES_AT_ONCE], QUERIES_AT_ONCE)
-                for n, start in full
-            ]
-            places = np.array([owners[number] for number, _ in full])
-            samples, std = jax.device_get(self._forecast(self.model, solutions, places, np.stack(x)))
-            for row, (number, _) in enumerate(batch):
-                parts[number].append(Forecast(samples[row], std[row]))
-
-        def joined(number: int) -> Forecast:
-            pieces, count = zip(*parts[number], strict=True), len(questions[number].queries)
-            return Forecast._make(np.concatenate(piece, axis=-2)[..., :count, :] for piece in pieces)
-
-        return {number: joined(number) for number in owners}
-
-
-def require_share(name: str, value: float) -> None:
-    if not 0 < value < 1:
-        raise UserError(f"{name} is {value}; it must lie between 0 and 1, as 0.05 stands for 5%.")
+        parts, size = [list[Forecast]() for _ in queries], len(answers.size)
+        for start in range(0, len(blocks), size):
+            owners, x = map(np.stack, zip(*_filled(blocks[start : start + size], size), strict=True))
+            batch = jax.device_get(self._forecast(self.model, answers, owners, x, level))
+            for row, (owner, _) in enumerate(blocks[start : start + size]):
+                parts[owner].append(Forecast._make(field[row] for field in batch))
+        return [
+            Forecast._make(
+                np.concatenate(field, axis=-2, dtype=float)[..., : len(x), :]
+                for field in zip(*own, strict=True)
+            )
+            for own, x in zip(parts, queries, strict=True)
+        ]
 
 
 def bucket(count: int, smallest: int = 1) -> int:
@@ -134,28 +139,6 @@ def bucket(count: int, smallest: int = 1) -> int:
     while smallest < count:
         smallest *= 4
     return smallest
-
-
-def _batches(
-    questions: Sequence[Question], numbers: Sequence[int], most: int = MOST_TASKS_AT_ONCE
-) -> Iterator[tuple[list[int], Points, np.ndarray | None]]:
-    """Support sets of like size, padded. A short batch repeats its last task."""
-    by_width: dict[int, list[int]] = {}
-    for number in numbers:
-        by_width.setdefault(bucket(len(questions[number].x), SMALLEST_BUCKET), []).append(number)
-    for width, members in by_width.items():
-        fitting = NUMBERS_AT_ONCE // (width * max(width, questions[members[0]].x[0].size))
-        size = bucket(min(len(members), fitting, most))
-        for start in range(0, len(members), size):
-            batch = _filled(members[start : start + size], size)
-            tasks = [questions[number] for number in batch]
-            columns = [(task.x, task.y, np.ones(len(task.x), bool), task.scored) for task in tasks]
-            *support, scored = jax.tree.map(functools.partial(_stacked, width), *columns)
-            yield batch, Points(*support), scored
-
-
-def _stacked(width: int, *parts: np.ndarray) -> np.ndarray:
-    return np.stack([_padded(part, width) for part in parts])
 
 
 def _filled(items: list, count: int) -> list:
@@ -168,20 +151,16 @@ def _padded(rows: np.ndarray, count: int) -> np.ndarray:
     return padded
 
 
-def _by_number(numbers: list[int], batch: PyTree) -> dict[int, PyTree]:
-    batch = jax.device_get(batch)
-    return {number: type(batch)(*(part[row] for part in batch)) for row, number in enumerate(numbers)}
-
-
-def _warn_of_few_tasks(smallest_p_value: float, alpha: float) -> None:
-    if smallest_p_value > 0 and not at_most(smallest_p_value, alpha):  # NaN, without calibration, is neither.
+def _warn_of_few_tasks(verdicts: Sequence[Verdict], alpha: float) -> None:
+    smallest = max(float(verdict.smallest_p_value) for verdict in verdicts)
+    if smallest > 0 and not at_most(smallest, alpha):  # NaN, without calibration, is neither.
         _log.warning(
-            "Warning: too few calibration tasks for alpha = %g, so none is flagged. There are %d, and it "
-            "takes %d; train on more tasks, or choose an alpha of at least %.3f.",
+            "Warning: too few calibration tasks for alpha = %g, so only far-off values raise an alarm. "
+            "There are %d, and it takes %d; train on more tasks, or choose an alpha of at least %.3f.",
             *(
                 alpha,
-                round(1 / smallest_p_value - 1),
+                round(1 / smallest - 1),
                 math.ceil(1 / alpha - 1 - 1e-9),
-                math.ceil(1000 * smallest_p_value) / 1000,
+                math.ceil(1000 * smallest) / 1000,
             ),
         )

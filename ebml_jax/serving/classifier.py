@@ -13,10 +13,12 @@ from ebml_jax.data.images.backbone import Extractor
 from ebml_jax.data.images.catalog import image_paths
 from ebml_jax.data.images.decoding import decode
 from ebml_jax.data.schema import Picture
+from ebml_jax.distributions.categorical import CategoricalLikelihood
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
-from ebml_jax.serving.batching import Answerer, Question
-from ebml_jax.serving.model import Verdict, verdict_fields
+from ebml_jax.networks.backbone import FrozenResNet
+from ebml_jax.serving.batching import Answerer, Question, bucket
+from ebml_jax.serving.model import Result, result_fields
 from ebml_jax.task import MOST_POINTS
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Classification(Verdict):
+class Classification(Result):
     """The answer for one task.
 
     Attributes:
@@ -52,11 +54,7 @@ class Classification(Verdict):
 
         columns = {
             "image": self.queries,
-            "prediction": self.labels,
-            "probability": self.probabilities.max(-1),
-        }
-        columns |= {
-            f"probability_{name}": each for name, each in zip(self.classes, self.probabilities.T, strict=True)
+            **CategoricalLikelihood.class_columns(self.classes, self.probabilities),
         }
         verdict = {name: getattr(self, name) for name in ("ood_score", "ood_p_value", "is_ood", "adapted")}
         return pd.DataFrame(columns | verdict)
@@ -65,10 +63,11 @@ class Classification(Verdict):
 class Classifier:
     """`load` gives one for a work directory that was trained on images."""
 
-    def __init__(self, inference: Inference, model: Calibrated, picture: Picture) -> None:
+    def __init__(
+        self, inference: Inference, model: Calibrated, picture: Picture, backbone: FrozenResNet | None
+    ) -> None:
         self._answer, self._picture, self._method = Answerer(inference, model), picture, inference.method
-        frozen = inference.method.learner.frozen
-        self._extract = Extractor(frozen) if frozen is not None and picture.as_features else np.asarray
+        self._extract = Extractor(backbone) if backbone and picture.as_features else np.asarray
         self._most_scored = int(model.calibration.sizes[-1])
 
     def predict(
@@ -81,16 +80,15 @@ class Classifier:
         alpha: float = ALPHA,
         seed: int = 0,
     ) -> Classification:
-        """Labels the queries from a few examples of each class, and says how strange the task is.
+        """Labels the queries from a few examples of each class, and says whether the task is familiar.
 
         Args:
             support: A folder with a folder of images for each class; or a list of images, with `labels`.
             queries: A folder of images, one image file, or a list of images. An image is a path, a PIL image
                 or an array.
-            adapt: "never", "always", or "auto" to adapt under the prior if the task looks strange.
+            adapt: "never", "always", or "auto" to adapt under the prior if the task looks unfamiliar.
             alpha: The share of familiar tasks that may be flagged.
-            seed: Decides a stochastic learner's solutions, and which images give the p-value if there are
-                many.
+            seed: Decides a stochastic learner's solutions, and how many images are grouped for the p-value.
         """
         examples, example_names = _listed(support, "support", MOST_SUPPORT_IMAGES)
         pictures, names = _listed(queries, "queries", MOST_POINTS)
@@ -104,27 +102,36 @@ class Classifier:
                 "train it with a larger data.ways, or use prototypes or tsa."
             )
         y = np.eye(max(ways, len(classes)), dtype=np.float32)[numbers]
-        scored = self._scored(numbers, ways, seed)
-        question = Question(self._encode(examples, example_names), y, self._encode(pictures, names), scored)
-        (answer,) = self._answer([question], adapt, alpha, seed)
-        probabilities = np.asarray(answer.forecast.samples, float).mean(0)[:, : len(classes)]
+        subsets = self._subsets(numbers, ways, seed)
+        question = Question(self._encode(examples, example_names), y, self._encode(pictures, names), subsets)
+        ((answer, forecast),) = self._answer([question], adapt, alpha, seed)
+        probabilities = np.mean(forecast.samples, 0)[:, : len(classes)]
         return Classification(
             classes=classes,
             queries=np.array(names),
             labels=classes[probabilities.argmax(-1)],
             probabilities=probabilities / probabilities.sum(-1, keepdims=True),
             support=np.array(example_names),
-            **verdict_fields(answer, len(examples), alpha, self._method.ebml is not None),
+            **result_fields(answer, len(examples), alpha),
         )
 
-    def _scored(self, numbers: np.ndarray, ways: int, seed: int) -> np.ndarray:
-        """The largest random subset that is shaped like a calibration task."""
+    def _subsets(self, numbers: np.ndarray, ways: int, seed: int) -> np.ndarray:
+        """Random subsets that are shaped like calibration tasks, and together hold every image."""
         generator = np.random.default_rng(seed)
-        members = [
-            np.flatnonzero(numbers == each) for each in generator.permutation(numbers.max() + 1)[:ways]
+        order = generator.permutation(numbers.max() + 1)
+        members = [generator.permutation(np.flatnonzero(numbers == each)) for each in order]
+        shots = max(min(*map(len, members), self._most_scored // ways), 1) if len(members) >= ways else 1
+        groups = [
+            (2 * members)[first : first + min(ways, len(members))] for first in range(0, len(members), ways)
         ]
-        shots = max(min(*map(len, members), self._most_scored // ways), 1) if len(members) == ways else 1
-        return np.isin(np.arange(len(numbers)), [generator.permutation(rows)[:shots] for rows in members])
+        subsets = [
+            np.sort([rows.take(range(start, start + shots), mode="wrap") for rows in group], axis=None)
+            for group in groups
+            for start in range(0, max(map(len, group)), shots)
+        ]
+        padded = np.full((bucket(len(subsets)), max(self._most_scored, ways)), -1)
+        padded[: len(subsets), : len(subsets[0])] = subsets
+        return padded
 
     def _encode(self, pictures: Sequence[Any], names: Sequence[str]) -> np.ndarray:
         def batch(start: int) -> np.ndarray:

@@ -1,43 +1,46 @@
 """A trained model as users hold it."""
 
 import dataclasses
+import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebml_jax.data import Schema
-from ebml_jax.errors import UserError, require_range
-from ebml_jax.inference.answer import ALPHA, LEVEL, Calibrated, Inference
+from ebml_jax.data.schema import Schema, encode_each, unpack_bits
+from ebml_jax.errors import require_range, require_share
+from ebml_jax.inference.answer import ADAPTATIONS, ALPHA, LEVEL, Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import LEVELS, at_most
-from ebml_jax.inference.selection import ADAPTATIONS
 from ebml_jax.serving.arrays import as_arrays
-from ebml_jax.serving.batching import Answer, Answerer, Question, require_share
+from ebml_jax.serving.batching import Answerer, Question
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from ebml_jax.data.tables.files import Rows
 
+MOST_TASKS_TOLD = 10
+
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Verdict:
+class Result:
     """Whether a model can be trusted on a task, and what was done about it.
 
     Attributes:
-        ood_score: The higher, the stranger the task: the Energy Sum, or SNLL for a learner without
+        ood_score: The higher, the less familiar the task: the Energy Sum, or SNLL for a learner without
             energies. It does not depend on `adapt`. Compare only scores of equally large support sets.
         ood_p_value: The share of familiar tasks with as many support rows that score at least as high.
         is_ood: Whether that is at most `alpha`.
         prior_share: Of the energy above a familiar task's, the prior's share. Near 1, the task as a whole is
             unusual. Near 0, some of its rows are.
         support_energy: (points,), each support row's data energy above a familiar row's.
-        adapted: Whether Eq. 11 was applied.
-        adaptation: "none", "with prior" or "without prior".
+        adapted: Whether the answer is not the learner's plain one.
+        adaptation: "none"; Eq. 11 "with prior" or "without prior"; or "into range" if far-off values were
+            left out or rescaled, and nothing more.
     """
 
     ood_score: np.ndarray
@@ -50,7 +53,7 @@ class Verdict:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Prediction(Verdict):
+class Prediction(Result):
     """The answer for one task, in the data's own units. With a task axis, every field has it too.
 
     Attributes:
@@ -68,16 +71,16 @@ class Prediction(Verdict):
     samples: np.ndarray
 
 
-def verdict_fields(answer: Answer, points: int, alpha: float, has_prior: bool) -> dict[str, Any]:
-    assessment = answer.assessment
+def result_fields(answer: Answer, points: int, alpha: float) -> dict[str, Any]:
+    verdict = answer.verdict
     return {
-        "ood_score": np.float64(assessment.score),
-        "ood_p_value": np.round(np.float64(assessment.p_value), 7),
-        "is_ood": at_most(np.float32(assessment.p_value), alpha),
-        "prior_share": np.float64(assessment.prior_share),
-        "support_energy": np.asarray(assessment.row_energies[:points], float),
+        "ood_score": np.float64(verdict.score),
+        "ood_p_value": np.round(np.float64(verdict.p_value), 7),
+        "is_ood": at_most(np.float32(verdict.p_value), alpha),
+        "prior_share": np.float64(verdict.prior_share),
+        "support_energy": np.asarray(verdict.row_energies[:points], float),
         "adapted": np.bool_(answer.adaptation),
-        "adaptation": np.str_(ADAPTATIONS[answer.adaptation if has_prior else 2 * bool(answer.adaptation)]),
+        "adaptation": np.str_(ADAPTATIONS[answer.adaptation]),
     }
 
 
@@ -85,8 +88,8 @@ class Model:
     """Get one from `fit` or `load`."""
 
     def __init__(self, inference: Inference, model: Calibrated, schema: Schema, task: str | None) -> None:
-        self._answer, self._schema, self._task = Answerer(inference, model), schema, task
-        self._method = inference.method
+        self._answer, self._schema, self._task = Answerer(inference, model, schema.bits), schema, task
+        self._learner = inference.method.learner
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -109,7 +112,7 @@ class Model:
         level: float = LEVEL,
         seed: int = 0,
     ) -> Prediction:
-        """Predicts the queries of a task from its support set, and says how strange the task is.
+        """Predicts the queries of a task from its support set, and says whether the task is familiar.
 
         Each argument is an array, or a DataFrame with the model's columns in any order.
 
@@ -125,7 +128,11 @@ class Model:
         x, y, queries = as_arrays(self._schema, x_support, y_support, x_query)
         single = x.ndim == 2
         x, y, queries = (array[None] if single else array for array in (x, y, queries))
-        results = self._predict_each(list(zip(x, y, queries, strict=True)), adapt, alpha, level, seed)
+
+        def place(task: int, row: int) -> str:
+            return f"support row {row}" + ("" if single else f" of task {task}")
+
+        results = self._predict_each(list(zip(x, y, queries, strict=True)), place, adapt, alpha, level, seed)
         if single:
             return results[0]
         return Prediction(
@@ -155,8 +162,9 @@ class Model:
         """
         from ebml_jax.serving.tables import TableOfTasks
 
-        rows = TableOfTasks.read(table, self._schema, self._task if task is None else task, explain)
-        return rows.with_results(self._predict_each(rows.tasks(), adapt, alpha, level, seed))
+        task = self._task if task is None else task
+        rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, explain)
+        return rows.with_results(self._predict_each(rows.tasks(), rows.place, adapt, alpha, level, seed))
 
     def export(
         self, path: str | os.PathLike[str], *, adapt: str = "auto", alpha: float = ALPHA, level: float = LEVEL
@@ -168,50 +176,48 @@ class Model:
         export(self._answer.inference, self._answer.model, self._schema, path, adapt, alpha, level)
 
     def _predict_each(
-        self, tasks: Sequence[tuple[np.ndarray, ...]], adapt: str, alpha: float, level: float, seed: int
+        self,
+        tasks: Sequence[tuple[np.ndarray, ...]],
+        place: Callable[[int, int], str],
+        adapt: str,
+        alpha: float,
+        level: float,
+        seed: int,
     ) -> list[Prediction]:
+        """`place` names a task's support row for the user."""
         _require_level(level)
-        schema, likelihood = self._schema, self._method.learner.likelihood
-        most = self._method.learner.most_support
+        schema, likelihood, most = self._schema, self._learner.likelihood, self._learner.traits.most_support
         if (largest := max(len(x) for x, _, _ in tasks)) > most:
             _log.warning(
-                "Warning: a task has %d labelled rows; this learner uses a random %d.", largest, most
+                "Warning: a task has %d labelled rows; this learner predicts from a random %d.", largest, most
             )
-        questions, used = [], []
-        for x, y, queries in tasks:
-            y = schema.encode_targets(y)
-            if not likelihood.continuous and ((y < 0) | (y > 1)).any():
-                raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
-            used.append(np.sort(np.random.default_rng(seed).permutation(len(x))[:most]))
-            questions.append(
-                Question(schema.encode_inputs(x[used[-1]]), y[used[-1]], schema.encode_inputs(queries))
+        questions = [
+            Question(schema.encode_inputs(x), schema.encode_targets(y), schema.encode_inputs(queries))
+            for x, y, queries in tasks
+        ]
+        for question in questions:
+            likelihood.require_targets(question.y)
+        replies = self._answer(questions, adapt, alpha, seed, level)
+        far_off = [number for number, (answer, _) in enumerate(replies) if answer.verdict.far_off]
+        for number in far_off[:MOST_TASKS_TOLD]:
+            self._warn_of_far_values(tasks[number], functools.partial(place, number))
+        return [
+            Prediction(
+                **forecast.decoded(schema, likelihood), **result_fields(answer, len(question.x), alpha)
             )
-        answers = self._answer(questions, adapt, alpha, seed)
-        widths = np.asarray(
-            self._answer.model.calibration.widths_at(np.array([len(rows) for rows in used]), level)
-        )
+            for (answer, forecast), question in zip(replies, questions, strict=True)
+        ]
 
-        def prediction(answer: Answer, width: np.ndarray, rows: np.ndarray, task: tuple) -> Prediction:
-            samples, std = (
-                schema.decode_targets(np.asarray(answer.forecast.samples)),
-                answer.forecast.std * schema.target_scale,
-            )
-            mean, reach = samples.mean(0), answer.widening * width * np.asarray(std)
-            lower, upper = likelihood.interval(mean, reach)
-            fields = verdict_fields(answer, len(rows), alpha, self._method.ebml is not None)
-            energies = np.full(len(task[0]), np.nan)
-            energies[rows] = fields.pop("support_energy")
-            return Prediction(
-                mean=mean,
-                lower=lower,
-                upper=upper,
-                std=np.asarray(std),
-                samples=samples,
-                support_energy=energies,
-                **fields,
-            )
-
-        return list(map(prediction, answers, widths, used, tasks))
+    def _warn_of_far_values(self, task: tuple[np.ndarray, ...], place: Callable[[int], str]) -> None:
+        schema, limits = self._schema, self._answer.model.calibration.limits
+        encoded = encode_each(schema.inputs, task[0]), encode_each(schema.targets, task[1])
+        encoded[0][-1] = unpack_bits(encoded[0][-1], schema.bits)
+        for columns, features, limit in zip((schema.inputs, schema.targets), encoded, limits, strict=True):
+            for column, values in zip(columns, features, strict=True):
+                if len(rows := np.flatnonzero(np.abs(values).max(-1) > float(limit))):
+                    more = f", as in {len(rows) - 1:,} more rows of this task" if len(rows) > 1 else ""
+                    message = "Warning: %s: %s is far outside anything seen in training%s."
+                    _log.warning(message, place(rows[0]), column.name, more)
 
 
 def _require_level(level: float) -> None:

@@ -1,6 +1,7 @@
 """A table to predict: its rows as tasks, and the results as new columns."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +16,12 @@ from ebml_jax.data.tables.columns import other_rows, read_inputs, read_targets
 from ebml_jax.data.tables.files import PARQUET, Rows, read_parquet, read_table
 from ebml_jax.data.tables.labelled_rows import rows_by_task, task_names
 from ebml_jax.data.tables.sheet import Sheet
+from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
 
 if TYPE_CHECKING:
     from ebml_jax.serving.model import Prediction
 
-PER_TARGET = {"prediction": "mean", "lower": "lower", "upper": "upper"}
 PER_TASK = ("ood_score", "ood_p_value", "is_ood", "adapted")
 EXPLAINING = ("prior_share", "support_energy", "adaptation")
 MOST_TASKS_TOLD = 10
@@ -34,13 +35,16 @@ class TableOfTasks:
     given: Rows
     sheet: Sheet
     schema: Schema
-    explain: bool
+    per_target: dict[str, tuple[str, int]]
+    per_task: tuple[str, ...]
     sets: Sets
     names: list[str]
     y: np.ndarray
 
     @staticmethod
-    def read(table: Rows, schema: Schema, task: str | None, explain: bool) -> "TableOfTasks":
+    def read(
+        table: Rows, schema: Schema, likelihood: Likelihood, task: str | None, explain: bool
+    ) -> "TableOfTasks":
         """Without `task`, a column called task counts, or else each file is one."""
         columns = [column.name for column in (*schema.targets, *schema.inputs)]
         sheet = read_table(table, [task, *columns] if task else columns)
@@ -55,26 +59,26 @@ class TableOfTasks:
             )
         numbers, names = task_names(sheet, task)
         y = read_targets(sheet, [column.name for column in schema.targets])
-        rows = TableOfTasks(
-            table, sheet, schema, explain, rows_by_task(numbers, np.arange(len(sheet))), names, y
+        per_target = likelihood.columns([column.name for column in schema.targets])
+        per_task, sets = (
+            PER_TASK + (EXPLAINING if explain else ()),
+            rows_by_task(numbers, np.arange(len(sheet))),
         )
-        if taken := [name for name in rows.new_columns if name in sheet.names]:
+        rows = TableOfTasks(table, sheet, schema, per_target, per_task, sets, names, y)
+        if taken := [name for name in (*per_target, *per_task) if name in sheet.names]:
             raise UserError(
                 f"The table already has a column {taken[0]!r}, which the results need; rename or remove it."
             )
         rows.require_support()
         return rows
 
-    @property
+    @functools.cached_property
     def labelled(self) -> np.ndarray:
         return ~np.isnan(self.y).any(axis=1)
 
-    @property
-    def new_columns(self) -> list[str]:
-        targets = [column.name for column in self.schema.targets]
-        suffixes = [f"_{name}" for name in targets] if len(targets) > 1 else [""]
-        per_target = [name + suffix for suffix in suffixes for name in PER_TARGET]
-        return [*per_target, *PER_TASK, *(EXPLAINING if self.explain else ())]
+    def place(self, task: int, support_row: int) -> str:
+        _, rows = self.sets[task]
+        return self.sheet.where(rows[self.labelled[rows]][support_row])
 
     def require_support(self) -> None:
         labelled, targets = self.labelled, " and ".join(column.name for column in self.schema.targets)
@@ -103,13 +107,13 @@ class TableOfTasks:
                 energies = np.full(len(order), np.nan)
                 energies[labelled[order]] = np.concatenate(values)
                 return energies
-            return np.concatenate(values) if name in PER_TARGET.values() else np.repeat(values, lengths)
+            return np.repeat(values, lengths)
 
-        per_target = np.stack([field(name) for name in PER_TARGET.values()], axis=-1).reshape(len(order), -1)
-        others = [field(name) for name in self.new_columns[per_target.shape[1] :]]
-        added = pd.DataFrame(
-            dict(zip(self.new_columns, [*per_target.T, *others], strict=True)), order
-        ).sort_index()
+        columns = {
+            name: np.concatenate([getattr(result, shown)[:, target] for result in results])
+            for name, (shown, target) in self.per_target.items()
+        }
+        added = pd.DataFrame(columns | {name: field(name) for name in self.per_task}, order).sort_index()
         self.tell(results)
         if not isinstance(self.given, pd.DataFrame):
             frame = self.sheet.cells.to_pandas()
@@ -122,7 +126,7 @@ class TableOfTasks:
         return self.given.assign(**{name: column.to_numpy() for name, column in added.items()})
 
     def tell(self, results: Sequence["Prediction"]) -> None:
-        """Logs why the strangest tasks were flagged."""
+        """Logs why the least familiar tasks were flagged."""
         flagged = [place for place, result in enumerate(results) if result.is_ood]
         adapted = sum(bool(result.adapted) for result in results)
         _log.info(

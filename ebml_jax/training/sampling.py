@@ -1,5 +1,7 @@
 """What training measures on a fixed sample of its own tasks: the margin, and a set prior's statistics."""
 
+import functools
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -7,7 +9,7 @@ from jaxtyping import Array
 
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
-from ebml_jax.energy.set_prior import Sample, SetPrior
+from ebml_jax.energy.set_prior import Sample
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.mesh import TaskMap
@@ -38,8 +40,6 @@ class TrainingSample:
         self._energies, self._features = TaskMap(mesh, energy, at_once), TaskMap(mesh, features, at_once)
 
     def with_margin(self, params: Params, source: Source) -> Trained:
-        if self.method.ebml is None:
-            return Trained(jax.device_get(params), np.zeros((), np.float32))
         energies = self._energies((params, source), np.arange(MARGIN_TASKS))
         return Trained(jax.device_get(params), np.asarray(energies.mean()))
 
@@ -50,10 +50,4 @@ class TrainingSample:
 
     def refitted(self, params: Params, source: Source) -> Params:
         """With a set prior's statistics brought up to date with the learner's features."""
-        prior = self.method.ebml and self.method.ebml.prior
-        if not isinstance(prior, SetPrior):
-            return params
-        fitted = prior.refit(
-            jax.device_get(params.prior_energy), self.features(params, source, prior.domains)
-        )
-        return params._replace(prior_energy=fitted)
+        return self.method.refitted(jax.device_get(params), functools.partial(self.features, params, source))

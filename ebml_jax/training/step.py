@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.method import Method
+from ebml_jax.inference.method import Losses, Method
 from ebml_jax.numerics.keys import from_words
 from ebml_jax.task import PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
@@ -26,7 +26,6 @@ PATIENCE = 50
 """Training has diverged once bad steps outnumber good ones by this many."""
 
 Count = Int[Array, ""]
-Losses = dict[str, Scalar]
 
 
 class TrainState(NamedTuple):
@@ -61,11 +60,7 @@ class Trainer:
         params = self.method.init(init_key, task)
         optimizers = zip(self.settings.optimizers(), params, strict=True)
         states = Params(*(optimizer.init(group) if group else () for optimizer, group in optimizers))
-        chains = None
-        if self.method.ebml is not None and self.method.ebml.prior.persistent:
-            latent = self.method.learner.infer(params.learner, init_key, task.support).latent
-            shape = self.method.ebml.prior.persistent, self.settings.batch_size, *latent.shape
-            chains = jnp.full(shape, jnp.nan)
+        chains = self.method.new_chains(params, init_key, task, self.settings.batch_size)
         sums = dict.fromkeys([*self.method.loss_names, "updates"], jnp.zeros(()))
         zero = jnp.zeros((), int)
         return TrainState(zero, jax.random.key_data(steps_key), params, states, chains, sums, zero, zero)

@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 from ebml_jax.errors import UserError, require_extra
-from ebml_jax.networks.resnet import FEATURES, ResNet, fold, resnet_features
+from ebml_jax.networks.backbone import FrozenResNet
+from ebml_jax.networks.resnet import FEATURES, fold, resnet_features
 
 WEIGHTS_FILE = "model.safetensors"
 IMAGES_AT_ONCE = 32
 
 
-def pretrained(source: str) -> ResNet:
+def pretrained(source: str) -> FrozenResNet:
     """From a safetensors file, a folder with one, or the name of a model on the Hugging Face hub."""
     require_extra("safetensors", "images", "A pretrained backbone")
     from safetensors import SafetensorError
@@ -29,7 +30,7 @@ def pretrained(source: str) -> ResNet:
             raise UserError(f"data.weights names {path}, which does not exist.")
         path = _download(source)
     try:
-        return ResNet(fold(load_file(path)))
+        return FrozenResNet(fold(load_file(path)))
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise UserError(
             f"{source} does not hold a ResNet-18 as safetensors, in timm's or torchvision's names ({error})."
@@ -49,20 +50,20 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def to_bytes(backbone: ResNet) -> bytes:
+def to_bytes(backbone: FrozenResNet) -> bytes:
     np.savez(file := io.BytesIO(), **backbone.weights)  # type: ignore[arg-type]
     return file.getvalue()
 
 
-def from_bytes(stored: bytes) -> ResNet:
-    return ResNet(dict(np.load(io.BytesIO(stored), allow_pickle=False)))
+def from_bytes(stored: bytes) -> FrozenResNet:
+    return FrozenResNet(dict(np.load(io.BytesIO(stored), allow_pickle=False)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Extractor:
     """Turns pixels into features in batches of one size, which need one compilation."""
 
-    backbone: ResNet
+    backbone: FrozenResNet
 
     @functools.cached_property
     def digest(self) -> str:

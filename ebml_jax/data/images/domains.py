@@ -40,16 +40,16 @@ class Images(ImageData):
         require_range("data", self.shots + 1, images_per_class=self.images_per_class)
 
     def plan(self) -> Plan:
-        familiar, strange, tuning = map(
+        familiar, unfamiliar, tuning = map(
             names_in, (self.domains, self.ood_domains, self.ood_validation_domains)
         )
-        on_disk = not familiar or not all(name.startswith("tfds:") for name in familiar + strange + tuning)
+        on_disk = not familiar or not all(name.startswith("tfds:") for name in familiar + unfamiliar + tuning)
         found = _domains_in(self.folder()) if on_disk else {}
         if not familiar:
-            strange = strange or (list(USUAL_OOD) if set(USUAL_OOD) < set(found) else [])
-            apart = {name.casefold() for name in strange + tuning}
+            unfamiliar = unfamiliar or (list(USUAL_OOD) if set(USUAL_OOD) < set(found) else [])
+            apart = {name.casefold() for name in unfamiliar + tuning}
             familiar = [name for name in found if name not in apart]
-        names = familiar + strange + tuning
+        names = familiar + unfamiliar + tuning
         catalogs = {name: self.catalog(name, found) for name in names}
         if len({name.casefold() for name in names}) < len(names) or not 0 < len(familiar) <= MOST_DOMAINS:
             raise UserError(
@@ -65,7 +65,7 @@ class Images(ImageData):
                     chosen = self.split_classes(name, labels, dict(own), warnings)
                 else:
                     tested = [label for label in labels if own.get(label, "test") == "test"]
-                    chosen = {"ood" if name in strange else "ood_validation": tested}
+                    chosen = {"ood" if name in unfamiliar else "ood_validation": tested}
                 for split, members in chosen.items():
                     self.require_classes(name, len(members), self.ways, f"for its {split} tasks")
                     parts.setdefault(split, []).append(

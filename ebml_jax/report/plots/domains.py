@@ -1,14 +1,13 @@
 """Figures of a classifier: its domains, and the path of adaptation (Figure 3 of the EBML paper)."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ebml_jax.energy.adaptation import Solution
-from ebml_jax.energy.set_prior import SetPrior
-from ebml_jax.inference.method import Trained
-from ebml_jax.learners.prototypes import unit
+from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots.canvas import (
@@ -20,7 +19,7 @@ from ebml_jax.report.plots.canvas import (
     panels,
     shared_legend,
 )
-from ebml_jax.task import Task, are_pixels
+from ebml_jax.task import Task
 
 PATH_TASKS = 200
 PATH_TASKS_OF_PIXELS = 8
@@ -58,27 +57,27 @@ def domain_overview(findings: Findings) -> Plot | None:
 
 def adaptation_path(findings: Findings) -> Plot | None:
     method, split = findings.method, list(findings.main_results)[-1]
-    learner, ebml, tasks = method.learner, method.ebml, findings.results[split].tasks
-    if not learner.likelihood.categorical or ebml is None or findings.results[split].adapted is None:
+    learner, tasks, picture = method.learner, findings.results[split].tasks, findings.splits.schema.picture
+    if not (picture and isinstance(method, EnergyMethod) and findings.results[split].adapted):
         return None
-    if learner.frozen is not None and are_pixels(tasks.support.x[0]):
+    if findings.splits.backbone and not picture.as_features:
         return None  # Every step would take all the queries through ResNet-18.
 
     def path(trained: Trained, task: Task) -> dict[str, Array]:
         def watch(solution: Solution) -> dict[str, Array]:
             mean = solution.predict(learner, trained.params, task.query.x).mean.mean(0)
-            seen = {"prior energy": ebml.prior_energy(trained.params, solution.states)}
-            if isinstance(ebml.prior, SetPrior):
-                latent = solution.states.latent[0]
-                seen["prior's nuisance term"] = ebml.prior.nuisance(trained.params.prior_energy, latent)
-                prototypes = unit(latent)
-                distances = jnp.linalg.norm(prototypes[:, None] - prototypes, axis=-1)
-                seen["distance between unit prototypes"] = distances.sum() / (distances.size - len(distances))
-            return seen | {"query accuracy": task.query.mean(mean.argmax(-1) == task.query.y.argmax(-1))}
+            return {
+                "prior energy": method.ebml.prior_energy(trained.params, solution.states),
+                **method.ebml.prior.diagnostics(trained.params.prior_energy, solution.states.latent[0]),
+                "query accuracy": task.query.mean(mean.argmax(-1) == task.query.y.argmax(-1)),
+            }
 
-        return method.adaptation.fit(learner, ebml, *trained, new_key(0), task.support, watch)[1]
+        objective = functools.partial(method.objective, trained, support=task.support)
+        return method.adaptation.fit(
+            learner, trained.params.learner, objective, new_key(0), task.support, watch
+        )[1]
 
-    count = min(len(tasks.support.x), PATH_TASKS_OF_PIXELS if are_pixels(tasks.support.x[0]) else PATH_TASKS)
+    count = min(len(tasks.support.x), PATH_TASKS if picture.as_features else PATH_TASKS_OF_PIXELS)
     compiled = jax.jit(path)
     paths = {}
     for label, margin in (("with the prior", findings.model.margin), ("without it", np.float32(np.inf))):
@@ -95,6 +94,6 @@ def adaptation_path(findings: Findings) -> Plot | None:
             axes.set(title=name, xlabel="step")
     shared_legend(figure, row[0])
     caption = f"Means over the first {count} {split.upper()} tasks."
-    if learner.latent_is_set:
+    if learner.traits.latent_is_set:
         caption += " Only the prior's nuisance term is descended, so its whole energy may rise."
     return finish(figure, "Along the path of adaptation", caption)

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from ebml_jax.distributions import mixture_nll
 from ebml_jax.evaluation.measures import Fit
+from ebml_jax.inference.method import has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels, shared_legend
@@ -23,10 +24,10 @@ LANDSCAPE_DEPTH = 8
 
 def energy_landscapes(findings: Findings) -> Plot | None:
     method = findings.method
-    if not method.has_energy_density or len(findings.splits.schema.targets) > 1 or not has_curves(findings):
+    schema = findings.splits.schema
+    if not has_energy_density(method) or not has_curves(findings):
         return None
-
-    if len(findings.splits.schema.inputs) > MOST_LANDSCAPE_INPUTS:
+    if len(schema.targets) > 1 or len(schema.inputs) > MOST_LANDSCAPE_INPUTS:
         return None
 
     @jax.jit

@@ -12,7 +12,7 @@ MOST_MAPPED_TASKS = 600
 
 
 def latent_space(findings: Findings) -> Plot | None:
-    if findings.method.ebml is None:
+    if "prior_energy" not in findings.results["id"].scores:
         return None
     results = findings.main_results.values()
     latents = np.nan_to_num(np.concatenate([result.measured.latent for result in results]))

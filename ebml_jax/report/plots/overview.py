@@ -33,11 +33,11 @@ def training_curves(findings: Findings) -> Plot | None:
 def score_histograms(findings: Findings) -> Plot | None:
     if "ood" not in findings.results:
         return None
-    familiar, strange = (findings.results[split].scores for split in ("id", "ood"))
+    familiar, unfamiliar = (findings.results[split].scores for split in ("id", "ood"))
     names = [name for name in HISTOGRAM_SCORES if name in familiar][:4]
     figure, (row,) = panels(1, len(names))
     for axes, name in zip(row, names, strict=True):
-        both = np.nan_to_num(np.stack([familiar[name], strange[name]]))
+        both = np.nan_to_num(np.stack([familiar[name], unfamiliar[name]]))
         low, lower_quartile, upper_quartile = np.quantile(both, [0.001, 0.25, 0.75])
         high = min(both.max(), upper_quartile + 2 * (upper_quartile - lower_quartile))
         for scores, label, colour in zip(both, ("ID", "OOD"), (ID_COLOUR, OOD_COLOUR), strict=True):
@@ -52,10 +52,10 @@ def score_histograms(findings: Findings) -> Plot | None:
 def roc_curves(findings: Findings) -> Plot | None:
     if "ood" not in findings.results:
         return None
-    familiar, strange = (findings.results[split].scores for split in ("id", "ood"))
+    familiar, unfamiliar = (findings.results[split].scores for split in ("id", "ood"))
     figure, (row,) = panels(1, 2, height=3.4)
     for place, name in enumerate(familiar):
-        curve = metrics.roc(np.asarray(familiar[name]), np.asarray(strange[name]))
+        curve = metrics.roc(np.asarray(familiar[name]), np.asarray(unfamiliar[name]))
         for axes in row:
             axes.plot(
                 *curve,

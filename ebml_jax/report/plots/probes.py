@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ebml_jax.inference.method import has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots.canvas import ID_COLOUR, Plot, finish, panels
@@ -14,9 +15,10 @@ PROBED_TASKS = 200
 
 
 def energy_probes(findings: Findings) -> Plot | None:
-    method, ebml, results = findings.method, findings.method.ebml, findings.results["id"]
-    if ebml is None or not method.has_energy_density:
+    method, results = findings.method, findings.results["id"]
+    if not has_energy_density(method):
         return None
+    ebml = method.ebml
     supports, latents = results.tasks.support.take(slice(PROBED_TASKS)), np.asarray(results.measured.latent)
     generator, count = np.random.default_rng(0), len(supports.x)
     levels = generator.uniform(size=count)

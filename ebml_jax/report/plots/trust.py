@@ -23,7 +23,7 @@ def calibration_curves(findings: Findings) -> Plot | None:
     figure, ((alarms, *others),) = panels(1, 3 if continuous else 1, height=3.2)
     for (split, results), colour in zip(findings.main_results.items(), (ID_COLOUR, OOD_COLOUR), strict=False):
         alphas = np.linspace(0, 0.3, 121)
-        flagged = np.mean(np.asarray(results.assessment.p_value)[:, None] <= alphas, axis=0)
+        flagged = np.mean(np.asarray(results.measured.verdict.p_value)[:, None] <= alphas, axis=0)
         alarms.plot(alphas, flagged, color=colour, label=SPLIT_NAMES[split])
         if continuous:
             tasks, fit, target = results.tasks, results.measured.fit, findings.splits.schema.targets[0]

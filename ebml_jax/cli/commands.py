@@ -1,0 +1,176 @@
+"""The flags, and what each command does with them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from absl import flags
+
+from ebml_jax.cli.overrides import parse_overrides
+from ebml_jax.errors import UserError, require_choice
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+# The commands import JAX themselves, so that --help and a mistyped flag answer at once.
+
+
+def define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    flags.DEFINE_string("config", None, "A config's file or bundled name, then optionally :learner.", values)
+    flags.DEFINE_string("workdir", None, "The run's folder or gs:// path; runs/<config> by default.", values)
+    flags.DEFINE_string(
+        "input", None, "For predict: a table whose empty targets are queries, or images.", values
+    )
+    flags.DEFINE_string("output", None, "The file or folder that the command writes.", values)
+    flags.DEFINE_string("support", None, "For predict on images: a folder with a folder per class.", values)
+    flags.DEFINE_string("task", None, "For predict: the task column, if not the one from training.", values)
+    flags.DEFINE_string("adapt", "auto", "For predict and export: auto, never or always.", values)
+    flags.DEFINE_float("alpha", 0.05, "The share of familiar tasks that may be flagged.", flag_values=values)
+    flags.DEFINE_float("level", 0.9, "The share of targets that intervals should cover.", flag_values=values)
+    flags.DEFINE_bool("explain", False, "For predict: add columns that say why a task was flagged.", values)
+    flags.DEFINE_bool("all", False, "For show: list the keys for research too.", values)
+    flags.DEFINE_bool("help", False, "Show this text.", values, short_name="h")
+    flags.DEFINE_bool("version", False, "Show the version.", values)
+    return values
+
+
+class Call(NamedTuple):
+    options: flags.FlagValues
+    overrides: Mapping[str, str]
+    arguments: Sequence[str]
+
+    def config(self) -> "ConfigDict":
+        if not self.options.config:
+            raise UserError("Name a config, as in --config=sine; --help shows more.")
+        from ebml_jax.config import flatten, read_config, update
+
+        config = read_config(self.options.config)
+        return update(config, parse_overrides(self.overrides, flatten(config)))
+
+    def register(self) -> None:
+        """Runs --config, if there is one, only for the learners and data that it registers."""
+        from ebml_jax.config import read_config
+
+        if self.options.config:
+            read_config(self.options.config)
+
+    def model(self) -> Any:
+        from ebml_jax.runs.loading import load
+        from ebml_jax.training.runtime import Runtime
+
+        Runtime().start()
+        self.register()
+        return load(self.options.workdir)
+
+    def values(self, *names: str) -> dict[str, Any]:
+        return {name: self.options[name].value for name in names}
+
+
+def train(call: Call) -> None:
+    config = call.config()
+    from ebml_jax.runs import experiment
+
+    name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
+    experiment.train(config, call.options.workdir or Path("runs", name))
+
+
+def evaluate(call: Call) -> None:
+    from ebml_jax import config
+    from ebml_jax.runs import experiment, workdir
+
+    call.register()
+    current = config.flatten(workdir.Workdir(call.options.workdir).read().config)
+    experiment.evaluate(call.options.workdir, parse_overrides(call.overrides, current), call.options.output)
+
+
+def predict(call: Call) -> None:
+    from ebml_jax.data.tables.files import write_table
+
+    source, output = (Path(path).expanduser() for path in (call.options.input, call.options.output))
+    if output.resolve().is_relative_to(source.resolve()):
+        raise UserError("--output would overwrite --input, or add to it; choose another place.")
+    model, support = call.model(), call.options.support
+    if hasattr(model, "predict_table") == bool(support):
+        wanted = (
+            "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
+        )
+        raise UserError(f"The model in {call.options.workdir} {wanted}.")
+    if stray := [flag for flag in ("task", "level", "explain") if support and call.options[flag].present]:
+        raise UserError(f"--{stray[0]} is for tables, and not for images.")
+    if support:
+        result = model.predict(support, source, **call.values("adapt", "alpha"))
+        table = result.to_frame()
+        print(f"The task is {'unfamiliar' if result.is_ood else 'familiar'} (p = {result.ood_p_value:.3f}).")
+    else:
+        table = model.predict_table(source, **call.values("task", "adapt", "alpha", "level", "explain"))
+    write_table(table, output)
+    print(f"Wrote {len(table):,} rows to {output}.")
+
+
+def export(call: Call) -> None:
+    output = Path(call.options.output).expanduser()
+    if not hasattr(model := call.model(), "export"):
+        raise UserError("Image classifiers cannot be exported; use predict, or ebml_jax.load.")
+    model.export(output, **call.values("adapt", "alpha", "level"))
+    print(f"Wrote {output}, and its description to {output}.json.")
+
+
+def compare(call: Call) -> None:
+    if not call.arguments:
+        raise UserError("Name the work directories, as in `ebml-jax compare runs/a runs/b`.")
+    from ebml_jax.runs import comparison
+
+    print(comparison.compare(call.arguments, Path(call.options.output or "runs/comparison").expanduser()))
+
+
+def example(call: Call) -> None:
+    from ebml_jax.data.tables.example import write_example
+
+    print("Wrote {} and {}.".format(*write_example(Path(call.options.output or ".").expanduser())))
+
+
+def show(call: Call) -> None:
+    from ebml_jax.cli.keys import explained
+
+    print(explained(call.config(), call.options.all, call.overrides))
+
+
+class Command(NamedTuple):
+    run: Callable[[Call], None]
+    needs: tuple[str, ...] = ()
+    takes: tuple[str, ...] = ()
+    """Other flags than --config. "overrides" stands for --config.KEY, and "arguments" for bare words."""
+
+
+COMMANDS = {
+    "train": Command(train, takes=("workdir", "overrides")),
+    "eval": Command(evaluate, ("workdir",), ("output", "overrides")),
+    "predict": Command(
+        predict, ("workdir", "input", "output"), ("task", "support", "adapt", "alpha", "level", "explain")
+    ),
+    "export": Command(export, ("workdir", "output"), ("adapt", "alpha", "level")),
+    "compare": Command(compare, takes=("arguments", "output")),
+    "example": Command(example, takes=("output",)),
+    "show": Command(show, takes=("overrides", "all")),
+}
+
+
+def dispatch(name: str, call: Call) -> None:
+    require_choice("The command", name, COMMANDS)
+    command = COMMANDS[name]
+    if missing := [flag for flag in command.needs if not call.options[flag].value]:
+        raise UserError(
+            f"{name} needs {' and '.join(f'--{flag}' for flag in missing)}; --help shows an example."
+        )
+    given = {flag: f"--{flag}" for flag in call.options if call.options[flag].present}
+    if call.overrides:
+        given["overrides"] = f"--config.{min(call.overrides)}"
+    if call.arguments:
+        given["arguments"] = repr(call.arguments[0])
+    if stray := [
+        text for flag, text in given.items() if flag not in ("config", *command.needs, *command.takes)
+    ]:
+        raise UserError(f"{name} does not take {stray[0]}; --help shows what each command takes.")
+    command.run(call)

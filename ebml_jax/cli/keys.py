@@ -1,0 +1,123 @@
+"""What each config key means, from the docstring of the class that has it."""
+
+import dataclasses
+import inspect
+import re
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ebml_jax.config import ENERGY_PREFIX, default_sections, flatten, new_config
+from ebml_jax.data import DATA
+from ebml_jax.learners import LEARNERS
+
+OWN_KEYS = {
+    "seed": "Decides the initial weights and the training tasks. Test tasks follow `eval.seed`.",
+    "paper": "Pairs of a metric and the paper's figure, which is printed beside the run's.",
+    "data.name": "The config picks it.",
+    "learner.name": "The word after the colon picks it, as in `--config=table:ebml_st_maml`.",
+}
+MAIN_KEYS = (
+    *(
+        "data.path",
+        "data.task",
+        "data.target",
+        "data.inputs",
+        "data.ignore",
+        "data.categorical",
+        "data.smiles",
+    ),
+    *("data.ood_tasks", "data.shots", "data.max_shots", "data.split_seed", "data.sets", "data.domains"),
+    *("data.ood_domains", "data.ways", "data.size", "data.backbone", "data.weights", "data.cache"),
+    *("seed", "learner.name", "train.steps", "train.batch_size", "train.learner.rate", "train.patience"),
+    *("eval.tasks", "eval.split", "eval.fewer_shots", "runtime.micro_batch", "runtime.cluster"),
+)
+"""Those that a user may need. The others are for research."""
+PREFACE = """# Config keys
+
+`--config.KEY=VALUE` sets a key. `ebml-jax show --config=CONFIG[:LEARNER]` lists a config's main keys, and
+with `--all` those for research too. A bundled config sets its own values in place of these defaults, and
+leaves out keys that would have no effect. `python -m ebml_jax.config_help` prints this page.
+"""
+
+
+def meanings(config: ConfigDict) -> dict[str, str]:
+    """By dotted key. A user's own class may leave some empty."""
+    sections = default_sections(config.data.name, config.learner.name)
+    found = {key: text for name, each in sections.items() for key, text in _attributes(each, f"{name}.")}
+    known = flatten(config)
+    in_order = OWN_KEYS | found
+    return {key: in_order.get(key, "") for key in in_order | known if key in known}
+
+
+def explained(config: ConfigDict, everything: bool, overridden: Collection[str]) -> str:
+    """The main keys, and those that the user has set, or else every key."""
+    values, texts, indent = flatten(config), meanings(config), " " * 4
+    shown = [key for key in texts if everything or key in MAIN_KEYS or key in overridden]
+    lines = []
+    for key in shown:
+        lines.append(f"{key} = {values[key]!r}")
+        lines += textwrap.wrap(texts[key], 100, initial_indent=indent, subsequent_indent=indent)
+    if len(shown) < len(texts):
+        lines.append(f"\n--all lists {len(texts) - len(shown)} more keys, which are for research.")
+    return "\n".join(lines)
+
+
+def page() -> str:
+    """The main keys with their meanings, then the defaults of all others."""
+    common = {name: new_config("sinusoids", f"{ENERGY_PREFIX}{name}") for name in ("cnp", "prototypes")}
+    by_data = {name: new_config(name, "cnp") for name in DATA}
+    by_learner = {name: new_config("images", name) for name in LEARNERS}
+    main = [_row(["Key", "Meaning"]), _row(["---", "---"])]
+    for key in MAIN_KEYS:
+        owners: dict[str, list[str]] = {}
+        for name, config in by_data.items():
+            if text := meanings(config).get(key):
+                owners.setdefault(text, []).append(name)
+        texts = [
+            f"*{', '.join(names)}:* {text}" if len(owners) > 1 else text for text, names in owners.items()
+        ]
+        main.append(_row([f"`{key}`", " ".join(texts)]))
+    shared = flatten(common["prototypes"]) | flatten(common["cnp"])
+    sections = dict.fromkeys(
+        key.rpartition(".")[0] for key in shared if not key.startswith(("data.", "learner."))
+    )
+    rows = [
+        (f"`{section}`" if section else "None", _defaults(shared, section)) for section in sorted(sections)
+    ]
+    rows += [(f"`data` of {name}", _defaults(flatten(config), "data")) for name, config in by_data.items()]
+    rows += [
+        (f"`learner` of {name}", _defaults(flatten(config), "learner")) for name, config in by_learner.items()
+    ]
+    rows.append(
+        ("`learner.inner` of the MAML family", _defaults(flatten(by_learner["maml"]), "learner.inner"))
+    )
+    table = [["Section", "Keys and defaults"], ["---", "---"], *(row for row in rows if row[1])]
+    every = "`show --all` gives their meanings.\n\n" + "".join(map(_row, table))
+    return f"{PREFACE}\n## Main keys\n\n{''.join(main)}\n## Every key\n\n{every}"
+
+
+def _defaults(values: Mapping[str, Any], section: str) -> str:
+    own = {
+        key.rpartition(".")[2]: value for key, value in values.items() if key.rpartition(".")[0] == section
+    }
+    return ", ".join(
+        f"`{name}={value!r}`".replace(", ", ",") for name, value in own.items() if name != "name"
+    )
+
+
+def _row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
+
+
+def _attributes(settings: Any, prefix: str) -> Iterator[tuple[str, str]]:
+    """A subclass's words come after its parent's."""
+    for kind in reversed(type(settings).__mro__):
+        section = inspect.cleandoc(kind.__doc__ or "").partition("Attributes:")[2]
+        for name, text in re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", section, re.MULTILINE):
+            yield prefix + name, " ".join(text.split())
+    for field in dataclasses.fields(settings):
+        if dataclasses.is_dataclass(value := getattr(settings, field.name)):
+            yield from _attributes(value, f"{prefix}{field.name}.")

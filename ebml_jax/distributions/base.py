@@ -1,0 +1,115 @@
+"""The protocol of a likelihood, and what holds for all predictive distributions."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ebml_jax.errors import UserError, require_choice, require_range
+from ebml_jax.settings import derived
+from ebml_jax.task import Points, Scalar
+
+Values = Float[Array, "*points dims"]
+PerPoint = Float[Array, "*points"]
+
+LIKELIHOODS: dict[str, type["Likelihood"]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Likelihood:
+    """What a learner's outputs mean (config section `likelihood`). `Likelihood(kind)` gives that subclass.
+
+    The defaults here suit targets in [0, 1].
+
+    Attributes:
+        kind: "gaussian" for real targets, "bernoulli" for targets in [0, 1], "categorical" for classes.
+        min_std: The floor of a Gaussian's standard deviation, in standardised units.
+        beta: Training weights each point's Gaussian NLL by its variance to this power (β-NLL, Seitzer et
+            al., 2022). 0 is maximum likelihood; at 1 the mean gets the gradient of the squared error.
+    """
+
+    kind: str = "gaussian"
+    min_std: float = 0.01
+    beta: float = 0.0
+    targets: int = derived(1)
+
+    error_name: ClassVar[str]
+    """The headline metric."""
+    criteria: ClassVar[tuple[str, ...]]
+    """The metrics that validation logs. The first is one that should be low."""
+    continuous: ClassVar[bool] = False
+    """Whether y has a density, so that chains can move it and a warp can scale it."""
+    categorical: ClassVar[bool] = False
+    """Whether y is one-hot."""
+
+    def __init_subclass__(cls) -> None:
+        LIKELIHOODS.setdefault(cls.kind, cls)
+
+    def __new__(cls, kind: str = "gaussian", *_: Any, **__: Any) -> "Likelihood":
+        require_choice("likelihood.kind", kind, LIKELIHOODS)
+        return super().__new__(LIKELIHOODS[kind] if cls is Likelihood else cls)
+
+    def __post_init__(self) -> None:
+        require_range("likelihood", 0, 1, min_std=self.min_std, beta=self.beta)
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a network must give for each point."""
+        return self.targets
+
+    def distribution(self, outputs: Values) -> Any:
+        raise NotImplementedError
+
+    def from_moments(self, mean: Values, variance: Values) -> Any:
+        """For a learner that regresses on the targets as numbers, whatever their kind."""
+        return self.distribution((mean - 0.5) / variance)
+
+    def training_loss(self, predicted: Any, y: Values) -> PerPoint:
+        return predicted.nll(y)
+
+    def error_of_mean(self, mean: Values, y: Values) -> PerPoint:
+        """The loss of a prediction that may be a mixture's mean."""
+        raise NotImplementedError
+
+    def metrics(self, mean: Values, points: Points, scale: np.ndarray) -> dict[str, Scalar]:
+        """Of a mean prediction, in the units that `scale` restores. `error_name` is among them."""
+        return {self.error_name: points.mean(self.error_of_mean(mean * scale, points.y * scale))}
+
+    def interval(self, mean: Any, half_width: Any) -> tuple[Any, Any]:
+        """It never leaves the range of the targets."""
+        return (mean - half_width).clip(0, 1), (mean + half_width).clip(0, 1)
+
+    def require_targets(self, y: np.ndarray) -> None:
+        if ((y < 0) | (y > 1)).any():
+            raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
+
+    def columns(self, targets: Sequence[str]) -> dict[str, tuple[str, int]]:
+        """The columns that a table gains, each with the field of a `Prediction` and the target it shows."""
+        return {
+            f"{column}_{name}" if len(targets) > 1 else column: (field, index)
+            for index, name in enumerate(targets)
+            for column, field in (("prediction", "mean"), ("lower", "lower"), ("upper", "upper"))
+        }
+
+
+def scale_gradient(value: Array, factor: Array | float) -> Array:
+    """`value` itself, with its gradient multiplied by `factor`."""
+    frozen = jax.lax.stop_gradient(value)
+    if isinstance(factor, float) and factor == 0:
+        return frozen  # Spares the whole backward pass.
+    return frozen + factor * (value - frozen)
+
+
+def mixture_nll(components: Any, y: Values) -> PerPoint:
+    """The NLL under an equal mixture of the components along the leading axis."""
+    nll = components.nll(y)
+    return jnp.log(len(nll)) - jax.nn.logsumexp(-nll, axis=0)
+
+
+def mixture_std(components: Any) -> Values:
+    """The standard deviation of an equal mixture of the components along the leading axis."""
+    return jnp.sqrt((components.std**2).mean(0) + components.mean.var(0))

@@ -1,0 +1,113 @@
+"""The protocol of the latent prior energy E_λ(φ) (EBML Eq. 7), and the chains that train any of its forms."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from ebml_jax.energy.sgld import SGLD, contrast
+from ebml_jax.errors import require_choice, require_layers, require_range
+from ebml_jax.task import PyTree, Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class Prior(abc.ABC):
+    """The energy of a task's latent (config section `energy.prior`): a base, plus a learned f(u).
+
+    u is φ in the coordinates in which the chains move.
+
+    Attributes:
+        form: "residual" has a fitted Gaussian base, "free" is the paper's f alone, and "gaussian" the base
+            alone.
+        hidden: The layers of f, the learned part of the energy.
+        sgld: The sampler of negatives.
+        penalty: The weight on f².
+        jitter: Noise added to φ while the Gaussian is fitted. It keeps Σ invertible when the latents lie
+            on a surface of lower dimension.
+        near_share: The share of new chains that start near a real latent. The others start from N(0, I).
+        persistent: Keep this many batches of chains from step to step; 0 starts all chains anew.
+        restart: The chance that a persistent chain starts anew.
+    """
+
+    form: str = "residual"
+    hidden: tuple[int, ...] = (64, 64)
+    sgld: SGLD = SGLD(steps=10, step_size=0.2)
+    penalty: float = 0.02
+    jitter: float = 0.02
+    near_share: float = 0.5
+    persistent: int = 0
+    restart: float = 0.05
+
+    def __post_init__(self) -> None:
+        require_choice("energy.prior.form", self.form, ("residual", "free", "gaussian"))
+        require_layers("energy.prior", hidden=self.hidden)
+        require_range("energy.prior", 0, penalty=self.penalty, jitter=self.jitter, persistent=self.persistent)
+        require_range("energy.prior", 0, 1, near_share=self.near_share, restart=self.restart)
+
+    @abc.abstractmethod
+    def init(self, key: PRNGKeyArray, latent: Array) -> PyTree:
+        """λ."""
+
+    @abc.abstractmethod
+    def __call__(self, params: PyTree, latent: Array) -> Scalar:
+        """E_λ(φ)."""
+
+    @abc.abstractmethod
+    def learned(self, params: PyTree, u: Array) -> Scalar:
+        """f(u)."""
+
+    @abc.abstractmethod
+    def loss(
+        self, params: PyTree, key: PRNGKeyArray, latent: Array, chain: Array | None = None
+    ) -> tuple[Scalar, Array]:
+        """E_λ(φ) − E_λ(φ′) of Eq. 8, and the chain's new position φ′."""
+
+    def base_in_chains(self, u: Array) -> Scalar:
+        """The base's energy, which is a standard normal's in u."""
+        return 0.5 * (u**2).sum()
+
+    def context(self, params: PyTree, latent: Array) -> Array:
+        """What the data energy is told of φ."""
+        return latent
+
+    def refit(self, params: PyTree, draw_features: Callable[[int], Any]) -> PyTree:
+        """`params` with whatever is fitted in closed form brought up to date."""
+        return params
+
+    def gaussian_nll(self, params: PyTree, latent: Array) -> Scalar | None:
+        """Of φ under a Gaussian of maximum likelihood, if there is one: the paper's ablation."""
+        return None
+
+    def diagnostics(self, params: PyTree, latent: Array) -> dict[str, Scalar]:
+        """Figures that the report follows along the path of adaptation."""
+        return {}
+
+    def contrastive_loss(
+        self, params: PyTree, key: PRNGKeyArray, real: Array, chain: Array | None
+    ) -> tuple[Scalar, Array]:
+        sampled = self.negative(params, key, real, chain)
+        return contrast(self.learned(params, real), self.learned(params, sampled), self.penalty), sampled
+
+    def negative(self, params: PyTree, key: PRNGKeyArray, real: Array, chain: Array | None) -> Array:
+        """A sample from p_λ, which continues `chain` unless that is None or NaN (not yet started)."""
+        params, real = jax.lax.stop_gradient((params, real))
+        start_key, restart_key, chain_key = jax.random.split(key, 3)
+        start = self.new_chain(start_key, real)
+        if chain is not None:
+            restart = jax.random.bernoulli(restart_key, self.restart) | jnp.isnan(chain).any()
+            start = jnp.where(restart, start, chain)
+        return self.sgld.sample(chain_key, lambda u: self.learned(params, u) + self.base_in_chains(u), start)
+
+    def new_chain(self, key: PRNGKeyArray, real: Array) -> Array:
+        """Starts from a standard normal, or near `real`, at a distance of 0.1 to 2 in each coordinate."""
+        noise_key, choice_key = jax.random.split(key)
+        noise = jax.random.normal(noise_key, real.shape)
+        choice, scale = jax.random.uniform(choice_key, (2,))
+        return jnp.where(choice < self.near_share, real + 0.1 * 20**scale * noise, noise)
+
+    def jittered(self, key: PRNGKeyArray, latent: Array) -> Array:
+        return latent + self.jitter * jax.random.normal(key, latent.shape)

@@ -1,0 +1,81 @@
+"""The two priors of a φ that is a vector."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ebml_jax.distributions import HALF_LOG_TWO_PI
+from ebml_jax.energy.prior import Prior
+from ebml_jax.networks.mlp import apply, energy_network, initialize
+from ebml_jax.task import PyTree, Scalar
+
+Latent = Float[Array, " latent"]
+
+
+@dataclasses.dataclass(frozen=True)
+class FreePrior(Prior):
+    """The paper's form: E_λ(φ) = f(φ)."""
+
+    form: str = "free"
+
+    def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
+        return {"network": initialize(energy_network(self.hidden), key, latent)}
+
+    def __call__(self, params: PyTree, latent: Latent) -> Scalar:
+        return self.learned(params, latent)
+
+    def learned(self, params: PyTree, u: Latent) -> Scalar:
+        return apply(energy_network(self.hidden), params["network"], u)[..., 0]
+
+    def base_in_chains(self, u: Latent) -> Scalar:
+        return jnp.zeros(())
+
+    def loss(
+        self, params: PyTree, key: PRNGKeyArray, latent: Latent, chain: Latent | None = None
+    ) -> tuple[Scalar, Latent]:
+        jitter_key, chain_key = jax.random.split(key)
+        return self.contrastive_loss(params, chain_key, self.jittered(jitter_key, latent), chain)
+
+
+@dataclasses.dataclass(frozen=True)
+class ResidualPrior(Prior):
+    """E_λ(φ) = −log N(φ; μ, Σ) + f(u), with u the latent whitened by that Gaussian.
+
+    The Gaussian is fitted by maximum likelihood. The chains move in u, so one step size suits any φ.
+    """
+
+    def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
+        return {
+            "network": initialize(energy_network(self.hidden), key, latent),
+            "mean": latent,
+            "log_scale": jnp.zeros(len(latent)),
+            "shear": jnp.zeros((len(latent), len(latent))),
+        }
+
+    def __call__(self, params: PyTree, latent: Latent) -> Scalar:
+        return self.gaussian_nll(params, latent) + self.learned(params, self.whiten(params, latent))
+
+    def whiten(self, params: PyTree, latent: Latent) -> Latent:
+        """By a triangular map, whose determinant is the product of its scales."""
+        centred = latent - params["mean"]
+        return (centred + centred @ jnp.triu(params["shear"], 1)) * jnp.exp(-params["log_scale"])
+
+    def gaussian_nll(self, params: PyTree, latent: Latent) -> Scalar:
+        return (0.5 * self.whiten(params, latent) ** 2 + params["log_scale"] + HALF_LOG_TWO_PI).sum()
+
+    def learned(self, params: PyTree, u: Latent) -> Scalar:
+        if self.form == "gaussian":
+            return jnp.zeros(())
+        return apply(energy_network(self.hidden), params["network"], u)[..., 0]
+
+    def loss(
+        self, params: PyTree, key: PRNGKeyArray, latent: Latent, chain: Latent | None = None
+    ) -> tuple[Scalar, Latent]:
+        jitter_key, chain_key = jax.random.split(key)
+        latent = self.jittered(jitter_key, latent)
+        # f must not move the Gaussian, which has its own exact likelihood.
+        real = self.whiten(jax.lax.stop_gradient(params), latent)
+        contrastive, sampled = self.contrastive_loss(params, chain_key, real, chain)
+        return self.gaussian_nll(params, latent) + contrastive, sampled

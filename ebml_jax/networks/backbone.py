@@ -1,0 +1,75 @@
+"""The stage that turns images into features, before a learner or inside one that adapts it."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ebml_jax.networks.conv4 import Conv4
+from ebml_jax.networks.mlp import Film, apply, initialize
+from ebml_jax.networks.resnet import CONVOLUTIONS, Weights, resnet_features
+from ebml_jax.task import PyTree, are_pixels
+
+Adapters = list[Array] | None
+Features = Float[Array, "points features"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Backbone:
+    """This one takes inputs that are features already."""
+
+    def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
+        """What it adds to the learner's parameters."""
+        return {}
+
+    def __call__(
+        self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
+    ) -> Features:
+        x = x.astype(jnp.float32)
+        return x if film is None else x * (1 + film[0][0]) + film[0][1]
+
+    def film_widths(self, x: Array) -> list[int]:
+        """The layers that a FiLM may scale and shift."""
+        return [x.shape[-1]]
+
+    def zero_adapters(self, x: Array) -> Adapters:
+        return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedConv4(Backbone):
+    """Its weights are meta-trained with the learner's."""
+
+    conv: Conv4
+
+    def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
+        return {"backbone": initialize(self.conv, key, x)}
+
+    def __call__(
+        self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
+    ) -> Features:
+        return apply(self.conv, params["backbone"], x, film)
+
+    def film_widths(self, x: Array) -> list[int]:
+        return [self.conv.channels] * self.conv.blocks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FrozenResNet(Backbone):
+    """Pretrained weights, as `resnet.fold` gives them. A task may bring pixels, or their cached features."""
+
+    weights: Weights
+
+    def __call__(
+        self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
+    ) -> Features:
+        if are_pixels(x):
+            return resnet_features(self.weights, x, adapters, film)
+        return super().__call__(params, x, adapters, film)
+
+    def film_widths(self, x: Array) -> list[int]:
+        return [outputs for _, _, outputs in CONVOLUTIONS] if are_pixels(x) else super().film_widths(x)
+
+    def zero_adapters(self, x: Array) -> Adapters:
+        """A 1 × 1 convolution beside each 3 × 3 one."""
+        return [jnp.zeros(channels) for _, *channels in CONVOLUTIONS] if are_pixels(x) else None

@@ -1,0 +1,175 @@
+"""One run from its config to its report."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
+from ebml_jax.data import Schema, Splits
+from ebml_jax.data.images import backbone
+from ebml_jax.errors import UserError, require_range
+from ebml_jax.evaluation.evaluator import Evaluator
+from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.evaluation.summary import summarise, summarise_domains
+from ebml_jax.inference.answer import Calibrated
+from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.keys import new_key
+from ebml_jax.report.findings import Findings
+from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, Description, Workdir
+from ebml_jax.training.checkpoints import Checkpoints, History
+from ebml_jax.training.loop import Loop
+from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
+from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.settings import Training
+from ebml_jax.training.step import Trainer
+
+TEST_TIME_KEYS = (
+    "eval.",
+    "adapt.",
+    "auto.",
+    "data.pixels",
+    "data.test_queries",
+    "data.ood_domains",
+    "energy.prior_weight",
+    "energy.refine_steps",
+    "learner.inner.test_steps",
+)
+
+Folder = str | os.PathLike[str]
+_log = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigDict, workdir: Folder, load_data: Callable[[], Splits] | None = None
+) -> dict[str, float]:
+    """Trains or resumes the run in `workdir`, evaluates it and writes its report. Returns the metrics.
+
+    `load_data` gives data that are not in files, in place of those that the config names.
+    """
+    config, folder = _with_absolute_data_path(config), Workdir(workdir)
+    build(Runtime(), config.runtime).start()
+    on_leader(lambda: folder.require_same_run(config))
+    experiment = Experiment(config, load_data)
+    description = Description(config, experiment.splits.schema, experiment.splits.fingerprint())
+
+    def claim() -> None:
+        folder.require_same_run(config)
+        folder.require_same_data(description.fingerprint)
+        if experiment.splits.backbone is not None:
+            folder.write(BACKBONE, backbone.to_bytes(experiment.splits.backbone))
+        folder.describe(description)
+
+    with on_leader(folder.lock) or contextlib.nullcontext():
+        on_leader(claim)
+        loop = Loop(
+            experiment.trainer,
+            experiment.splits.train,
+            experiment.validate,
+            folder.path,
+            experiment.splits.stream,
+        )
+        state, model, history = loop.run(new_key(config.seed))
+        return experiment.report(model, history, int(state.step), folder)
+
+
+def evaluate(
+    workdir: Folder, overrides: Mapping[str, Any] | None = None, output: Folder | None = None
+) -> dict[str, float]:
+    """Evaluates the last checkpoint of `workdir`, and writes the results there or to `output`."""
+    folder, overrides = Workdir(workdir), overrides or {}
+    stored, destination = folder.read(), Workdir(workdir if output is None else output)
+    in_place = destination.path == folder.path
+    # How the run was spread over machines says nothing about this call.
+    stored.config.runtime.update(vars(Runtime(stored.config.runtime.micro_batch)))
+    before = flatten(stored.config)
+    config = _with_absolute_data_path(update(stored.config, overrides))
+    for key, value in ((key, value) for key, value in flatten(config).items() if value != before[key]):
+        if not key.startswith(PLACE_KEYS + TEST_TIME_KEYS):
+            raise UserError(
+                f"{key} was fixed by training; eval can change only: {', '.join(TEST_TIME_KEYS)}."
+            )
+        if key == "data.pixels" and "all" in (value, before[key]):
+            raise UserError("eval can change data.pixels only between none and held_out.")
+        if in_place and not key.startswith(PLACE_KEYS):
+            raise UserError(f"Changing {key} changes the results; add --output with another folder.")
+    if not in_place and (destination.path / "config.json").exists():
+        raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
+    build(Runtime(), config.runtime).start()
+    model, history, step = Checkpoints(folder.path / "checkpoints").restore_model()
+    experiment = Experiment(config)
+    folder.require_same_data(experiment.splits.fingerprint())
+    with on_leader(destination.lock) or contextlib.nullcontext():
+        metrics = experiment.report(model, history, step, destination)
+        if not in_place:
+            on_leader(lambda: destination.write_json(EVALUATED, config.to_dict()))
+        return metrics
+
+
+class Experiment:
+    """The data, the trainer and the evaluator that a config describes."""
+
+    def __init__(self, config: ConfigDict, load_data: Callable[[], Splits] | None = None) -> None:
+        require_range("", 0, 2**31 - 1, seed=config.seed)
+        runtime, training = build(Runtime(), config.runtime), build(Training(), config.train)
+        evaluation = build(Evaluation(), config.eval)
+        build_inference(config, Schema.plain(1, 1))  # A bad setting is refused before the data are read.
+        self.config, self.splits = config, (load_data or build_data(config).load)()
+        if is_leader():
+            for note in self.splits.notes:
+                _log.info("%s", note)
+            for warning in self.splits.warnings:
+                _log.warning("Warning: %s", warning)
+        inference, mesh = build_inference(config, self.splits.schema, self.splits.backbone), task_mesh()
+        self.trainer = Trainer(inference.method, training, mesh, runtime)
+        self.evaluator = Evaluator(inference, self.splits, evaluation, mesh, runtime.tasks_at_once())
+
+    def validate(self, model: Trained) -> dict[str, float]:
+        return self.evaluator.validate(model, self.trainer.settings.validation_tasks)
+
+    def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
+        from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
+
+        on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
+        calibration = self.evaluator.calibrate(model, step)
+        on_leader(lambda: folder.write(CALIBRATION, calibration.to_bytes()))
+        results = self.evaluator.evaluate(Calibrated(model, calibration))
+        metrics = summarise(results)
+        if self.trainer.method.learner.likelihood.categorical:
+            metrics |= summarise_domains(results, self.splits.families, self.trainer.method.main_score)
+        findings = Findings(
+            flatten(self.config),
+            self.splits,
+            self.trainer.method,
+            model,
+            calibration,
+            history,
+            step,
+            results,
+            metrics,
+        )
+
+        def write() -> None:
+            folder.write_json("metrics.json", outputs.json_metrics(findings))
+            folder.write("tasks.csv", outputs.tasks_csv(findings))
+            _log.info("\n%s\n", outputs.text_summary(findings))
+            folder.write("report.html", outputs.report_html(findings))
+            _log.info("Report: %s", folder.path / "report.html")
+
+        on_leader(write)
+        return metrics
+
+
+def _with_absolute_data_path(config: ConfigDict) -> ConfigDict:
+    """So that `eval` finds the data from any folder."""
+    config = config.copy_and_resolve_references()
+    for key in ("path", "cache", "weights"):
+        path = Path(config.data.get(key, "")).expanduser()
+        # Weights that are not a file are the name of a model.
+        if config.data.get(key) and (key != "weights" or path.exists()):
+            config.data[key] = str(path.absolute())
+    return config
