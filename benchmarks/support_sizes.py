@@ -13,8 +13,9 @@ from absl import app, flags
 
 from ebml_jax import Model, load
 from ebml_jax.data.base import names_in
-from ebml_jax.data.tables.files import read_table
 from ebml_jax.data.tables.labelled_rows import task_names
+from ebml_jax.data.tables.reading import read_table
+from ebml_jax.data.tables.values import read_numbers
 from ebml_jax.evaluation.metrics import mean_metric
 from ebml_jax.runs.workdir import Workdir
 
@@ -35,7 +36,7 @@ def main(_: Sequence[str]) -> None:
     rows = (
         sheet.cells.select([*model.inputs])
         .to_pandas()
-        .assign(**{name: sheet.numbers(name) for name in model.targets})
+        .assign(**{name: read_numbers(sheet, name) for name in model.targets})
     )
     rows = rows.assign(_task=numbers)[np.isin(names, tested.group[tested.split == "id"])[numbers]].dropna(
         subset=model.targets

@@ -105,7 +105,7 @@ def evaluate(call: Call) -> None:
 
 
 def predict(call: Call) -> None:
-    from ebml_jax.data.tables.files import write_table
+    from ebml_jax.data.tables.writing import write_table
 
     source, output = (Path(path).expanduser() for path in (call.options.input, call.options.output))
     if output.resolve().is_relative_to(source.resolve()):

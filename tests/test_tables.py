@@ -13,12 +13,13 @@ from sklearn.kernel_ridge import KernelRidge
 from ebml_jax.data import Schema
 from ebml_jax.data.benchmarks.drug import Drug, split_by_size
 from ebml_jax.data.schema import unpack_bits
-from ebml_jax.data.tables import files as table_files
 from ebml_jax.data.tables.columns import missing_codes, read_inputs, read_targets
 from ebml_jax.data.tables.example import farm
-from ebml_jax.data.tables.files import frame_sheet, read_table, write_table
+from ebml_jax.data.tables.reading import MOST_BYTES, frame_sheet, read_table
 from ebml_jax.data.tables.references import kernel_regression, tanimoto
 from ebml_jax.data.tables.table import Table
+from ebml_jax.data.tables.values import read_days, read_numbers
+from ebml_jax.data.tables.writing import write_table
 from ebml_jax.errors import UserError
 from ebml_jax.inference.calibration import plan_sizes
 from ebml_jax.serving.tables import TableOfTasks
@@ -142,7 +143,7 @@ def test_an_unseen_category_counts_as_none(caplog):
     st.sampled_from(["%Y-%m-%dT%H:%M:%S", "%d %b %Y %I:%M:%S %p"]),
 )
 def test_a_moment_is_read_as_pandas_reads_it(moment, form):
-    (days,) = frame_sheet(pd.DataFrame({"at": [moment.strftime(form)]})).days("at")
+    (days,) = read_days(frame_sheet(pd.DataFrame({"at": [moment.strftime(form)]})), "at")
     assert days * 86_400 == pytest.approx(pd.Timestamp(moment).floor("s").timestamp(), abs=0.01)
 
 
@@ -189,12 +190,12 @@ def test_what_could_be_misread_is_refused(text, column, message, tmp_path):
 def test_two_codes_do_not_hide_each_other_and_a_header_may_span_lines(tmp_path):
     assert missing_codes(np.r_[np.arange(30), -999, -999, 999.9, 999.9, 99, 99]) == (-999, 999.9)
     (tmp_path / "a.csv").write_text('"rain\n(mm)",y\n3,4\n')
-    assert read_table(tmp_path / "a.csv", ["y"]).numbers("rain (mm)").tolist() == [3]
+    assert read_numbers(read_table(tmp_path / "a.csv", ["y"]), "rain (mm)").tolist() == [3]
 
 
 def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(table_files.MOST_BYTES + 1)
+        file.truncate(MOST_BYTES + 1)
     with pytest.raises(UserError, match="above the limit"):
         read_table(tmp_path / "huge.csv", ["y"])
 
@@ -294,4 +295,4 @@ def test_the_size_split_is_drugoods_and_its_json_gives_the_same_tasks(tmp_path):
 
 def test_the_real_activity_tables_are_read(data_dir):
     sheet = read_table(data_dir / "molecules", ["smiles", "logregressionproperty"])
-    assert len(sheet) == 230_158 and 4 < np.mean(sheet.numbers("LogRegressionProperty")) < 8
+    assert len(sheet) == 230_158 and 4 < np.mean(read_numbers(sheet, "LogRegressionProperty")) < 8

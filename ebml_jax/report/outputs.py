@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ebml_jax import __version__
-from ebml_jax.data.tables.files import as_inert
+from ebml_jax.data.tables.writing import as_inert
 from ebml_jax.inference.answer import ALPHA
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots import draw_all

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import stats
 
 from ebml_jax.config import PLACE_KEYS
-from ebml_jax.data.tables.files import write_table
+from ebml_jax.data.tables.writing import write_table
 from ebml_jax.errors import UserError
 from ebml_jax.report.plots.canvas import ID_COLOUR, STYLE, panels
 from ebml_jax.report.tables import figure

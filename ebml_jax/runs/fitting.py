@@ -9,7 +9,7 @@ from typing import Any, cast
 from ebml_jax import experiment
 from ebml_jax.config import build, read_config, update
 from ebml_jax.data.tables.table import Table
-from ebml_jax.data.tables.files import Rows
+from ebml_jax.data.tables.reading import Rows
 from ebml_jax.runs.loading import load
 from ebml_jax.serving.model import Model
 

@@ -54,7 +54,7 @@ def _values(columns: tuple[Column, ...], given: Any, name: str) -> np.ndarray:
 
 def _from_frame(columns: tuple[Column, ...], frame: Any, name: str, limited: bool = True) -> np.ndarray:
     from ebml_jax.data.tables.columns import read_inputs
-    from ebml_jax.data.tables.files import frame_sheet
+    from ebml_jax.data.tables.reading import frame_sheet
 
     if limited:
         _require_points(len(frame), name)

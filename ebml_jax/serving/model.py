@@ -19,7 +19,7 @@ from ebml_jax.serving.batching import Answer, Answerer, Question, require_share
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ebml_jax.data.tables.files import Rows
+    from ebml_jax.data.tables.reading import Rows
 
 _log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import pandas as pd
 
 from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Schema
-from ebml_jax.data.tables.columns import other_rows, read_inputs, read_targets
-from ebml_jax.data.tables.files import PARQUET, Rows, read_parquet, read_table
+from ebml_jax.data.tables.columns import read_inputs, read_targets
 from ebml_jax.data.tables.labelled_rows import rows_by_task, task_names
+from ebml_jax.data.tables.reading import PARQUET, Rows, read_parquet, read_table
 from ebml_jax.data.tables.sheet import Sheet
 from ebml_jax.errors import UserError
 
@@ -85,7 +85,7 @@ class TableOfTasks:
                 f"fill in {targets} for at least one of its rows."
             )
         if (partial := ~labelled & ~np.isnan(self.y).all(axis=1)).any():
-            where = self.sheet.where(int(partial.argmax())) + other_rows(self.sheet, partial)
+            where = self.sheet.where(int(partial.argmax())) + self.sheet.other_rows(partial)
             _log.warning("Warning: %s has only some of the targets, and counts as a query.", where)
 
     def tasks(self) -> list[tuple[np.ndarray, ...]]:

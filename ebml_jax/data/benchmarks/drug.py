@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from ebml_jax.data.base import Splits
+from ebml_jax.data.molecules import atom_counts
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError
@@ -36,9 +37,8 @@ def split_by_size(atoms: np.ndarray, seed: int) -> np.ndarray:
     for size in np.unique(atoms)[::-1]:
         rows = generator.permutation(np.flatnonzero(atoms == size))
         band = np.searchsorted(CUTS, before / len(atoms), "right")
-        splits[rows] = names[
-            2 + band if band else np.searchsorted(CUTS, np.arange(len(rows)) / len(rows), "right")
-        ]
+        familiar_parts = np.searchsorted(CUTS, np.arange(len(rows)) / len(rows), "right")
+        splits[rows] = names[2 + band if band else familiar_parts]
         before += len(rows)
     return splits
 
@@ -63,31 +63,25 @@ class Drug(Table):
     )
 
     def load(self) -> Splits:
-        from ebml_jax.data import molecules
-        from ebml_jax.data.tables.labelled_rows import LabelledRows, rows_by_task
+        from ebml_jax.data.tables.labelled_rows import rows_by_task
 
         if not self.path:
             raise UserError(
                 "Pass --config.data.path: DrugOOD's JSON file, or tables of SMILES and activities."
             )
         path = Path(self.path).expanduser()
-        sheet, smiles, target = (
-            self.read_json(path) if path.suffix.lower() == ".json" else self.read_tables(path)
-        )
-        rows = LabelledRows.read(sheet, Table(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles))
-        assert rows.molecules is not None
-        atoms = np.nan_to_num(molecules.atom_counts(rows.molecules)).astype(int)
-        usable = np.flatnonzero(rows.usable)
-        if path.suffix.lower() == ".json":
+        has_split = path.suffix.lower() == ".json"
+        sheet, smiles, target = self.read_json(path) if has_split else self.read_tables(path)
+        rows = Table(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles).labelled_rows(sheet)
+        atoms, usable = np.nan_to_num(atom_counts(rows.molecules)).astype(int), np.flatnonzero(rows.usable)
+        if has_split:
             splits = sheet.text("split").to_numpy()[usable]
         else:
             splits = split_by_size(atoms[usable], self.split_seed)
         sets = {}
         for split in PARTS.values():
             fewest = self.min_rows if split == "train" else 2 * self.shots
-            sets[split] = [
-                item for item in rows_by_task(atoms, usable[splits == split]) if len(item[1]) >= fewest
-            ]
+            sets[split] = rows_by_task(atoms, usable[splits == split], fewest)
             if not sets[split]:
                 raise UserError(
                     f"No size has {fewest} molecules in the {split} split; add data, or lower data.shots "
@@ -100,14 +94,13 @@ class Drug(Table):
         # New ID tasks come from these very sizes, so draws of one size are not repeats of one task.
         calibration = cast(RowTasks, splits.calibration)
         calibration = calibration.replace(groups=np.full_like(calibration.groups, -1))
-        return dataclasses.replace(
-            splits, calibration=calibration, families=("large molecules", "small molecules")
-        )
+        families = ("large molecules", "small molecules")
+        return dataclasses.replace(splits, calibration=calibration, families=families)
 
     def read_json(self, path: Path) -> tuple["Sheet", str, str]:
         import pandas as pd
 
-        from ebml_jax.data.tables.files import frame_sheet, list_files
+        from ebml_jax.data.tables.reading import frame_sheet, list_files
 
         try:
             stored = json.loads(list_files(path)[0].read_bytes())["split"]
@@ -121,11 +114,12 @@ class Drug(Table):
         return frame_sheet(pd.concat(parts), str(path)), self.smiles or "smiles", self.target or "reg_label"
 
     def read_tables(self, path: Path) -> tuple["Sheet", str, str]:
-        from ebml_jax.data.tables.files import header_of, list_files, read_table
+        from ebml_jax.data.tables.reading import header_of, list_files, read_table
 
         header = header_of(list_files(path)[0], (*USUAL_TARGETS, self.target, self.smiles))
-        known = {name.casefold() for name in header}
-        smiles = self.smiles or next((name for name in header if "smiles" in name.casefold()), "smiles")
+        names = header.names if header else []
+        known = {name.casefold() for name in names}
+        smiles = self.smiles or next((name for name in names if "smiles" in name.casefold()), "smiles")
         target = self.target or next((name for name in USUAL_TARGETS if name.casefold() in known), "")
         if not target:
             raise UserError(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ebml_jax.data.tables.delimited import read_delimited
+from ebml_jax.data.tables.values import read_days, read_numbers
 from ebml_jax.errors import UserError
 
 MISSING_CODES = {
@@ -51,24 +52,20 @@ def read_folder(folder: Path) -> tuple[pd.DataFrame, int]:
 def read_file(path: Path) -> dict[str, np.ndarray]:
     """One file's columns in NOAA's units, with NaN for its codes of missing values."""
     sheet = read_delimited(path, ["STATION", "DATE", "FRSHTT", *MISSING_CODES])
-    columns = {name: sheet.numbers(name) for name in MISSING_CODES}
-    columns = {
-        name: np.where(values == MISSING_CODES[name], np.nan, values) for name, values in columns.items()
-    }
+    columns = {name: read_numbers(sheet, name).copy() for name in MISSING_CODES}
+    for name, code in MISSING_CODES.items():
+        columns[name][columns[name] == code] = np.nan
     columns["ELEVATION"][columns["ELEVATION"] <= -999] = np.nan
     columns["STP"][columns["STP"] < LOWEST_PRESSURE] += 1000
 
     # Spreadsheets drop the leading zeros of FRSHTT and STATION. Both have a fixed width, so none is lost.
-    digits = sheet.numbers("FRSHTT")[:, None] // 10.0 ** np.arange(6, -1, -1) % 10
+    digits = read_numbers(sheet, "FRSHTT")[:, None] // 10.0 ** np.arange(6, -1, -1) % 10
     wrong = (digits[:, 0] > 0) | (digits > 1).any(axis=1)
-    if wrong.any():
-        sheet.refuse("FRSHTT", wrong, "it must be six digits, each 0 or 1")
+    sheet.refuse("FRSHTT", wrong, "it must be six digits, each 0 or 1")
     stations = sheet.text("STATION").to_numpy()
-    if (stations == "").any():
-        sheet.refuse("STATION", stations == "", "every row needs its station")
+    sheet.refuse("STATION", stations == "", "every row needs its station")
     padded = np.array([station.upper().zfill(11) for station in stations], object)
     flags = dict(zip(FLAGS, digits[:, 1:].T, strict=True))
-    days = sheet.days("DATE")
-    if np.isnan(days).any():
-        sheet.refuse("DATE", np.isnan(days), "every row needs its date")
+    days = read_days(sheet, "DATE")
+    sheet.refuse("DATE", np.isnan(days), "every row needs its date")
     return {"STATION": padded, "DATE": np.floor(days).astype(int).astype("datetime64[D]"), **columns, **flags}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -51,22 +51,17 @@ class Weather(FewShotData):
         require_range("data", 0, input_jitter=self.input_jitter, target_jitter=self.target_jitter)
 
     def load(self) -> Splits:
-        from ebml_jax.data.benchmarks import (
-            gsod,  # Imports pandas, which other data and `predict` can do without.
-        )
+        from ebml_jax.data.benchmarks import gsod  # Imports pandas, which other data can do without.
 
         if not self.path:
             raise UserError("This benchmark reads NOAA GSOD files; pass --config.data.path=FOLDER.")
         days, files = gsod.read_folder(Path(self.path).expanduser())
         days = days.assign(DAY_OF_YEAR=days["DATE"].dt.day_of_year, YEAR=days["DATE"].dt.year)
         needed = self.sizes(training=False).points
-        days = days[days.groupby(["STATION", "YEAR"])["TEMP"].transform("size") >= needed].reset_index(
-            drop=True
-        )
-        skipped = files - days["FILE"].nunique()
-        notes = [
-            f"Read {files:,} files, and skipped {skipped:,} with fewer than {needed} usable days in a year."
-        ]
+        days_in_year = days.groupby(["STATION", "YEAR"])["TEMP"].transform("size")
+        days = days[days_in_year >= needed].reset_index(drop=True)
+        skipped = f"{files - days['FILE'].nunique():,} with fewer than {needed} usable days in a year"
+        notes = [f"Read {files:,} files, and skipped {skipped}."]
         stations = self.split_stations(days, notes)
 
         names = [*MEASURES, *gsod.FLAGS]
@@ -79,21 +74,16 @@ class Weather(FewShotData):
         y = schema.encode_targets(days[["TEMP"]].to_numpy())
         years = days.groupby(["STATION", "YEAR"]).indices
         numbers = {station: number for number, station in enumerate(days["STATION"].unique())}
-
-        def tasks(split: str) -> RowTasks:
-            chosen = [key for key in years if key[0] in stations[split]]
+        sources: dict[str, Any] = {}  # The splits are named as the fields of `Splits`.
+        for split, members in stations.items():
+            chosen = [key for key in years if key[0] in members]
             sets, groups = [years[key] for key in chosen], [numbers[station] for station, _ in chosen]
-            source = RowTasks.gather(x, y, sets, groups, self.sizes(training=split == "train"))
-            return source.replace(family=int(split.startswith("ood")))
-
-        sources = {split: tasks(split) for split in stations}
-        train = sources["train"].replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
+            tasks = RowTasks.gather(x, y, sets, groups, self.sizes(training=split == "train"))
+            sources[split] = tasks.replace(family=int(split.startswith("ood")))
+        train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
         return Splits(
             train=train,
-            validation=sources["validation"],
-            test=sources["test"],
-            ood=sources.get("ood"),
-            ood_validation=sources.get("ood_validation"),
+            **sources,
             schema=schema,
             families=("north", "south") if self.shift else ("station",),
             references={"seasonal_linear": LinearReference.fit(train, slice(2 * DAY.harmonics))},

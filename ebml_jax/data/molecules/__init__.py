@@ -1,5 +1,5 @@
 """Molecules as numbers."""
 
-from ebml_jax.data.molecules.descriptors import BITS, DESCRIPTORS, WIDTH, atom_counts, describe_column
+from ebml_jax.data.molecules.descriptors import BITS, DESCRIPTORS, WIDTH, atom_counts, describe
 
-__all__ = ["BITS", "DESCRIPTORS", "WIDTH", "atom_counts", "describe_column"]
+__all__ = ["BITS", "DESCRIPTORS", "WIDTH", "atom_counts", "describe"]

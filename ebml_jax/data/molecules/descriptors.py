@@ -1,9 +1,9 @@
 """SMILES strings as numbers, through RDKit: a few descriptors and a Morgan fingerprint."""
 
-import numpy as np
-import pyarrow.compute as pc
+from collections.abc import Sequence
 
-from ebml_jax.data.tables.sheet import Sheet
+import numpy as np
+
 from ebml_jax.errors import require_extra
 
 BITS = 1024
@@ -23,26 +23,25 @@ WIDTH = len(DESCRIPTORS) + 1
 LONGEST_SMILES = 5_000
 
 
-def describe_column(sheet: Sheet, column: str) -> np.ndarray:
-    """For each row, the descriptors and then the fingerprint's bytes; all NaN if RDKit cannot parse it."""
+def describe(strings: Sequence[str]) -> np.ndarray:
+    """For each SMILES string, the descriptors, then the fingerprint's bytes; NaN if RDKit cannot parse it."""
     require_extra("rdkit", "molecules", "Reading SMILES")
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdFingerprintGenerator, rdMolDescriptors
 
-    distinct = pc.dictionary_encode(sheet.text(column).combine_chunks())
     morgan = rdFingerprintGenerator.GetMorganGenerator(radius=RADIUS, fpSize=BITS)
     functions = [getattr(rdMolDescriptors, name) for name in DESCRIPTORS]
-    values = np.full((len(distinct.dictionary), WIDTH + BITS // 8), np.nan, np.float32)
+    values = np.full((len(strings), WIDTH + BITS // 8), np.nan, np.float32)
     with rdBase.BlockLogs():
-        for row, smiles in zip(values, distinct.dictionary.to_pylist(), strict=True):
+        for row, smiles in zip(values, strings, strict=True):
             molecule = Chem.MolFromSmiles(smiles) if 0 < len(smiles) <= LONGEST_SMILES else None
             if molecule is not None:
                 row[: WIDTH - 1] = np.log1p([function(molecule) for function in functions])
                 row[WIDTH - 1] = rdMolDescriptors.CalcCrippenDescriptors(molecule)[0]
                 row[WIDTH:] = np.packbits(morgan.GetFingerprintAsNumPy(molecule))
-    return values[distinct.indices.to_numpy()]
+    return values
 
 
 def atom_counts(values: np.ndarray) -> np.ndarray:
-    """Of molecules as `describe_column` gives them."""
+    """Of molecules as `describe` gives them."""
     return np.expm1(values[:, 0]).round()

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ebml_jax.data.tables.files import write_table
+from ebml_jax.data.tables.writing import write_table
 from ebml_jax.errors import UserError
 
 CROPS = {"wheat": 0.0, "barley": -0.8, "maize": 1.5}

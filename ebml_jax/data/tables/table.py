@@ -3,19 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ebml_jax.data.base import Data, Sizes, Splits, names_in
 from ebml_jax.data.rows import RowTasks, Sets, deal
+from ebml_jax.data.schema import Categorical
+from ebml_jax.data.tables.references import table_references
 from ebml_jax.errors import UserError, require_range
 
-if TYPE_CHECKING:
-    from ebml_jax.data.tables.files import Rows
+if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do without.
     from ebml_jax.data.tables.labelled_rows import LabelledRows
-
-# Reading imports pandas and Arrow, which other data can do without.
+    from ebml_jax.data.tables.reading import Rows
+    from ebml_jax.data.tables.sheet import Sheet
 
 FEWEST_TASKS = 8
 CALIBRATION_TASKS_WANTED = 20
@@ -90,8 +91,8 @@ class Table(Data):
         return self.split(self.path)
 
     def split(self, table: "Rows") -> Splits:
-        from ebml_jax.data.tables.files import read_table
-        from ebml_jax.data.tables.labelled_rows import LabelledRows, task_names
+        from ebml_jax.data.tables.labelled_rows import task_names
+        from ebml_jax.data.tables.reading import read_table
 
         if not (targets := names_in(self.target)):
             raise UserError("Name the column to predict, with --config.data.target=COLUMN.")
@@ -101,17 +102,40 @@ class Table(Data):
                 "Name the column that says which task a row belongs to, with --config.data.task=COLUMN, "
                 "or give a folder with one file for each task."
             )
-        rows = LabelledRows.read(sheet, self)
+        rows = self.labelled_rows(sheet)
         tasks, names = task_names(sheet, self.task)
-        return self.assemble(rows, self.hold_out(rows.sets(tasks, self.min_rows, names), names), tuple(names))
+        sets = rows.sets(tasks, self.min_rows, names)
+        return self.assemble(rows, self.hold_out(sets, names), tuple(names))
+
+    def labelled_rows(self, sheet: "Sheet") -> "LabelledRows":
+        """Gives each column its role."""
+        from ebml_jax.data.tables.columns import kind_of
+        from ebml_jax.data.tables.labelled_rows import LabelledRows
+        from ebml_jax.data.tables.sheet import UNNAMED
+
+        def found(names: list[str]) -> list[str]:
+            return list(dict.fromkeys(sheet.find(name) for name in names if name))
+
+        targets, task = found(names_in(self.target)), found([self.task])
+        chosen = found([*names_in(self.inputs), self.smiles])
+        roles = [*task, *targets, *chosen]
+        if twice := [name for name in roles if roles.count(name) > 1]:
+            raise UserError(f"{twice[0]} is named as more than one of the task, a target and an input.")
+        unused = {*task, *targets, *found(names_in(self.ignore))}
+        offered = chosen if names_in(self.inputs) else sheet.names
+        inputs = [name for name in offered if name not in unused and not name.startswith(UNNAMED)]
+        hinted = [name for name in inputs if "smiles" in name.casefold()]
+        molecules = (name for name in hinted if kind_of(sheet, name) is Categorical)
+        smiles = sheet.find(self.smiles) if self.smiles else next(molecules, "")
+        return LabelledRows(sheet, targets, inputs, smiles, names_in(self.categorical))
 
     def hold_out(self, sets: Sets, names: list[str]) -> dict[str, Sets]:
         # A split by the names alone does not depend on the order of rows, or on their letter case.
         keys = {number: names[number].casefold() for number, _ in sets}
-        strange = {name.casefold() for name in names_in(self.ood_tasks)}
-        if unknown := strange - set(keys.values()):
+        apart = {name.casefold() for name in names_in(self.ood_tasks)}
+        if unknown := apart - set(keys.values()):
             raise UserError(f"data.ood_tasks names {min(unknown)!r}, and the table has no such task.")
-        familiar = set(keys.values()) - strange
+        familiar = set(keys.values()) - apart
         if len(familiar) < FEWEST_TASKS:
             raise UserError(
                 f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows, and "
@@ -124,45 +148,38 @@ class Table(Data):
         traded = _trade(parts["calibration"], parts["train"], large)
         parts["calibration"] ^= traded
         parts["train"] ^= traded
-        if strange:
-            parts |= {"ood": strange}
+        if apart:
+            parts |= {"ood": apart}
         return {split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()}
 
     def assemble(self, rows: "LabelledRows", sets: Mapping[str, Sets], names: tuple[str, ...]) -> Splits:
         """Encodes the rows by the training tasks alone, and makes a source of each split."""
-        from ebml_jax.data.tables.references import table_references
-
         schema, x, y = rows.encode(sets["train"])
         lengths = [len(members) for _, members in sets["train"]]
         usual = min(DEFAULT_MOST_SHOTS, math.ceil(np.quantile(lengths, 0.75)) - 1)
         most = self.max_shots or max(self.shots, usual)
         varied = Sizes(most, self.min_shots, self.queries, log_uniform=True, spare=1 / 3)
-        sizes = {"train": varied, "validation": varied, "calibration": Sizes(most, most, self.queries)}
-
-        def source(split: str) -> RowTasks:
-            groups, members = zip(*sets[split], strict=True)
-            size = sizes.get(split, Sizes(self.shots, self.shots, self.test_queries, spare=1 / 4))
-            tasks = RowTasks.gather(x, y, members, groups, size)
-            return tasks.replace(family=int(split.startswith("ood")), bits=schema.bits)
-
-        sources = {split: source(split) for split in sets}
-        train = sources["train"].replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
+        tested = Sizes(self.shots, self.shots, self.test_queries, spare=1 / 4)
+        sizes = {
+            "train": varied,
+            "validation": dataclasses.replace(varied, queries=self.test_queries),
+            "calibration": Sizes(most, most, self.queries),
+        }
+        sources: dict[str, Any] = {}  # The splits are named as the fields of `Splits`.
+        for split, part in sets.items():
+            groups, members = zip(*part, strict=True)
+            tasks = RowTasks.gather(x, y, members, groups, sizes.get(split, tested))
+            sources[split] = tasks.replace(family=int(split.startswith("ood")), bits=schema.bits)
+        references = table_references(sources["train"], sources["validation"].replace(sizes=tested))
+        train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
         counts = ", ".join(f"{len(part):,} {split.replace('_', ' ')}" for split, part in sorted(sets.items()))
         return Splits(
             train=train,
-            validation=sources["validation"].replace(
-                sizes=dataclasses.replace(sizes["validation"], queries=self.test_queries)
-            ),
-            calibration=sources["calibration"],
-            test=sources["test"],
-            ood=sources.get("ood"),
-            ood_validation=sources.get("ood_validation"),
+            **sources,
             schema=schema,
             families=("familiar", "held apart") if "ood" in sets else ("task",),
             group_names=names,
-            references=table_references(
-                sources["train"], sources["validation"].replace(sizes=sources["test"].sizes)
-            ),
+            references=references,
             notes=(*rows.notes, f"Tasks: {counts}."),
             warnings=tuple(rows.warnings),
         )

@@ -1,0 +1,37 @@
+"""Tables out, in a form that is safe to open in a spreadsheet."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ebml_jax.data.tables.reading import PARQUET, WORKBOOKS
+from ebml_jax.errors import UserError
+from ebml_jax.files import replacing
+
+FORMULA = r"[=@\t\r].*|[+-](?![\d.,' ]*(?:[eE][+-]?\d+)?$).+"
+"""Text that a spreadsheet would run."""
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> None:
+    """Parquet, TSV or CSV, by the suffix. A reader finds the old file or the new one, never half of one."""
+    if path.suffix.lower() in WORKBOOKS:
+        raise UserError(f"Cannot write the workbook {path}; end the name in .csv, .tsv or .parquet.")
+    with replacing(path) as partial:
+        if path.suffix.lower() in PARQUET:
+            frame.to_parquet(partial, index=False)
+        else:
+            separator = "\t" if ".tsv" in path.name.lower() else ","
+            as_inert(frame).to_csv(partial, sep=separator, index=False, lineterminator="\n")
+
+
+def as_inert(frame: pd.DataFrame) -> pd.DataFrame:
+    """Puts an apostrophe before text that a spreadsheet would take for a formula."""
+
+    def inert(column: pd.Series) -> pd.Series:
+        if column.dtype.kind != "O":
+            return column
+        text = column.astype("string[python]")
+        return text.mask(text.str.match(FORMULA, na=False), "'" + text)
+
+    columns = [inert(column) for _, column in frame.items()]
+    return pd.concat(columns, axis=1).set_axis(inert(frame.columns.to_series()), axis=1)
