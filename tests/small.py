@@ -12,10 +12,10 @@ import numpy as np
 
 from ebml_jax.config import flatten, read_config, update
 from ebml_jax.data import Source
-from ebml_jax.energy.data_energy import DataEnergy
+from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
-from ebml_jax.energy.prior_energy import PriorEnergy
 from ebml_jax.energy.sgld import SGLD
+from ebml_jax.energy.vector_priors import ResidualPrior
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.task import Points, Task, unpadded
@@ -42,7 +42,9 @@ def small_learner(name, **settings):
 
 def small_ebml(data=None, prior=None, **settings):
     sizes = {"hidden": (8,), "sgld": SGLD(steps=2)}
-    return EBML(DataEnergy(**sizes | (data or {})), PriorEnergy(**sizes | (prior or {})), **settings)
+    data, prior = sizes | (data or {}), sizes | (prior or {})
+    data_energy = FreeDataEnergy if data.get("form") == "free" else ResidualDataEnergy
+    return EBML(data_energy(**data), ResidualPrior(**prior), **settings)
 
 
 class Lines(Source):

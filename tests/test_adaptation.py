@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.energy.adaptation import Adaptation, Warp, minimise
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.method import EnergyMethod, Trained
 from tests.small import assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 
 KEY, SUPPORT = jax.random.key(0), random_task().support
-METHOD = Method(small_learner("cnp"), small_ebml())
+METHOD = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_the_prior_counts_only_above_the_margin(params):
     prior = METHOD.ebml.prior_energy(params, solution.states)
     fit = solution.predict(METHOD.learner, params, SUPPORT.x).nll(SUPPORT.y).sum()
     for margin, excess in ((prior + 1, 0), (prior - 3, 3)):
-        value = Adaptation().objective(METHOD.learner, METHOD.ebml, params, margin, solution, SUPPORT)
+        value = METHOD.objective(Trained(params, margin), solution, SUPPORT)
         assert_close(value, fit + excess)
 
 

@@ -11,15 +11,18 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
 from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
+from ebml_jax.inference.far_off import Limits
 from ebml_jax.learners.gaussian_process import Posterior, gaussian_kl
 from ebml_jax.numerics.linear_systems import whitening
 from tests.small import assert_close, random_task, with_junk
+
+LIMITS = Limits(6.0, 6.0)
 
 
 def calibrated(scores, groups, residuals=None):
     sizes, weights = plan_sizes(np.ones(len(scores), int), groups)
     residuals = np.ones((1, len(scores), 1, 1)) if residuals is None else residuals
-    return Calibration.fit(sizes, weights, Survey(*[scores[None]] * 3, residuals), 0)
+    return Calibration.fit(sizes, weights, Survey(*[scores[None]] * 3, residuals), 0, LIMITS)
 
 
 @given(st.permutations(range(20)))
@@ -27,7 +30,7 @@ def test_among_exchangeable_tasks_each_p_value_is_one_rank(scores):
     scores = np.array(scores, float)
     rows = [calibrated(np.delete(scores, index), np.full(19, -1)) for index in (0, 1)]
     for index, each in enumerate(rows):
-        row = Calibration(*(table[0] for table in each[:-1]), 0)
+        row = each.at(1)
         assert row.p_value(scores[index]) == pytest.approx((20 - scores[index]) / 20)
 
 
@@ -47,17 +50,20 @@ def test_sizes_stop_where_too_few_tasks_are_large_enough():
 def test_widths_are_the_quantiles_of_the_residuals_and_survive_storage():
     residuals = np.abs(stats.t.rvs(4, size=(1, 4000, 8, 1), random_state=0))
     stored = calibrated(np.zeros(4000), np.full(4000, -1), residuals).to_bytes()
-    assert_close(Calibration.from_bytes(stored).at(7).width(0.9), stats.t.ppf(0.95, 4), 0.02)
-    assert_close(Calibration.absent(1).at(7).width(0.9), stats.norm.ppf(0.95))
+    assert_close(Calibration.from_bytes(stored, LIMITS).at(7).width(0.9), stats.t.ppf(0.95, 4), 0.02)
+    assert_close(Calibration.absent(1, LIMITS).at(7).width(0.9), stats.norm.ppf(0.95))
 
 
 def test_a_subset_is_uniform_and_ignores_order_and_padding():
     supports = jax.tree.map(
         lambda *parts: np.stack(parts), *(random_task(seed).support for seed in range(600))
     )
-    by_rank = jax.jit(jax.vmap(lambda points: points.subset(2)[jnp.argsort(points.y[:, 0])]))(supports)
+    by_rank = jax.jit(jax.vmap(lambda points: (points.ranks() < 2)[jnp.argsort(points.y[:, 0])]))(supports)
     assert_close(by_rank.mean(0), np.full(5, 0.4), 0.06)
-    points, chosen = random_task().support, jax.jit(lambda points: (points.y[:, 0] * points.subset(2)).sum())
+    points, chosen = (
+        random_task().support,
+        jax.jit(lambda points: (points.y[:, 0] * (points.ranks() < 2)).sum()),
+    )
     assert_close(chosen(with_junk(points.take(np.array([3, 0, 4, 2, 1])))), chosen(points))
 
 

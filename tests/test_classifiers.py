@@ -13,11 +13,12 @@ from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.set_prior import Sample, SetPrior
 from ebml_jax.energy.sgld import SGLD
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners import LEARNERS
-from ebml_jax.learners.embedding import Embedded
+from ebml_jax.learners.embedding import on_images
 from ebml_jax.learners.prototypes import class_means, unit
 from ebml_jax.learners.simple_cnaps import inverse_covariance_factors
+from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.convolution import convolve
 from ebml_jax.task import Points, Task, unpadded
@@ -25,7 +26,7 @@ from tests.small import assert_close, small_ebml, small_learner, with_junk
 
 KEY, CLASSES = jax.random.key(0), Likelihood("categorical", targets=3)
 DESCENT = Adaptation(optimizer="sgd", steps=3, rate=0.01, decay=0.0, keep="last", input_scale=0.0)
-VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if kind.latent_is_set} | {
+VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if kind().traits.latent_is_set} | {
     "st_maml in the inner loop": ("st_maml", {}),
     "maml on top": ("maml", {"adapt_backbone": False, "head_rate": 1.0}),
 }
@@ -45,14 +46,15 @@ TASK = jax.device_get(jax.jit(colours)(KEY))
 @pytest.fixture(scope="module", params=VARIANTS)
 def subject(request):
     name, settings = VARIANTS[request.param]
-    learner = small_learner(name, likelihood=CLASSES, conv=Conv4(6, name == "maml", blocks=1), **settings)
+    learner = small_learner(name, likelihood=CLASSES, **settings)
     ebml = small_ebml()
-    if learner.latent_is_set:
+    if learner.traits.latent_is_set:
         pooling = "attention" if name == "tsa" else "deep_sets"
         ebml = dataclasses.replace(
             ebml, prior=SetPrior(hidden=(8,), sgld=SGLD(steps=2), rank=2, pooling=pooling)
         )
-    method = Method(learner if learner.reads_pixels else Embedded.around(learner), ebml, DESCENT, samples=2)
+    backbone = TrainedConv4(Conv4(6, name == "maml", blocks=1))
+    method = EnergyMethod(on_images(learner, backbone), DESCENT, samples=2, ebml=ebml)
     return method, jax.jit(method.init)(KEY, TASK)
 
 
@@ -150,7 +152,9 @@ def test_the_set_prior_sees_a_shared_offset_that_no_single_member_shows():
         )
 
     labels = np.tile(np.eye(5, dtype=np.float32), (400, 2, 1))
-    params = prior.refit(prior.init(KEY, jnp.ones((5, 64))), Sample(sets(10, domains), labels, domains, None))
+    params = prior.refit(
+        prior.init(KEY, jnp.ones((5, 64))), lambda _: Sample(sets(10, domains), labels, domains, None)
+    )
     energies = jax.jit(jax.vmap(lambda latent: prior(params, latent)))
     familiar, shifted = (
         sets(5, domains),

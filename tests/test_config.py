@@ -1,10 +1,12 @@
 """Configs, and what they say about their keys."""
 
+import re
 import sys
 
 import pytest
 
-from ebml_jax import config_help, main
+from ebml_jax import main
+from ebml_jax.cli import keys
 from ebml_jax.config import bundled_configs, flatten, from_stored, read_config
 from ebml_jax.errors import UserError, require_extra
 from ebml_jax.learners import LEARNERS
@@ -16,17 +18,27 @@ def test_every_config_takes_every_learner_and_explains_every_key(name):
     for learner in (prefix + base for base in LEARNERS for prefix in ("", "ebml_")):
         config = read_config(f"{ROOT}/configs/{name}.py:{learner}")
         assert config.learner.name == learner and ("energy" in config) == learner.startswith("ebml_")
-        meanings = config_help.meanings(config)
+        meanings = keys.meanings(config)
         assert {key for key, text in meanings.items() if text} == flatten(config).keys()
 
 
 def test_the_page_of_keys_is_current():
-    assert (ROOT / "docs" / "config.md").read_text() == config_help.page()
+    assert (ROOT / "docs" / "config.md").read_text() == keys.page()
 
 
 def test_show_gives_values_and_meanings(capsys):
     main.main(["show", "--config=curves:maml", "--config.learner.inner.steps=7"])
     assert "learner.inner.steps = 7\n    Steps during meta-training.\n" in capsys.readouterr().out
+
+
+def test_show_lists_the_main_keys_unless_all_are_asked_for(capsys):
+    def shown(*flags):
+        main.main(["show", "--config=table", *flags])
+        return set(re.findall(r"^(\S+) = ", capsys.readouterr().out, re.MULTILINE))
+
+    assert {"data.target", "train.steps"} < shown() <= set(keys.MAIN_KEYS)
+    assert shown("--all") == flatten(read_config("table")).keys()
+    assert set(keys.MAIN_KEYS) <= {key for name in bundled_configs() for key in flatten(read_config(name))}
 
 
 def test_a_stored_key_without_effect_is_passed_over():

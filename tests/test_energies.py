@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 from ebml_jax.distributions import Gaussian, Likelihood
-from ebml_jax.energy.data_energy import DataEnergy
-from ebml_jax.energy.prior_energy import PriorEnergy
+from ebml_jax.energy.data_energy import ResidualDataEnergy
 from ebml_jax.energy.sgld import SGLD
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
+from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.task import Task, unpadded
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner, with_junk
 
@@ -40,10 +40,10 @@ def distance_from_two_modes(energies):
     return 0.5 * np.abs(jax.nn.softmax(-energies) - TWO_MODES / TWO_MODES.sum()).sum()
 
 
-@pytest.mark.parametrize("form", ["residual", "free"])
-def test_contrastive_training_recovers_a_known_prior(form):
+@pytest.mark.parametrize("kind", [ResidualPrior, FreePrior])
+def test_contrastive_training_recovers_a_known_prior(kind):
     # The chains must be long enough to cross between the modes, or their weights come out wrong.
-    energy = PriorEnergy(form, (12,), SGLD(150, 0.3), penalty=0.001, near_share=0.0)
+    energy = kind(hidden=(12,), sgld=SGLD(150, 0.3), penalty=0.001, near_share=0.0)
 
     def loss(params, key):
         data_key, chain_key = jax.random.split(key)
@@ -55,7 +55,7 @@ def test_contrastive_training_recovers_a_known_prior(form):
 
 
 def test_contrastive_training_corrects_a_gaussian_head_to_a_known_density():
-    energy = DataEnergy(joint=False, hidden=(12,), sgld=SGLD(2, 0.1), candidates=8, penalty=0.001)
+    energy = ResidualDataEnergy(joint=False, hidden=(12,), sgld=SGLD(2, 0.1), candidates=8, penalty=0.001)
     latent = jnp.zeros(1)
 
     def head(y):
@@ -71,15 +71,15 @@ def test_contrastive_training_corrects_a_gaussian_head_to_a_known_density():
 
 
 def test_the_base_of_the_prior_is_a_normalised_gaussian():
-    energy, generator = PriorEnergy(hidden=(4,)), np.random.default_rng(0)
+    energy, generator = ResidualPrior(hidden=(4,)), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: generator.normal(size=leaf.shape) / 2, energy.init(KEY, jnp.zeros(3)))
-    latent, hessian = jnp.array([0.3, -1, 2]), jax.hessian(energy.base_nll, 1)(params, jnp.zeros(3))
+    latent, hessian = jnp.array([0.3, -1, 2]), jax.hessian(energy.gaussian_nll, 1)(params, jnp.zeros(3))
     expected = stats.multivariate_normal(params["mean"], np.linalg.inv(hessian)).logpdf(latent)
-    assert_close(energy.base_nll(params, latent), -expected)
+    assert_close(energy.gaussian_nll(params, latent), -expected)
 
 
 def test_a_persistent_chain_continues_unless_it_is_new():
-    energy = PriorEnergy(hidden=(4,), sgld=SGLD(steps=0), restart=0.0)
+    energy = ResidualPrior(hidden=(4,), sgld=SGLD(steps=0), restart=0.0)
     params, chain = energy.init(KEY, jnp.zeros(2)), jnp.array([7.0, 8.0])
     assert_close(energy.negative(params, KEY, jnp.zeros(2), chain), chain)
     assert np.isfinite(energy.negative(params, KEY, jnp.zeros(2), chain * np.nan)).all()
@@ -90,7 +90,7 @@ FORMS = [{"form": form, "joint": joint} for form in ("residual", "free") for joi
 
 @pytest.mark.parametrize("data", FORMS, ids=str)
 def test_masked_points_contribute_nothing_to_losses_or_gradients(data):
-    method = Method(small_learner("np"), small_ebml(data | {"points": 99}, coupling=1.0))
+    method = EnergyMethod(small_learner("np"), ebml=small_ebml(data | {"points": 99}, coupling=1.0))
     params = jax.jit(method.init)(KEY, TASK)
     run = jax.jit(jax.value_and_grad(lambda params, task: sum(method.losses(params, KEY, task)[0].values())))
     one, other = (Task(*(with_junk(part, value=value) for part in TASK[:2])) for value in (0.0, -9.0))
@@ -99,7 +99,7 @@ def test_masked_points_contribute_nothing_to_losses_or_gradients(data):
 
 @pytest.mark.parametrize("coupling", [0.0, 1.0])
 def test_coupling_decides_whether_the_energies_train_the_learner(coupling):
-    method = Method(small_learner("np"), small_ebml(coupling=coupling))
+    method = EnergyMethod(small_learner("np"), ebml=small_ebml(coupling=coupling))
 
     def energy_terms(params):
         terms, _ = method.losses(params, KEY, TASK)
@@ -111,7 +111,7 @@ def test_coupling_decides_whether_the_energies_train_the_learner(coupling):
 
 
 def test_the_energy_sum_adds_each_point_and_the_prior():
-    method = Method(small_learner("cnp"), small_ebml())
+    method = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
     params = jax.jit(method.init)(KEY, TASK)
     state = method.learner.infer(params.learner, KEY, TASK.support)
     each = [
@@ -124,7 +124,7 @@ def test_the_energy_sum_adds_each_point_and_the_prior():
 def rough_predictor(targets):
     """An energy whose correction is far from flat."""
     task = random_task(queries=2, targets=targets)
-    method = Method(small_learner("cnp", likelihood=Likelihood(targets=targets)), small_ebml())
+    method = EnergyMethod(small_learner("cnp", likelihood=Likelihood(targets=targets)), ebml=small_ebml())
     params = jax.jit(method.init)(KEY, task)
     params.data_energy["network"]["output"]["kernel"] *= 8
     return method.energy_predictor(params, method.solve(params, KEY, task.support), task.query.x)

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 import pytest
 
-from ebml_jax.distributions import ERROR_NAMES, Likelihood
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.distributions import LIKELIHOODS, Likelihood
+from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.task import Task
@@ -18,7 +18,7 @@ from tests.small import Lines, assert_close, query_error, random_task, small_ebm
 
 KEY = jax.random.key(0)
 RECURRENT = ("mmaml", "hsml")
-VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if not kind.latent_is_set} | {
+VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if not kind().traits.latent_is_set} | {
     # h adds to the inner loss's curvature, so the other learners' rate would overshoot.
     "st_maml": ("st_maml", {"inner": InnerLoop(steps=1, rate=0.02), "head_rate": 1.0}),
 }
@@ -30,7 +30,7 @@ class Subject:
 
     def __init__(self, name, settings):
         self.name, self.learner = name, small_learner(name, **settings)
-        self.method = Method(self.learner, small_ebml(), samples=2)
+        self.method = EnergyMethod(self.learner, ebml=small_ebml(), samples=2)
         self.params = jax.jit(self.method.init)(KEY, TASK)
         self.answer = jax.jit(self.answer_once)
 
@@ -92,7 +92,7 @@ def test_zero_offsets_change_nothing_and_others_move_the_latent(subject):
     @jax.jit
     def solve(offsets):
         states = subject.learner.solutions(params, KEY, TASK.support, 2, offsets)
-        return subject.learner.predict_each(params, states, TASK.query.x), states.latent
+        return jax.vmap(subject.learner.predict, (None, 0, None))(params, states, TASK.query.x), states.latent
 
     predicted, latent = solve(zeros)
     assert_close(predicted, subject.expected[0])
@@ -126,7 +126,7 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
     assert np.mean(errors[-30:]) < min(0.5, 0.7 * np.mean(errors[:5]))
 
 
-@pytest.mark.parametrize("likelihood", [Likelihood(kind, targets=3) for kind in ERROR_NAMES])
+@pytest.mark.parametrize("likelihood", [Likelihood(kind, targets=3) for kind in LIKELIHOODS])
 def test_takes_several_targets_of_any_kind(subject, likelihood):
     method = dataclasses.replace(
         subject.method, learner=dataclasses.replace(subject.learner, likelihood=likelihood)

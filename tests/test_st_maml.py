@@ -7,8 +7,10 @@ from sklearn.linear_model import Ridge
 from ebml_jax import UserError
 from ebml_jax.data import Schema
 from ebml_jax.evaluation.measures import Measures
-from ebml_jax.inference.answer import Inference
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.answer import Calibrated, Inference
+from ebml_jax.inference.calibration import Calibration
+from ebml_jax.inference.far_off import Limits
+from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.learners.inner_loop import InnerLoop
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner
 
@@ -17,13 +19,13 @@ OTHER_TARGETS = TASK._replace(query=TASK.query._replace(y=TASK.query.y + 3))
 
 
 def test_query_targets_reach_the_training_posterior_but_no_prediction():
-    method = Method(small_learner("st_maml"), small_ebml(), samples=3)
+    method = EnergyMethod(small_learner("st_maml"), ebml=small_ebml(), samples=3)
     measures, params = Measures(Inference(method), Schema.plain(2, 1)), jax.jit(method.init)(KEY, TASK)
 
     @jax.jit
     def answers(task):
-        trained, points = Trained(params, 0.0), task.points
-        plain, adapted = measures.unadapted(trained, KEY, task), measures.adapted(trained, KEY, task)
+        model, points = Calibrated(Trained(params, 0.0), Calibration.absent(1, Limits(6.0, 6.0))), task.points
+        plain, adapted = measures.unadapted(model, KEY, task), measures.answered("always", model, KEY, task)
         for_energies = method.learner.loss(params.learner, KEY, task)[1]
         posterior = method.learner.task_variable(params.learner, points, points.mask)
         return (plain.fit[:2], plain.scores, adapted[:2], for_energies), posterior
@@ -82,9 +84,8 @@ def test_ablations(ablation, parts, solutions):
     @jax.jit
     def run(task):
         params = learner.init(KEY, task)
-        return params, learner.predict_each(
-            params, learner.solutions(params, KEY, task.support, 4), task.query.x
-        )
+        states = learner.solutions(params, KEY, task.support, 4)
+        return params, jax.vmap(learner.predict, (None, 0, None))(params, states, task.query.x)
 
     params, predicted = run(TASK)
     assert set(params) == {"start", "encoder", *parts}

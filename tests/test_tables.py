@@ -20,6 +20,7 @@ from ebml_jax.data.tables.references import kernel_regression, tanimoto
 from ebml_jax.data.tables.table import Table
 from ebml_jax.data.tables.values import read_days, read_numbers
 from ebml_jax.data.tables.writing import write_table
+from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
 from ebml_jax.inference.calibration import plan_sizes
 from ebml_jax.serving.tables import TableOfTasks
@@ -89,11 +90,11 @@ def test_a_few_small_tasks_do_not_limit_the_calibrated_sizes(seed):
 
 def test_a_parquet_file_to_predict_keeps_its_types_and_is_named_in_errors(tmp_path):
     FARMS.to_parquet(tmp_path / "new.parquet")
-    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
+    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, Likelihood(), "farm", explain=False)
     assert rows.given["yield"].dtype.kind == "f" and len(rows.sets) == 20
     FARMS.assign(**{"yield": np.nan}).to_parquet(tmp_path / "new.parquet")
     with pytest.raises(UserError, match="new.parquet.*no labelled row"):
-        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
+        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, Likelihood(), "farm", explain=False)
 
 
 def test_a_file_is_a_task_without_a_task_column(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 from ebml_jax.errors import UserError
-from ebml_jax.inference.method import Method
+from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.loop import Loop
@@ -21,7 +21,7 @@ from tests.small import Lines, assert_close, norm, small_ebml, small_learner
 SETTINGS = Training(steps=20, batch_size=10, warmup=0, checkpoint_every=10, validate_every=5)
 PLAIN = Method(small_learner("cnp"))
 METHODS = {
-    "chains": Method(small_learner("cnp"), small_ebml(prior={"persistent": 2})),
+    "chains": EnergyMethod(small_learner("cnp"), ebml=small_ebml(prior={"persistent": 2})),
     "inner loop": Method(small_learner("st_maml", head_rate=1.0)),
 }
 
