@@ -1,24 +1,70 @@
-"""A work directory of each format version opens, and predicts what it did when it was written.
+"""Work directories that released code wrote open, predict, evaluate and resume as they did then.
 
-Never rewrite one of these directories: add another when the format version rises.
+Never rewrite one of them: add others when the format version rises. Each is as it was written, less its
+report, its events and its absolute paths. expected.json has the config behind it, and what the released
+code gave.
 """
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from etils import epath
 
 import ebml_jax
+from ebml_jax import experiment
+from ebml_jax.config import read_config, update
 from ebml_jax.runs.workdir import FORMAT_VERSION
+from ebml_jax.training.checkpoints import Checkpoints
+from tests.small import assert_close
 
 FIXTURES = Path(__file__).parent / "workdirs"
-ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted"]
+KINDS = ("table", "molecules", "inner_loop", "chains", "images")
+VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_it_opens_and_predicts_the_same(version, tmp_path):
-    workdir = shutil.copytree(FIXTURES / f"format_{version}", tmp_path / "run")
-    expected = pd.read_csv(workdir / "expected.csv", dtype={"farm": str})
-    result = ebml_jax.load(workdir).predict_table(expected.drop(columns=ADDED), adapt="never")
-    pd.testing.assert_frame_equal(result, expected, rtol=2e-3, atol=2e-3)
+@pytest.fixture(params=[f"format_{version}_{kind}" for version in VERSIONS for kind in KINDS])
+def expected(request, tmp_path, monkeypatch):
+    """With a copy of its work directory as the current one."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "run"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_predicts_the_table(workdir, **options):
+    expected = pd.read_csv(Path(workdir, "expected.csv"), dtype={"farm": str})
+    given = expected.iloc[:, : expected.columns.get_loc("prediction")]
+    result = ebml_jax.load(workdir).predict_table(given, **options)
+    pd.testing.assert_frame_equal(result, expected, rtol=2e-3, atol=2e-3, check_dtype=False)
+
+
+def test_one_without_its_data_predicts_the_same(tmp_path):
+    assert_predicts_the_table(shutil.copytree(FIXTURES / "format_1", tmp_path / "run"), adapt="never")
+
+
+def test_it_predicts_the_same(expected):
+    if "answer" not in expected:
+        assert_predicts_the_table(".", adapt=expected["adapt"], explain=True)
+        return
+    labels = {"labels": list("abc")} if "probabilities" in expected["answer"] else {}
+    result = ebml_jax.load(".").predict(*expected["arguments"], adapt=expected["adapt"], **labels)
+    for field, values in expected["answer"].items():
+        assert_close(getattr(result, field), np.array(values), 2e-3)
+
+
+def test_it_evaluates_the_same(expected):
+    metrics = experiment.evaluate(".", {"eval.adapt": False}, "again")
+    released = json.loads(Path("metrics.json").read_text())
+    unadapted = {key: value for key, value in released.items() if "adapt" not in key and "auto" not in key}
+    assert metrics == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
+
+
+def test_it_resumes_the_same(expected, monkeypatch):
+    monkeypatch.setattr(experiment.Experiment, "report", lambda *_: {})  # Evaluation has its own test.
+    config = update(read_config(expected["config"]), expected["settings"])
+    config.train.steps += 10
+    experiment.train(config, ".")
+    *_, last = Checkpoints(epath.Path("checkpoints").resolve()).restore_model()[1]
+    assert last == pytest.approx(expected["ten_steps_later"] | {"time": last["time"]}, rel=5e-3, abs=1e-3)

@@ -48,8 +48,8 @@ class Limits(NamedTuple):
     def into_range(self, support: Points, far_off: Bool[Array, ""], continuous: bool) -> tuple[Points, Warp]:
         """The support set that the learner is given, and the warp of its targets. Only a far-off one changes.
 
-        A target that is mostly large, as in other units, is standardised by its median and MAD. Labels that
-        are then still out of range are left out, and inputs are clipped.
+        A target that is mostly large, as in other units, is standardised by its median and MAD. Rows that
+        are then still out of range are left out, or clipped if they are the most.
         """
         warp = Warp.identity(support)
         if continuous:
@@ -60,10 +60,10 @@ class Limits(NamedTuple):
             warp = warp._replace(
                 y_shift=jnp.where(moves, centre, 0), y_log_scale=jnp.where(moves, jnp.log(spread), 0)
             )
-        y = warp.targets(support.y)
-        kept = support.mask & (jnp.abs(y) <= self.targets).all(-1)
-        mask = jnp.where(far_off & kept.any(), kept, support.mask)
-        return Points(clipped(support.x, self.inputs, far_off), clipped(y, self.targets, far_off), mask), warp
+        x, y, mask = support._replace(y=warp.targets(support.y))
+        kept = mask & (self.excess(Points(x, y, mask)) <= 1)
+        mask = jnp.where(far_off & (2 * kept.sum() >= support.size), kept, mask)
+        return Points(clipped(x, self.inputs, far_off), clipped(y, self.targets, far_off), mask), warp
 
 
 def clipped(values: Array, limit: Any, where: Any = True) -> Array:
