@@ -66,12 +66,8 @@ EBML_2 = {
     "energy_sum": ((97.01, 94.92, 6.74), (99.1, 98.48, 3.64)),
 }
 EBML_3 = {
-    ("abml", "snll"): (82.48, 81.31, 61.0),
     ("abml", "gaussian_prior"): (86.95, 86.64, 52.2),
-    ("cnp", "snll"): (94.81, 96.34, 38.4),
     ("cnp", "gaussian_prior"): (94.61, 96.1, 34.4),
-    ("ebml_cnp", "data_energy"): (96.46, 97.41, 29.4),
-    ("ebml_cnp", "energy_sum"): (97.74, 98.31, 14.2),
 }
 EBML_4 = {
     "f_pacoh_gp": (0.068, 0.492, 0.454, 0.055, 0.027),
@@ -130,7 +126,6 @@ ST_MAML_4 = {
     "st_maml": 86.56,
     "st_maml w/o aug": 100.27,
     "st_maml w/o tailor": 106.37,
-    "ebml_cnp": None,
 }
 ST_MAML_5 = {"np": 0.302, "cnp": 0.358, "st_maml deterministic": 0.272, "st_maml": 0.268}
 
@@ -169,6 +164,7 @@ REGRESSION = {
     "table, assays": Run("assays", "ebml_deep_kernel"),
 }
 SHIFTED = {name: REGRESSION[name] for name in ("sine", "curves_shift", "weather_shift")}
+PAPER_MSE = {"sine": 0.009, "curves": 0.37}
 SIMPLE = ("task_mean", "ridge", "boosting", "boosting_shifted")
 
 TABLES = {
@@ -190,7 +186,7 @@ TABLES = {
         },
     ),
     "ebml_3": Table(
-        "EBML, Table 3: a Gaussian prior against the learned one, on sinusoids",
+        "EBML, Table 3: a Gaussian prior on sinusoids, to set beside Table 1's learned one",
         DETECTION,
         {
             f"{learner}, {score}": detection(run_of("sine", learner), score, paper)
@@ -241,20 +237,20 @@ TABLES = {
     "st_maml_4": one_figure("ST-MAML, Table 4: temperatures", "weather", "id/mse", "MSE, °F²", ST_MAML_4),
     "st_maml_5": one_figure("ST-MAML, Table 5: image completion", "completion", "id/bce", "BCE", ST_MAML_5),
     "defaults": Table(
-        "Each config as it is",
+        "Further figures of each config as it is",
         ["Figure"],
         {
-            "sine, ID MSE": [Cell(REGRESSION["sine"], "id/mse", 0.009)],
             "multi_sine, NLL under the energy": [Cell(REGRESSION["multi_sine"], "id/nll")],
             "multi_sine, NLL under the CNP's Gaussian": [Cell(REGRESSION["multi_sine"], "id/nll_head")],
             **{
-                f"curves, {meaning} at {shots} shots": [
-                    Cell(
-                        REGRESSION["curves"], f"{split}/{key}", 0.37 if (key, shots) == ("mse", 10) else None
-                    )
-                ]
-                for key, meaning in (("mse", "MSE"), ("spread", "spread of solutions"))
-                for shots, split in ((10, "id"), (5, "id_5_shot"), (2, "id_2_shot"))
+                f"curves, {meaning} at {shots} shots": [Cell(REGRESSION["curves"], key)]
+                for meaning, shots, key in (
+                    ("MSE", 5, "id_5_shot/mse"),
+                    ("MSE", 2, "id_2_shot/mse"),
+                    ("spread of solutions", 10, "id/spread"),
+                    ("spread of solutions", 5, "id_5_shot/spread"),
+                    ("spread of solutions", 2, "id_2_shot/spread"),
+                )
             },
             "weather, MSE of the seasonal linear model": [
                 Cell(REGRESSION["weather"], "id/mse_seasonal_linear")
@@ -277,7 +273,9 @@ TABLES = {
         [f"{split} {mode}" for split in ("ID", "OOD") for mode in ("never", "always", "auto")],
         {
             name: cells(
-                run, [f"{split}/mse{end}" for split in ("id", "ood") for end in ("", "_adapted", "_auto")]
+                run,
+                [f"{split}/mse{end}" for split in ("id", "ood") for end in ("", "_adapted", "_auto")],
+                [PAPER_MSE.get(name), *[None] * 5],
             )
             for name, run in REGRESSION.items()
         },
@@ -285,7 +283,11 @@ TABLES = {
     "calibration": Table(
         "Calibration on ID tasks, in percent",
         ["False alarms at α = 0.05", "Covered by 90% intervals"],
-        {name: cells(run, ["id/flagged", "id/coverage"]) for name, run in REGRESSION.items()},
+        {
+            name: cells(run, ["id/flagged", "id/coverage"])
+            for name, run in REGRESSION.items()
+            if name != "table, weather"  # benchmarks.support_sizes measures it at every size.
+        },
     ),
     "frozen_cnaps": Table(
         "Simple CNAPs on a frozen ResNet-18",

@@ -1,11 +1,11 @@
-"""A table of results as Markdown, with the budget, the data and the hardware behind it."""
+"""A table of results as Markdown, with the command and the hardware behind it."""
 
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.runs import BUDGETS, Run
+from benchmarks.runs import Run
 from benchmarks.tables import Cell, Table
 from ebml_jax.runs import comparison
 
@@ -20,21 +20,10 @@ def section(name: str, table: Table, budget: str, finished: Mapping[Run, list[Pa
     }
     rows = [[label, *(_cell(cell, metrics) for cell in cells)] for label, cells in table.rows.items()]
     lines = [f"| {' | '.join(row)} |" for row in (["", *table.columns], ["---"] * len(rows[0]), *rows)]
-    facts, machines = dict[str, None](), set[str]()
-    for run in metrics:
-        stored = json.loads((finished[run][0] / "config.json").read_text())
-        train, benchmark = stored["config"]["train"], BUDGETS[budget][run.benchmark]
-        size = (
-            f"{train['steps']:,} steps of {train['batch_size']} tasks"
-            + f", {len(benchmark.seeds)} seeds" * (len(benchmark.seeds) > 1)
-        )
-        facts[f"- `{benchmark.config}`, {size}. {benchmark.about}"] = None
-        machines.add(stored.get("machine", "an unknown machine"))
-    source = (
-        f"`python -m benchmarks.reproduce {name} --budget={budget}`"
-        + f", on {' and '.join(sorted(machines))}" * bool(machines)
-    )
-    return "\n".join([*lines, "", f"{source}.", *([""] if facts else []), *facts])
+    stored = (json.loads((finished[run][0] / "config.json").read_text()) for run in metrics)
+    machines = sorted({each.get("machine", "an unknown machine") for each in stored})
+    hardware = f", on {' and '.join(machines)}" if machines else ""
+    return "\n".join([*lines, "", f"`python -m benchmarks.reproduce {name} --budget={budget}`{hardware}."])
 
 
 def with_sections(page: str, sections: Mapping[str, str]) -> str:

@@ -47,4 +47,5 @@ def test_a_run_is_made_once_and_written_beside_the_papers_figure(tmp_path, capfd
     section = write_up.section("mine", table, "quick", {run: first})
     page = write_up.with_sections("a\n<!-- mine -->\nold\n<!-- end -->\nb", {"mine": section})
     assert re.search(r"\| cnp \| \d\.\d+ ± \d\.\d+ \(0.009\) \|\n\| maml \| not run \(0.119\) \|", page)
-    assert "20 steps of 8 tasks" in page and "old" not in page and page.endswith("<!-- end -->\nb")
+    assert re.search(r"\|\n\n`python -m benchmarks.reproduce mine --budget=quick`, on .+\.\n<!-- end", page)
+    assert "old" not in page and page.endswith("<!-- end -->\nb")
