@@ -19,8 +19,8 @@ LEVELS = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999])
 """The coverages at which the widths are stored."""
 ENOUGH_GROUPS = 20
 WORST_SUBSETS_SHARE = 0.1
-"""The share of α that a large support set spends on its worst subset. The first has the rest."""
-TAIL = 0.1
+"""The share of α that a large support set spends on its worst subset. The median one has the rest."""
+TAIL = 0.25
 TAIL_SHAPE = 1 / 3
 """The top `TAIL` of the scores are extrapolated as a generalised Pareto tail of this shape. That is far
 heavier than a sum of squares has, and so errs towards no alarm.
@@ -126,13 +126,15 @@ class Calibration(NamedTuple):
     def p_value_of_subsets(self, scores: Float[Array, " subsets"], real: Bool[Array, " subsets"]) -> Scalar:
         """Of a row, for a task in several subsets: Bonferroni's rule over two tests.
 
-        The first subset is like a calibration task, and has its exact p-value. The worst one is corrected for
-        the number of subsets, which takes smaller chances than the calibration tasks can count.
+        The median subset says whether the task as a whole is unfamiliar, and varies less than a calibration
+        task. The worst one is corrected for the number of subsets, which takes smaller chances than the
+        calibration tasks can count.
         """
         count = real.sum()
-        first = self.p_value(scores[0], jnp.where(count > 1, 1 - WORST_SUBSETS_SHARE, 1))
+        median = jnp.nanmedian(jnp.where(real, scores, jnp.nan))
+        typical = self.p_value(median, jnp.where(count > 1, 1 - WORST_SUBSETS_SHARE, 1))
         worst = count * self.chance_above(scores.max(where=real, initial=-jnp.inf)) / WORST_SUBSETS_SHARE
-        return jnp.minimum(first, jnp.where(count > 1, jnp.maximum(worst, self.p_value(jnp.inf)), 1))
+        return jnp.minimum(typical, jnp.where(count > 1, jnp.maximum(worst, self.p_value(jnp.inf)), 1))
 
     def chance_above(self, score: Scalar) -> Scalar:
         """Of a row: the share of familiar tasks that score higher, also past the highest that was seen."""
