@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -26,7 +26,7 @@ from ebml_jax.learners import LEARNERS, Learner
 from ebml_jax.learners.embedding import on_images
 from ebml_jax.networks.backbone import FrozenResNet, TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.settings import derived_names, given
+from ebml_jax.settings import Settings, check_values, derived_names, given
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 
@@ -42,8 +42,6 @@ GAUSSIAN_KEYS = ("likelihood.beta", "likelihood.min_std")
 IMAGE_KEYS = ("learner.adapt_backbone",)
 PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
 """They say where a run works, and leave its results as they are. The data's fingerprint guards the paths."""
-
-Settings = TypeVar("Settings")
 
 
 def new_config(data: str, learner: str) -> ConfigDict:
@@ -177,23 +175,23 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     return update(config, settings)
 
 
-def build(default: Settings, section: ConfigDict) -> Settings:
-    """A checked settings object like `default`, with the values of a config section."""
-    values = {
-        name: build(getattr(default, name), value) if isinstance(value, ConfigDict) else value
-        for name, value in section.items()
-        if name != "name"
-    }
+def build(default: Settings, section: ConfigDict, key: str = "config") -> Settings:
+    """A checked settings object like `default`, with the values of the config section `key`."""
+    values = {name: value for name, value in section.items() if name != "name"}
+    for name, value in values.items():
+        if isinstance(value, ConfigDict):
+            values[name] = build(getattr(default, name), value, f"{key}.{name}")
+    check_values(type(default), values, key)
     kind = FREE_FORMS.get(type(default)) if values.get("form") == "free" else None
     return kind(**values) if kind else dataclasses.replace(default, **values)  # type: ignore[type-var]
 
 
 def build_data(config: ConfigDict) -> Data:
-    return build(DATA[config.data.name](), config.data)
+    return build(DATA[config.data.name](), config.data, "data")
 
 
 def build_inference(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Inference:
-    return Inference(build_method(config, schema, backbone), build(Selection(), config.auto))
+    return Inference(build_method(config, schema, backbone), build(Selection(), config.auto, "auto"))
 
 
 def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Method:
@@ -205,17 +203,17 @@ def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | No
         f"For {config.data.name}, likelihood.kind", likelihood.kind, DATA[config.data.name].likelihoods
     )
     learner = given(
-        dataclasses.replace(build(kind(), config.learner), likelihood=likelihood), bits=schema.bits
+        dataclasses.replace(build(kind(), config.learner, "learner"), likelihood=likelihood), bits=schema.bits
     )
     # A learner that is told of the fingerprint leaves it out of its own `view`.
     unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
     if picture:
         conv = Conv4(picture.channels, picture.strided)
         learner = on_images(given(learner, frozen=backbone, conv=conv), backbone or TrainedConv4(conv))
-    parts = learner, build(Adaptation(), config.adapt), config.eval.samples
+    parts = learner, build(Adaptation(), config.adapt, "adapt"), config.eval.samples
     if "energy" not in config:
         return Method(*parts)
-    ebml = build(_default_energies(kind), config.energy)
+    ebml = build(_default_energies(kind), config.energy, "energy")
     prior = given(ebml.prior, domains=picture.domains if picture else 1)
     return EnergyMethod(*parts, ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled))
 

@@ -21,7 +21,7 @@ class Stopped(Exception):
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise UserError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")
+        raise UserError(f"{name} is {value!r}; choose one of: {', '.join(map(str, choices))}.")
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

@@ -5,7 +5,7 @@ import csv
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,9 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ebml_jax.data.schema import Schema
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError
 from ebml_jax.networks.backbone import FrozenResNet
+from ebml_jax.settings import Range
 from ebml_jax.task import MOST_POINTS, Points, Task
 
 
@@ -131,16 +132,13 @@ class FewShotData(Data):
         test_queries: Query points of a validation or test task.
     """
 
-    shots: int = 10
+    shots: Annotated[int, Range(1, MOST_POINTS)] = 10
     min_shots: int = 0
-    full_share: float = 0.0
-    queries: int = 40
-    test_queries: int = 100
+    full_share: Annotated[float, Range(0, 0.99)] = 0.0
+    queries: Annotated[int, Range(1, MOST_POINTS)] = 40
+    test_queries: Annotated[int, Range(1, MOST_POINTS)] = 100
 
     def __post_init__(self) -> None:
-        require_range("data", 1, MOST_POINTS, shots=self.shots, queries=self.queries)
-        require_range("data", 1, MOST_POINTS, test_queries=self.test_queries)
-        require_range("data", 0, 0.99, full_share=self.full_share)
         if not 0 <= self.min_shots <= self.shots:
             raise UserError(
                 f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}."

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ebml_jax.errors import UserError, require_choice, require_range
-from ebml_jax.settings import derived
+from ebml_jax.errors import UserError, require_choice
+from ebml_jax.settings import Share, check_values, derived
 from ebml_jax.task import Points, Scalar
 
 Values = Float[Array, "*points dims"]
@@ -33,8 +33,8 @@ class Likelihood:
     """
 
     kind: str = "gaussian"
-    min_std: float = 0.01
-    beta: float = 0.0
+    min_std: Share = 0.01
+    beta: Share = 0.0
     targets: int = derived(1)
 
     error_name: ClassVar[str]
@@ -54,7 +54,7 @@ class Likelihood:
         return super().__new__(LIKELIHOODS[kind] if cls is Likelihood else cls)
 
     def __post_init__(self) -> None:
-        require_range("likelihood", 0, 1, min_std=self.min_std, beta=self.beta)
+        check_values(type(self), vars(self), "likelihood")
 
     @property
     def outputs(self) -> int:

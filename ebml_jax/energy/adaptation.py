@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.ebml import Params
-from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners import Learner, Offsets, TaskState
+from ebml_jax.settings import Count, Natural, NonNegative
 from ebml_jax.task import Points, PyTree, Scalar
 
 OPTIMIZERS: dict[str, Callable[[float, int], optax.GradientTransformation]] = {
@@ -103,28 +103,18 @@ class Adaptation:
         samples: Draws of φ for the expectation, if the learner is stochastic.
     """
 
-    optimizer: str = "adam"
-    steps: int = 100
-    rate: float = 0.1
-    keep: str = "best"
-    decay: float = 1.0
-    latent_scale: float = 1.0
-    weight_scale: float = 0.05
-    input_scale: float = 0.1
-    target_scale: float = 0.3
-    prior_weight: float = 1.0
-    data_term: str = "head"
-    samples: int = 2
-
-    def __post_init__(self) -> None:
-        require_choice("adapt.data_term", self.data_term, ("head", "energy"))
-        require_choice("adapt.optimizer", self.optimizer, OPTIMIZERS)
-        require_range("adapt", 1, samples=self.samples)
-        require_choice("adapt.keep", self.keep, ("best", "last"))
-        require_range("adapt", 0, decay=self.decay)
-        require_range("adapt", 0, steps=self.steps, rate=self.rate, prior_weight=self.prior_weight)
-        require_range("adapt", 0, latent_scale=self.latent_scale, weight_scale=self.weight_scale)
-        require_range("adapt", 0, input_scale=self.input_scale, target_scale=self.target_scale)
+    optimizer: Literal["adam", "sgd", "adadelta"] = "adam"
+    steps: Natural = 100
+    rate: NonNegative = 0.1
+    keep: Literal["best", "last"] = "best"
+    decay: NonNegative = 1.0
+    latent_scale: NonNegative = 1.0
+    weight_scale: NonNegative = 0.05
+    input_scale: NonNegative = 0.1
+    target_scale: NonNegative = 0.3
+    prior_weight: NonNegative = 1.0
+    data_term: Literal["head", "energy"] = "head"
+    samples: Count = 2
 
     def latent_only(self, steps: int) -> "Adaptation":
         """The rule that lowers the Energy Sum itself, by moving φ alone."""

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from typing import Literal
 
 import chex
 import jax
@@ -11,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.sgld import SGLD, contrast
-from ebml_jax.errors import require_choice, require_layers, require_range
 from ebml_jax.networks.mlp import MLP, apply, energy_network, initialize
+from ebml_jax.settings import Count, Layers, NonNegative
 from ebml_jax.task import Points, PyTree, Scalar
 
 FREE_START_RANGE = 3.0
@@ -42,22 +43,15 @@ class DataEnergy(abc.ABC):
         input_weight: The weight of that Gaussian's NLL. Below 1, many inputs cannot drown one target.
     """
 
-    form: str = "residual"
+    form: Literal["residual", "free"] = "residual"
     joint: bool = True
-    hidden: tuple[int, ...] = (32, 32)
+    hidden: Layers = (32, 32)
     sgld: SGLD = SGLD()
-    candidates: int = 1
-    penalty: float = 0.1
-    points: int = 16
-    input_min_std: float = 0.1
-    input_weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_choice("energy.data.form", self.form, ("residual", "free"))
-        require_layers("energy.data", hidden=self.hidden)
-        require_range("energy.data", 0, penalty=self.penalty, input_min_std=self.input_min_std)
-        require_range("energy.data", 0, input_weight=self.input_weight)
-        require_range("energy.data", 1, points=self.points, candidates=self.candidates)
+    candidates: Count = 1
+    penalty: NonNegative = 0.1
+    points: Count = 16
+    input_min_std: NonNegative = 0.1
+    input_weight: NonNegative = 1.0
 
     @abc.abstractmethod
     def __call__(
@@ -116,7 +110,7 @@ class DataEnergy(abc.ABC):
 class FreeDataEnergy(DataEnergy):
     """The paper's form: E_ω = f(x, y, φ), with chains that start from uniform noise."""
 
-    form: str = "free"
+    form: Literal["free"] = "free"
 
     def __call__(
         self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets

@@ -12,10 +12,9 @@ from ebml_jax.distributions import Distribution, scale_gradient
 from ebml_jax.energy.data_energy import DataEnergy, ResidualDataEnergy
 from ebml_jax.energy.prior import Prior
 from ebml_jax.energy.vector_priors import ResidualPrior
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.networks.mlp import MLP, apply, initialize
-from ebml_jax.settings import derived
+from ebml_jax.settings import LayerWidth, Natural, NonNegative, Share, derived
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -55,18 +54,12 @@ class EBML:
 
     data: DataEnergy = ResidualDataEnergy()
     prior: Prior = ResidualPrior()
-    coupling: float = 0.0
-    prior_weight: float = 1.0
-    refine_steps: int = 0
-    own_head: tuple[int, ...] = ()
+    coupling: Share = 0.0
+    prior_weight: NonNegative = 1.0
+    refine_steps: Natural = 0
+    own_head: tuple[LayerWidth, ...] = ()
     unmodelled: int = derived(0)
     """Inputs at the end of x that E_ω leaves out: a fingerprint, whose density favours small molecules."""
-
-    def __post_init__(self) -> None:
-        require_range("energy", 0, 1, coupling=self.coupling)
-        require_range("energy", 0, prior_weight=self.prior_weight, refine_steps=self.refine_steps)
-        if self.own_head:
-            require_layers("energy", own_head=self.own_head)
 
     def init(self, key: PRNGKeyArray, learner: Learner, learner_params: PyTree, task: Task) -> Params:
         infer_key, data_key, prior_key = jax.random.split(key, 3)

@@ -3,14 +3,14 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.energy.sgld import SGLD, contrast
-from ebml_jax.errors import require_choice, require_layers, require_range
+from ebml_jax.settings import Layers, Natural, NonNegative, Share
 from ebml_jax.task import PyTree, Scalar
 
 
@@ -33,20 +33,14 @@ class Prior(abc.ABC):
         restart: The chance that a persistent chain starts anew.
     """
 
-    form: str = "residual"
-    hidden: tuple[int, ...] = (64, 64)
+    form: Literal["residual", "free", "gaussian"] = "residual"
+    hidden: Layers = (64, 64)
     sgld: SGLD = SGLD(steps=10, step_size=0.2)
-    penalty: float = 0.02
-    jitter: float = 0.02
-    near_share: float = 0.5
-    persistent: int = 0
-    restart: float = 0.05
-
-    def __post_init__(self) -> None:
-        require_choice("energy.prior.form", self.form, ("residual", "free", "gaussian"))
-        require_layers("energy.prior", hidden=self.hidden)
-        require_range("energy.prior", 0, penalty=self.penalty, jitter=self.jitter, persistent=self.persistent)
-        require_range("energy.prior", 0, 1, near_share=self.near_share, restart=self.restart)
+    penalty: NonNegative = 0.02
+    jitter: NonNegative = 0.02
+    near_share: Share = 0.5
+    persistent: Natural = 0
+    restart: Share = 0.05
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray, latent: Array) -> PyTree:

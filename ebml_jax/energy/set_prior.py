@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.energy.prior import Prior
-from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners.prototypes import Prototypes, present, unit
 from ebml_jax.networks.mlp import apply, initialize
 from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.networks.set_function import SetFunction
-from ebml_jax.settings import derived
+from ebml_jax.settings import Count, NonNegative, derived
 from ebml_jax.task import PyTree, Scalar
 
 SHRINKAGE = 0.1
@@ -53,16 +52,10 @@ class SetPrior(Prior):
         nuisance_weight: The weight of the second term.
     """
 
-    pooling: str = "deep_sets"
-    rank: int = 64
-    nuisance_weight: float = 100.0
+    pooling: Literal["deep_sets", "attention"] = "deep_sets"
+    rank: Count = 64
+    nuisance_weight: NonNegative = 100.0
     domains: int = derived(1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("energy.prior.pooling", self.pooling, ("deep_sets", "attention"))
-        require_range("energy.prior", 1, rank=self.rank)
-        require_range("energy.prior", 0, nuisance_weight=self.nuisance_weight)
 
     @property
     def set_function(self) -> SetFunction:
@@ -154,7 +147,7 @@ class SetPrior(Prior):
 class FreeSetPrior(SetPrior):
     """The paper's form: f of the prototypes as they are."""
 
-    form: str = "free"
+    form: Literal["free"] = "free"
 
     def coordinates(self, params: PyTree, latent: Prototypes) -> Prototypes:
         return latent

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from ebml_jax.errors import require_range
+from ebml_jax.settings import Natural, NonNegative
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +25,9 @@ class SGLD:
         2.0
     """
 
-    steps: int = 5
-    step_size: float = 0.3
-    noise: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_range("sgld", 0, steps=self.steps, step_size=self.step_size, noise=self.noise)
+    steps: Natural = 5
+    step_size: NonNegative = 0.3
+    noise: NonNegative = 1.0
 
     def sample(self, key: PRNGKeyArray, energy: Callable[[Array], Array], start: Array) -> Array:
         """Runs independent chains from `start`. `energy` gives one value for each chain.

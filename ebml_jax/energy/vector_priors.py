@@ -1,6 +1,7 @@
 """The two priors of a φ that is a vector."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ Latent = Float[Array, " latent"]
 class FreePrior(Prior):
     """The paper's form: E_λ(φ) = f(φ)."""
 
-    form: str = "free"
+    form: Literal["free"] = "free"
 
     def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
         return {"network": initialize(energy_network(self.hidden), key, latent)}

@@ -1,8 +1,9 @@
 """The settings of evaluation."""
 
 import dataclasses
+from typing import Annotated, Literal
 
-from ebml_jax.errors import require_choice, require_range
+from ebml_jax.settings import Count, Range, Width
 
 MOST_TASKS = 100_000
 
@@ -22,18 +23,10 @@ class Evaluation:
             where those are smaller.
     """
 
-    tasks: int = 1000
-    calibration_tasks: int = 1000
-    split: str = "test"
-    seed: int = 0
-    samples: int = 16
+    tasks: Annotated[int, Range(2, MOST_TASKS)] = 1000
+    calibration_tasks: Annotated[int, Range(2, MOST_TASKS)] = 1000
+    split: Literal["test", "validation"] = "test"
+    seed: Annotated[int, Range(0, 2**31 - 1)] = 0
+    samples: Width = 16
     adapt: bool = True
-    fewer_shots: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        require_choice("eval.split", self.split, ("test", "validation"))
-        require_range("eval", 2, MOST_TASKS, tasks=self.tasks, calibration_tasks=self.calibration_tasks)
-        require_range("eval", 0, 2**31 - 1, seed=self.seed)
-        require_range("eval", 1, 4096, samples=self.samples)
-        for shots in self.fewer_shots:
-            require_range("eval", 1, fewer_shots=shots)
+    fewer_shots: tuple[Count, ...] = ()

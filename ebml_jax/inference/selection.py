@@ -15,6 +15,7 @@ from ebml_jax.errors import require_range
 from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.method import Method, Trained
+from ebml_jax.settings import NonNegative, Share
 from ebml_jax.task import Points, Scalar
 
 
@@ -46,15 +47,13 @@ class Selection:
             one.
     """
 
-    gate: float = 0.05
-    min_gain: float = 2.5
+    gate: Share = 0.05
+    min_gain: NonNegative = 2.5
     folds: int = 5
-    tolerance: float = 3.0
+    tolerance: NonNegative = 3.0
 
     def __post_init__(self) -> None:
-        require_range("auto", 0, 1, gate=self.gate)
         require_range("auto", 2 if self.folds else 0, 64, folds=self.folds)
-        require_range("auto", 0, tolerance=self.tolerance, min_gain=self.min_gain)
 
     @property
     def mode(self) -> str:

@@ -8,9 +8,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import MAML
+from ebml_jax.settings import NonNegative
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 FIRST_LOG_STD = (-4.0, -3.0)
@@ -28,12 +28,8 @@ class ABML(MAML):
             precisions.
     """
 
-    kl_weight: float = 1e-4
-    hyperprior_weight: float = 1e-6
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 0, kl_weight=self.kl_weight, hyperprior_weight=self.hyperprior_weight)
+    kl_weight: NonNegative = 1e-4
+    hyperprior_weight: NonNegative = 1e-6
 
     @property
     def stochastic(self) -> bool:

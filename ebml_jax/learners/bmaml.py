@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, Traits
 from ebml_jax.learners.maml import MAML
+from ebml_jax.settings import NonNegative, Range
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -43,13 +45,10 @@ class BMAML(MAML):
         temperature: The particles sample exp(−inner loss / temperature).
     """
 
-    particles: int = 10
-    temperature: float = 0.01
+    particles: Annotated[int, Range(2, 1024)] = 10
+    temperature: NonNegative = 0.01
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 2, 1024, particles=self.particles)
-        require_range("learner", 0, temperature=self.temperature)
         require_range("learner.inner", 1e-9, rate=self.inner.rate)
 
     @property

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, fit_loss
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.settings import Layers, Octaves, Width
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -26,17 +26,11 @@ class CNP(Learner):
         octaves: Fourier features of x for both networks; 0 for none.
     """
 
-    latent_size: int = 8
-    point_hidden: tuple[int, ...] = (64, 64)
-    set_hidden: tuple[int, ...] = (64, 64)
-    hidden: tuple[int, ...] = (64, 64)
-    octaves: int = 0
-
-    def __post_init__(self) -> None:
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
-        require_range("learner", 0, 16, octaves=self.octaves)
-        require_layers("learner", point_hidden=self.point_hidden, set_hidden=self.set_hidden)
-        require_layers("learner", hidden=self.hidden)
+    latent_size: Width = 8
+    point_hidden: Layers = (64, 64)
+    set_hidden: Layers = (64, 64)
+    hidden: Layers = (64, 64)
+    octaves: Octaves = 0
 
     @property
     def encoder(self) -> SetEncoder:

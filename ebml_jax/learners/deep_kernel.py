@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
-from ebml_jax.settings import derived
+from ebml_jax.settings import Share, Width, derived
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 RELEVANCE_SPEED = 3.0
@@ -57,15 +56,10 @@ class DeepKernel(CNP):
             overconfident.
     """
 
-    feature_size: int = 8
-    bit_share: float = 0.0
+    feature_size: Width = 8
+    bit_share: Share = 0.0
     bits: int = derived(0)
     """How many inputs, at the end of x, are a molecule's fingerprint."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 1, 4096, feature_size=self.feature_size)
-        require_range("learner", 0, 1, bit_share=self.bit_share)
 
     @property
     def traits(self) -> Traits:

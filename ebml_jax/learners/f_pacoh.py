@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
 from ebml_jax.learners.gaussian_process import (
     MOST_SUPPORT,
@@ -20,6 +19,7 @@ from ebml_jax.learners.gaussian_process import (
     squared_distances,
 )
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
+from ebml_jax.settings import Count, Layers, NonNegative, Octaves
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 GRID = np.array(list(itertools.product((-1, 0, 1), repeat=2)), np.float32)
@@ -47,16 +47,10 @@ class FPACOH(Learner):
         tasks: n. Tasks are drawn without end here, so it is a setting.
     """
 
-    hidden: tuple[int, ...] = (32, 32)
-    octaves: int = 0
-    kl_weight: float = 0.1
-    tasks: int = 10_000
-
-    def __post_init__(self) -> None:
-        require_layers("learner", hidden=self.hidden)
-        require_range("learner", 0, 16, octaves=self.octaves)
-        require_range("learner", 0, kl_weight=self.kl_weight)
-        require_range("learner", 1, tasks=self.tasks)
+    hidden: Layers = (32, 32)
+    octaves: Octaves = 0
+    kl_weight: NonNegative = 0.1
+    tasks: Count = 10_000
 
     @property
     def traits(self) -> Traits:

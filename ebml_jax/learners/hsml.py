@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.cluster_tree import ClusterTree
 from ebml_jax.networks.mlp import Dense, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import GRUAutoencoder
+from ebml_jax.settings import Layers, NonNegative, Width
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -26,15 +26,9 @@ class HSML(MAML):
         reconstruction_weight: The weight of the autoencoder's loss.
     """
 
-    latent_size: int = 40
-    clusters: tuple[int, ...] = (4, 2)
-    reconstruction_weight: float = 0.01
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
-        require_range("learner", 0, reconstruction_weight=self.reconstruction_weight)
-        require_layers("learner", clusters=self.clusters)
+    latent_size: Width = 40
+    clusters: Layers = (4, 2)
+    reconstruction_weight: NonNegative = 0.01
 
     def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
         start_key, encoder_key, tree_key, gate_key = jax.random.split(key, 4)

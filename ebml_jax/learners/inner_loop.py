@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Annotated
 
 import chex
 import jax
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
-from ebml_jax.errors import require_range
 from ebml_jax.numerics.linear_systems import product, solve_definite
+from ebml_jax.settings import Natural, NonNegative, Range
 from ebml_jax.task import Points, PyTree, Scalar
 
 LONGEST_UNROLLED = 5
@@ -30,16 +31,12 @@ class InnerLoop:
         remat: Recompute each step during the backward pass, so that only its weights are kept.
     """
 
-    steps: int = 3
-    test_steps: int = -1
-    rate: float = 0.01
-    clip: float = 10.0
+    steps: Natural = 3
+    test_steps: Annotated[int, Range(-1)] = -1
+    rate: NonNegative = 0.01
+    clip: NonNegative = 10.0
     first_order: bool = False
     remat: bool = False
-
-    def __post_init__(self) -> None:
-        require_range("learner.inner", 0, steps=self.steps, rate=self.rate, clip=self.clip)
-        require_range("learner.inner", -1, test_steps=self.test_steps)
 
     def length(self, training: bool) -> int:
         return self.steps if training or self.test_steps < 0 else self.test_steps

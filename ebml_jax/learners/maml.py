@@ -8,12 +8,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
-from ebml_jax.settings import derived
+from ebml_jax.settings import Layers, NonNegative, Octaves, derived
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 THUMBNAIL = (8, 8, 3)
@@ -35,17 +34,12 @@ class MAML(Learner):
         adapt_backbone: On Conv4, whether the inner loop moves it too. If not, a step costs far less.
     """
 
-    hidden: tuple[int, ...] = (40, 40)
-    octaves: int = 0
+    hidden: Layers = (40, 40)
+    octaves: Octaves = 0
     inner: InnerLoop = InnerLoop()
-    head_rate: float = 0.0
+    head_rate: NonNegative = 0.0
     adapt_backbone: bool = True
     backbone: TrainedConv4 | None = derived(None)
-
-    def __post_init__(self) -> None:
-        require_layers("learner", hidden=self.hidden)
-        require_range("learner", 0, 16, octaves=self.octaves)
-        require_range("learner", 0, head_rate=self.head_rate)
 
     @property
     def traits(self) -> Traits:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
+from ebml_jax.settings import Layers, Octaves, Width
 from ebml_jax.task import Points, PyTree, Task
 
 FIRST_RATE = 0.1
@@ -38,15 +38,10 @@ class MetaFun(Learner):
         octaves: Fourier features of x; 0 for none.
     """
 
-    latent_size: int = 16
-    hidden: tuple[int, ...] = (40, 40)
-    iterations: int = 5
-    octaves: int = 0
-
-    def __post_init__(self) -> None:
-        require_layers("learner", hidden=self.hidden)
-        require_range("learner", 1, 4096, latent_size=self.latent_size, iterations=self.iterations)
-        require_range("learner", 0, 16, octaves=self.octaves)
+    latent_size: Width = 16
+    hidden: Layers = (40, 40)
+    iterations: Width = 5
+    octaves: Octaves = 0
 
     @property
     def networks(self) -> dict[str, MLP]:

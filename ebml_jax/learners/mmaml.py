@@ -8,11 +8,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.mlp import Dense, Film, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import LSTMEncoder
+from ebml_jax.settings import Layers, Width
 from ebml_jax.task import Points, PyTree, Task
 
 
@@ -25,13 +25,8 @@ class MMAML(MAML):
         encoder_hidden: The LSTM's layers.
     """
 
-    latent_size: int = 16
-    encoder_hidden: tuple[int, ...] = (40, 40)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
-        require_layers("learner", encoder_hidden=self.encoder_hidden)
+    latent_size: Width = 16
+    encoder_hidden: Layers = (40, 40)
 
     @property
     def encoder(self) -> LSTMEncoder:

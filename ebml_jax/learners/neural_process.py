@@ -1,15 +1,16 @@
 """Neural processes (Garnelo et al., 2018): a CNP whose φ is a Gaussian variable."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.settings import NonNegative, Range
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 
@@ -22,13 +23,8 @@ class NP(CNP):
         latent_min_std: The floor of φ's standard deviation.
     """
 
-    kl_weight: float = 1.0
-    latent_min_std: float = 0.01
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 0, kl_weight=self.kl_weight)
-        require_range("learner", 0, 0.99, latent_min_std=self.latent_min_std)
+    kl_weight: NonNegative = 1.0
+    latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
 
     @property
     def stochastic(self) -> bool:

@@ -28,6 +28,9 @@ class Released(Learner):
 
     fit_loss = fit_loss
 
+    def __post_init__(self) -> None:
+        """The bundled learners had one, which a subclass may call."""
+
     @property
     def traits(self) -> Traits:
         backbones = (Backbone,) if self.reads_pixels else ()

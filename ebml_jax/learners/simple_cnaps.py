@@ -10,13 +10,13 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ebml_jax.distributions import Categorical
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.prototypes import ABSENT_LOGIT, NearestPrototype, Prototypes, class_means, present
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Film, apply, initialize, zero_film
 from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.numerics.linear_systems import whitening
+from ebml_jax.settings import Width
 from ebml_jax.task import Points, PyTree, Task, are_pixels
 
 FIRST_MODULATION = 0.01
@@ -61,10 +61,7 @@ class SimpleCNAPs(NearestPrototype):
         latent_size: The length of the task's embedding.
     """
 
-    latent_size: int = 32
-
-    def __post_init__(self) -> None:
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
+    latent_size: Width = 32
 
     def encoder(self, x: Array) -> Conv4 | MLP:
         return Conv4(8, strided=True) if are_pixels(x) else MLP((self.latent_size,))

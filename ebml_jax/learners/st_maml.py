@@ -1,18 +1,20 @@
 """ST-MAML (Wang et al., 2022): MAML that starts from a stochastic task variable z, which is its φ."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.errors import UserError, require_layers, require_range
+from ebml_jax.errors import UserError, require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.settings import Layers, NonNegative, Range, Width
 from ebml_jax.task import Points, PyTree, Scalar, Task
 
 IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
@@ -38,25 +40,20 @@ class STMAML(MAML):
         deterministic: True takes z = μ(support set), with no posterior and no KL term.
     """
 
-    latent_size: int = 16
-    point_hidden: tuple[int, ...] = (64, 64)
-    set_hidden: tuple[int, ...] = (64, 64)
-    context_size: int = 16
+    latent_size: Width = 16
+    point_hidden: Layers = (64, 64)
+    set_hidden: Layers = (64, 64)
+    context_size: Width = 16
     context_layer: int = 0
-    kl_weight: float = 1.0
-    latent_min_std: float = 0.01
+    kl_weight: NonNegative = 1.0
+    latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
     augment: bool = True
     tailor: bool = True
     gate_features: bool = False
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_layers("learner", point_hidden=self.point_hidden, set_hidden=self.set_hidden)
-        require_range("learner", 1, 4096, latent_size=self.latent_size, context_size=self.context_size)
         require_range("learner", 0, len(self.hidden) - 1, context_layer=self.context_layer)
-        require_range("learner", 0, kl_weight=self.kl_weight)
-        require_range("learner", 0, 0.99, latent_min_std=self.latent_min_std)
         if not (self.augment or self.tailor):
             raise UserError("Without learner.augment and learner.tailor z has no effect; use `:maml`.")
 

@@ -15,9 +15,9 @@ from scipy import stats
 from ebml_jax.config import PLACE_KEYS
 from ebml_jax.data.tables.writing import write_table
 from ebml_jax.errors import UserError
+from ebml_jax.files import replacing
 from ebml_jax.report.plots.canvas import ID_COLOUR, STYLE, panels
 from ebml_jax.report.tables import figure
-from ebml_jax.files import replacing
 from ebml_jax.runs.workdir import Workdir
 
 UNIMPORTANT = tuple({*PLACE_KEYS, "seed", "train.checkpoint_every", "paper"} - {"data.weights"})

@@ -52,7 +52,7 @@ def train(
     `load_data` gives data that are not in files, in place of those that the config names.
     """
     config, folder = _with_absolute_data_path(config), Workdir(workdir)
-    build(Runtime(), config.runtime).start()
+    build(Runtime(), config.runtime, "runtime").start()
     on_leader(lambda: folder.require_same_run(config))
     experiment = Experiment(config, load_data)
     description = Description(config, experiment.splits.schema, experiment.splits.fingerprint())
@@ -99,7 +99,7 @@ def evaluate(
             raise UserError(f"Changing {key} changes the results; add --output with another folder.")
     if not in_place and (destination.path / "config.json").exists():
         raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
-    build(Runtime(), config.runtime).start()
+    build(Runtime(), config.runtime, "runtime").start()
     model, history, step = Checkpoints(folder.path / "checkpoints").restore_model()
     experiment = Experiment(config)
     folder.require_same_data(experiment.splits.fingerprint())
@@ -115,8 +115,11 @@ class Experiment:
 
     def __init__(self, config: ConfigDict, load_data: Callable[[], Splits] | None = None) -> None:
         require_range("", 0, 2**31 - 1, seed=config.seed)
-        runtime, training = build(Runtime(), config.runtime), build(Training(), config.train)
-        evaluation = build(Evaluation(), config.eval)
+        runtime, training = (
+            build(Runtime(), config.runtime, "runtime"),
+            build(Training(), config.train, "train"),
+        )
+        evaluation = build(Evaluation(), config.eval, "eval")
         build_inference(config, Schema.plain(1, 1))  # A bad setting is refused before the data are read.
         self.config, self.splits = config, (load_data or build_data(config).load)()
         if is_leader():

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from ebml_jax.runs import experiment
 from ebml_jax.config import build, read_config, update
-from ebml_jax.data.tables.table import Table
 from ebml_jax.data.tables.reading import Rows
+from ebml_jax.data.tables.table import Table
+from ebml_jax.runs import experiment
 from ebml_jax.runs.loading import load
 from ebml_jax.serving.model import Model
 
@@ -42,7 +42,7 @@ def fit(
     update(config, {**columns, "data.path": str(table) if from_file else "", **(settings or {})})
     with tempfile.TemporaryDirectory() if workdir is None else contextlib.nullcontext(workdir) as folder:
         experiment.train(
-            config, folder, None if from_file else lambda: build(Table(), config.data).split(table)
+            config, folder, None if from_file else lambda: build(Table(), config.data, "data").split(table)
         )
         return cast(Model, load(folder))
 

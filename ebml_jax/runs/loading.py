@@ -3,13 +3,12 @@
 import logging
 import os
 
-from ebml_jax.inference.calibration import Calibration
-from ebml_jax.serving.classifier import Classifier
 from ebml_jax.config import build_inference
 from ebml_jax.inference.answer import Calibrated
+from ebml_jax.runs.workdir import Workdir
+from ebml_jax.serving.classifier import Classifier
 from ebml_jax.serving.model import Model
 from ebml_jax.training.checkpoints import Checkpoints
-from ebml_jax.runs.workdir import Workdir
 
 _log = logging.getLogger(__name__)
 

@@ -12,18 +12,18 @@ from typing import Any
 
 import filelock
 import numpy as np
-from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
 from etils import epath
 from ml_collections import ConfigDict
 
-from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax import __version__
-from ebml_jax.inference.calibration import Calibration
 from ebml_jax.config import PLACE_KEYS, flatten, from_stored
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_extra
 from ebml_jax.files import replacing
+from ebml_jax.inference.calibration import Calibration
+from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
+from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
 

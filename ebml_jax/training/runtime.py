@@ -5,11 +5,13 @@ import dataclasses
 import os
 import platform
 import re
+from typing import Literal
 
 import jax
 import platformdirs
 
-from ebml_jax.errors import UserError, require_choice, require_range
+from ebml_jax.errors import UserError, require_range
+from ebml_jax.settings import Count, Natural
 
 MOST_CPU_DEVICES = 8
 """At the configs' batch sizes, more devices would spend longer waiting for each other than working."""
@@ -32,19 +34,16 @@ class Runtime:
         process_id: This process's number among them.
     """
 
-    micro_batch: int = 0
-    precision: str = "float32"
+    micro_batch: Natural = 0
+    precision: Literal["float32", "bfloat16"] = "float32"
     profile: bool = False
     compilation_cache: bool = True
     cluster: bool = False
     coordinator: str = ""
-    processes: int = 1
+    processes: Count = 1
     process_id: int = 0
 
     def __post_init__(self) -> None:
-        require_choice("runtime.precision", self.precision, ("float32", "bfloat16"))
-        require_range("runtime", 0, micro_batch=self.micro_batch)
-        require_range("runtime", 1, processes=self.processes)
         require_range("runtime", 0, self.processes - 1, process_id=self.process_id)
         if (self.processes > 1 or self.coordinator) and not re.fullmatch(r".+:\d+", self.coordinator):
             raise UserError("runtime.processes needs runtime.coordinator to be the host:port of process 0.")

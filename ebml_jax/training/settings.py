@@ -1,6 +1,7 @@
 """The settings of meta-training, and the optimizers that they describe."""
 
 import dataclasses
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import optax
 from jaxtyping import Array
 
 from ebml_jax.energy.ebml import Params
-from ebml_jax.errors import require_choice, require_range
+from ebml_jax.settings import Natural, NonNegative, Range, Share
 from ebml_jax.task import PyTree, Scalar
 
 MOST_TASKS = 2**24
@@ -29,14 +30,10 @@ class Optimizer:
         clip: The largest norm of the group's gradient; 0 for no clipping.
     """
 
-    kind: str = "adam"
-    rate: float = 3e-3
-    weight_decay: float = 0.0
-    clip: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_choice("train.*.kind", self.kind, ("adam", "muon"))
-        require_range("train.*", 0, rate=self.rate, weight_decay=self.weight_decay, clip=self.clip)
+    kind: Literal["adam", "muon"] = "adam"
+    rate: NonNegative = 3e-3
+    weight_decay: NonNegative = 0.0
+    clip: NonNegative = 1.0
 
     def build(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()
@@ -84,30 +81,19 @@ class Training:
         prior_energy: The optimizer of λ.
     """
 
-    steps: int = 10_000
-    batch_size: int = 32
-    checkpoint_every: int = 5_000
-    validate_every: int = 1_000
-    validation_tasks: int = 256
-    keep: str = "last"
-    criterion: str = "error"
-    patience: int = 0
-    warmup: int = 100
-    decay_share: float = 0.7
+    steps: Annotated[int, Range(1, 2**31 - 1)] = 10_000
+    batch_size: Annotated[int, Range(1, MOST_TASKS)] = 32
+    checkpoint_every: Annotated[int, Range(1, 2**31 - 1)] = 5_000
+    validate_every: Annotated[int, Range(1, 2**31 - 1)] = 1_000
+    validation_tasks: Annotated[int, Range(1, MOST_TASKS)] = 256
+    keep: Literal["last", "best"] = "last"
+    criterion: Literal["error", "nll"] = "error"
+    patience: Natural = 0
+    warmup: Natural = 100
+    decay_share: Share = 0.7
     learner: Optimizer = Optimizer()
     data_energy: Optimizer = Optimizer(rate=1e-3)
     prior_energy: Optimizer = Optimizer()
-
-    def __post_init__(self) -> None:
-        require_range("train", 1, 2**31 - 1, steps=self.steps, checkpoint_every=self.checkpoint_every)
-        require_range("train", 1, 2**31 - 1, validate_every=self.validate_every)
-        require_range(
-            "train", 1, MOST_TASKS, batch_size=self.batch_size, validation_tasks=self.validation_tasks
-        )
-        require_range("train", 0, warmup=self.warmup, patience=self.patience)
-        require_choice("train.criterion", self.criterion, ("error", "nll"))
-        require_range("train", 0, 1, decay_share=self.decay_share)
-        require_choice("train.keep", self.keep, ("last", "best"))
 
     def optimizers(self) -> Params:
         return Params(self.learner.build(), self.data_energy.build(), self.prior_energy.build())

@@ -11,6 +11,7 @@ from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.images.grey_sets import Images, read_image_set
 from ebml_jax.data.schema import Numeric, Schema
 from ebml_jax.errors import UserError, require_range
+from ebml_jax.settings import Natural
 from ebml_jax.task import Task
 
 FEWEST_IMAGES = 10
@@ -87,15 +88,14 @@ class Completion(FewShotData):
     queries: int = 128
     path: str = ""
     sets: tuple[str, ...] = ("mnist", "fashion-mnist", "kmnist")
-    split_seed: int = 0
-    max_shift: int = 0
+    split_seed: Natural = 0
+    max_shift: Natural = 0
 
     likelihoods = ("bernoulli", "gaussian")
     unread_keys = ("data.test_queries",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("data", 0, split_seed=self.split_seed, max_shift=self.max_shift)
         if not self.sets:
             raise UserError("data.sets is empty; name at least one set of images, such as ('mnist',).")
 

@@ -12,7 +12,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.schema import Numeric, Schema
-from ebml_jax.errors import UserError, require_choice, require_range
+from ebml_jax.errors import UserError, require_choice
+from ebml_jax.settings import NonNegative
 from ebml_jax.task import Task
 
 X_LIMIT = 5.0
@@ -85,13 +86,12 @@ class Curves(FewShotData):
 
     families: tuple[str, ...] = PAPER_FAMILIES
     ood_families: tuple[str, ...] = ()
-    noise: float = 0.3
+    noise: NonNegative = 0.3
 
     likelihoods = ("gaussian",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("data", 0, noise=self.noise)
         if not self.families:
             raise UserError(f"data.families is empty; choose some of: {', '.join(FAMILIES)}.")
         for name in self.families + self.ood_families:

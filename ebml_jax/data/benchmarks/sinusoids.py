@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.schema import Numeric, Schema
-from ebml_jax.errors import require_range
+from ebml_jax.settings import NonNegative
 from ebml_jax.task import Points, Task
 
 X_LIMIT = 5.0
@@ -78,15 +78,11 @@ class Sinusoids(FewShotData):
     min_shots: int = 2
     queries: int = 10
     test_queries: int = 512
-    noise: float = 0.2
-    test_noise: float = 0.0
+    noise: NonNegative = 0.2
+    test_noise: NonNegative = 0.0
     two_curves: bool = False
 
     likelihoods = ("gaussian",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("data", 0, noise=self.noise, test_noise=self.test_noise)
 
     def load(self) -> Splits:
         test = SinusoidTasks(self.sizes(training=False), self.test_noise, self.two_curves, testing=True)

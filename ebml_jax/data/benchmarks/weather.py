@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from ebml_jax.data.base import FewShotData, Splits
 from ebml_jax.data.benchmarks.linear_reference import LinearReference
 from ebml_jax.data.rows import RowTasks, deal
 from ebml_jax.data.schema import Cyclic, Numeric, Schema
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError
+from ebml_jax.settings import NonNegative, Range
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,17 +39,12 @@ class Weather(FewShotData):
     path: str = ""
     shift: bool = False
     split_seed: int = 0
-    validation_share: float = 0.1
-    test_share: float = 0.2
-    input_jitter: float = 0.0
-    target_jitter: float = 0.0
+    validation_share: Annotated[float, Range(0, 0.4)] = 0.1
+    test_share: Annotated[float, Range(0, 0.4)] = 0.2
+    input_jitter: NonNegative = 0.0
+    target_jitter: NonNegative = 0.0
 
     likelihoods = ("gaussian",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("data", 0, 0.4, validation_share=self.validation_share, test_share=self.test_share)
-        require_range("data", 0, input_jitter=self.input_jitter, target_jitter=self.target_jitter)
 
     def load(self) -> Splits:
         from ebml_jax.data.benchmarks import gsod  # Imports pandas, which other data can do without.

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from ebml_jax.data.images.catalog import Catalog, Entry, stamp
 from ebml_jax.data.images.recipe import ImageData, Part, Plan
 from ebml_jax.data.images.store import Store
 from ebml_jax.data.rows import deal
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError
+from ebml_jax.settings import Range
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,13 +27,9 @@ class CelebA(ImageData):
     Faces follow CelebA's own partition, and the pairs of attributes are split 60/20/20.
     """
 
-    ways: int = 2
+    ways: Annotated[int, Range(2, 2)] = 2
     shots: int = 5
     backbone: str = "conv4"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("data", 2, 2, ways=self.ways)
 
     def plan(self) -> Plan:
         attributes = self.read_list("list_attr_celeba.txt", skiprows=1)

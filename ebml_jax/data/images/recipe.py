@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import platformdirs
@@ -17,7 +17,8 @@ from ebml_jax.data.images.catalog import Catalog
 from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
 from ebml_jax.data.images.store import Store, open_store
 from ebml_jax.data.schema import Numeric, Picture, Schema
-from ebml_jax.errors import UserError, require_choice, require_range
+from ebml_jax.errors import UserError
+from ebml_jax.settings import Count, Natural, NonNegative, Range
 
 MOST_NAMED = 10
 
@@ -62,33 +63,25 @@ class ImageData(Data):
     """
 
     path: str = ""
-    ways: int = 5
-    shots: int = 1
-    queries: int = 5
-    test_queries: int = 10
-    size: int = 84
-    backbone: str = "resnet18"
-    channels: int = 32
+    ways: Annotated[int, Range(2, 100)] = 5
+    shots: Annotated[int, Range(1, 100)] = 1
+    queries: Annotated[int, Range(1, 100)] = 5
+    test_queries: Annotated[int, Range(1, 100)] = 10
+    size: Annotated[int, Range(16, 512)] = 84
+    backbone: Literal["resnet18", "conv4"] = "resnet18"
+    channels: Annotated[int, Range(1, 1024)] = 32
     strided: bool = False
     weights: str = "timm/resnet18.a1_in1k"
-    pixels: str = "none"
+    pixels: Literal["none", "held_out", "all"] = "none"
     augment: bool = False
     cache: str = ""
-    memory_gb: float = 1.0
-    refresh_every: int = 500
-    split_seed: int = 0
+    memory_gb: NonNegative = 1.0
+    refresh_every: Count = 500
+    split_seed: Natural = 0
 
     likelihoods = ("categorical",)
 
     def __post_init__(self) -> None:
-        require_choice("data.backbone", self.backbone, ("resnet18", "conv4"))
-        require_choice("data.pixels", self.pixels, ("none", "held_out", "all"))
-        require_range("data", 2, 100, ways=self.ways)
-        require_range("data", 1, 100, shots=self.shots, queries=self.queries, test_queries=self.test_queries)
-        require_range("data", 16, 512, size=self.size)
-        require_range("data", 0, memory_gb=self.memory_gb, split_seed=self.split_seed)
-        require_range("data", 1, 1024, channels=self.channels)
-        require_range("data", 1, refresh_every=self.refresh_every)
         if self.augment and self.backbone != "conv4" and self.pixels != "all":
             raise UserError("data.augment needs pixels; set data.backbone=conv4 or data.pixels=all.")
 

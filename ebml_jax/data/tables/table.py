@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ebml_jax.data.rows import RowTasks, Sets, deal
 from ebml_jax.data.schema import Categorical
 from ebml_jax.data.tables.references import table_references
 from ebml_jax.errors import UserError, require_range
+from ebml_jax.settings import NonNegative, Range
 
 if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do without.
     from ebml_jax.data.tables.labelled_rows import LabelledRows
@@ -60,30 +61,24 @@ class Table(Data):
     categorical: str = ""
     smiles: str = ""
     ood_tasks: str = ""
-    min_rows: int = 2
-    shots: int = 10
+    min_rows: Annotated[int, Range(2)] = 2
+    shots: Annotated[int, Range(1, MOST_SHOTS)] = 10
     min_shots: int = 1
     max_shots: int = 0
-    queries: int = 24
-    test_queries: int = 64
+    queries: Annotated[int, Range(1, MOST_SHOTS)] = 24
+    test_queries: Annotated[int, Range(1, MOST_SHOTS)] = 64
     split_seed: int = 0
-    validation_share: float = 0.1
-    calibration_share: float = 0.15
-    test_share: float = 0.15
-    input_jitter: float = 0.0
-    target_jitter: float = 0.0
+    validation_share: Annotated[float, Range(0, 0.3)] = 0.1
+    calibration_share: Annotated[float, Range(0, 0.3)] = 0.15
+    test_share: Annotated[float, Range(0, 0.3)] = 0.15
+    input_jitter: NonNegative = 0.0
+    target_jitter: NonNegative = 0.0
 
     likelihoods = ("gaussian",)
 
     def __post_init__(self) -> None:
-        require_range("data", 2, min_rows=self.min_rows)
-        require_range("data", 1, MOST_SHOTS, shots=self.shots, queries=self.queries)
-        require_range("data", 1, MOST_SHOTS, test_queries=self.test_queries)
         require_range("data", 1, self.shots, min_shots=self.min_shots)
         require_range("data", self.shots if self.max_shots else 0, MOST_SHOTS, max_shots=self.max_shots)
-        require_range("data", 0, 0.3, validation_share=self.validation_share, test_share=self.test_share)
-        require_range("data", 0, 0.3, calibration_share=self.calibration_share)
-        require_range("data", 0, input_jitter=self.input_jitter, target_jitter=self.target_jitter)
 
     def load(self) -> Splits:
         if not self.path:
