@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ebml_jax.numerics.keys import new_key
 
+Key = PRNGKeyArray
 PyTree = Any
 Scalar = Float[Array, ""]
 

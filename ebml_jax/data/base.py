@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError
 from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.settings import Range
-from ebml_jax.task import MOST_POINTS, Points, Task
+from ebml_jax.task import MOST_POINTS, Key, Points, Task
 
 
 class Guess(NamedTuple):
@@ -45,7 +45,7 @@ def static(**options: Any) -> Any:
 class Source(struct.PyTreeNode):
     """A distribution of tasks. As a pytree, it carries its arrays to the devices that draw from it."""
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         """One task, in the schema's encoded units. It must be traceable, with the same shapes for any key."""
         raise NotImplementedError
 
@@ -170,7 +170,7 @@ class Sizes:
     def points(self) -> int:
         return self.shots + self.queries
 
-    def support_mask(self, key: PRNGKeyArray) -> Bool[Array, " shots"]:
+    def support_mask(self, key: Key) -> Bool[Array, " shots"]:
         if self.min_shots == self.shots:
             return jnp.ones(self.shots, bool)
         if self.log_uniform:
@@ -180,9 +180,7 @@ class Sizes:
         choices = (self.shots - self.min_shots + 1) / (1 - self.full_share)
         return jnp.arange(self.shots) < self.min_shots + jnp.floor(choices * jax.random.uniform(key))
 
-    def task(
-        self, key: PRNGKeyArray, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1
-    ) -> Task:
+    def task(self, key: Key, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1) -> Task:
         """Makes the first `shots` rows the support set, and the others the queries."""
         support = Points(x[: self.shots], y[: self.shots], self.support_mask(key))
         query = Points(x[self.shots :], y[self.shots :], jnp.ones(len(x) - self.shots, bool))

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from ebml_jax.data.base import Sizes, Source, static
 from ebml_jax.data.schema import unpack_bits
-from ebml_jax.task import Points, Task
+from ebml_jax.task import Key, Points, Task
 
 Sets = list[tuple[int, np.ndarray]]
 """Each task's number, and its rows."""
@@ -45,7 +45,7 @@ class RowTasks(Source):
         starts = np.cumsum(lengths, dtype=np.int32) - lengths
         return RowTasks(x[order], y[order], starts, lengths, np.array(groups, np.int32), sizes)
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         set_key, rows_key, size_key, jitter_key = jax.random.split(key, 4)
         chosen = jax.random.randint(set_key, (), 0, len(self.starts))
         start, length, group = (
@@ -62,7 +62,7 @@ class RowTasks(Source):
         query = Points(x[shots:], y[shots:], jnp.arange(queries) < length - taken)
         return Task(support, query, self.family, group)
 
-    def jitter(self, key: PRNGKeyArray, x: Array, y: Array) -> tuple[Array, Array]:
+    def jitter(self, key: Key, x: Array, y: Array) -> tuple[Array, Array]:
         """Moves a whole task a little, so that a learner cannot recognise it and recall its targets."""
         if not (self.input_jitter or self.target_jitter):
             return x, y
@@ -74,9 +74,7 @@ class RowTasks(Source):
         return x + self.input_jitter * jnp.pad(x_shift, (0, self.bits)), moved
 
 
-def draw_rows(
-    key: PRNGKeyArray, length: Array, shots: int, queries: int, taken: Array | int
-) -> Int[Array, " rows"]:
+def draw_rows(key: Key, length: Array, shots: int, queries: int, taken: Array | int) -> Int[Array, " rows"]:
     """`shots` + `queries` places below `length`. The first `taken` and the queries differ, if they can.
 
     One place is drawn from each of as many even strata. On shuffled rows that is a uniform sample, and it

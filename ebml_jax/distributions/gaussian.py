@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions.base import Likelihood, PerPoint, Values, scale_gradient
-from ebml_jax.task import Points, Scalar
+from ebml_jax.task import Key, Points, Scalar
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -32,7 +31,7 @@ class Gaussian(NamedTuple):
         """Maps y to coordinates in which this distribution is a standard normal."""
         return (y - self.mean) / self.std
 
-    def sample(self, key: PRNGKeyArray) -> Values:
+    def sample(self, key: Key) -> Values:
         return self.mean + self.std * jax.random.normal(key, self.mean.shape)
 
     def entropy(self) -> Scalar:

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.ebml import Params
 from ebml_jax.learners import Learner, Offsets, TaskState
 from ebml_jax.settings import Count, Natural, NonNegative
-from ebml_jax.task import Points, PyTree, Scalar
+from ebml_jax.task import Key, Points, PyTree, Scalar
 
 OPTIMIZERS: dict[str, Callable[[float, int], optax.GradientTransformation]] = {
     "adam": lambda rate, steps: optax.adam(optax.cosine_decay_schedule(rate, max(steps, 1)), b2=0.9),
@@ -135,7 +135,7 @@ class Adaptation:
         learner: Learner,
         params: PyTree,
         objective: Callable[[Solution], Scalar],
-        key: PRNGKeyArray,
+        key: Key,
         support: Points,
         watch: Callable[[Solution], PyTree] = lambda _: None,
     ) -> tuple[tuple[Offsets, Warp], PyTree]:

@@ -8,13 +8,13 @@ from typing import Literal
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.sgld import SGLD, contrast
 from ebml_jax.networks.mlp import MLP, apply, energy_network, initialize
 from ebml_jax.settings import Count, Layers, NonNegative
-from ebml_jax.task import Points, PyTree, Scalar
+from ebml_jax.task import Key, Points, PyTree, Scalar
 
 FREE_START_RANGE = 3.0
 """Free-form chains start uniformly within this many standard deviations of the data's mean."""
@@ -66,17 +66,17 @@ class DataEnergy(abc.ABC):
         """u in two parts: that which a conditional energy holds fixed, and the targets'."""
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         """The end of one chain for each of the real points."""
 
-    def init_base(self, key: PRNGKeyArray, latent: Array, inputs: int) -> PyTree:
+    def init_base(self, key: Key, latent: Array, inputs: int) -> PyTree:
         return {}
 
     def input_nll(self, params: PyTree, latent: Array, x: Inputs) -> Energies:
         """The base's term in x."""
         return jnp.zeros(len(x))
 
-    def init(self, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points) -> PyTree:
+    def init(self, key: Key, latent: Array, predicted: Distribution, points: Points) -> PyTree:
         network_key, base_key = jax.random.split(key)
         params = self.init_base(base_key, latent, points.x.shape[-1])
         u = jnp.hstack(self.coordinates(params, latent, predicted, points.x, points.y))
@@ -86,7 +86,7 @@ class DataEnergy(abc.ABC):
         """f(u, φ)."""
         return apply(energy_network(self.hidden), params["network"], u, latent)[..., 0]
 
-    def negatives(self, params: PyTree, key: PRNGKeyArray, latent: Array, real: Array, fixed: int) -> Array:
+    def negatives(self, params: PyTree, key: Key, latent: Array, real: Array, fixed: int) -> Array:
         """A sample from p_ω(· | φ) for each real point, whose first `fixed` coordinates it shares."""
         params, latent = jax.lax.stop_gradient((params, latent))
         held, moving = jnp.split(real, [fixed], axis=-1)
@@ -94,7 +94,7 @@ class DataEnergy(abc.ABC):
         return jnp.hstack([held, moved])
 
     def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points
+        self, params: PyTree, key: Key, latent: Array, predicted: Distribution, points: Points
     ) -> Scalar:
         """The first line of Eq. 8, negated, per point. The base is trained by its own exact likelihood."""
         chex.assert_rank([points.x, points.y], 2)
@@ -122,7 +122,7 @@ class FreeDataEnergy(DataEnergy):
     ) -> tuple[Array, Array]:
         return x, y
 
-    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         start_key, chain_key = jax.random.split(key)
         start = FREE_START_RANGE * jax.random.uniform(start_key, real.shape, minval=-1)
         return self.sgld.sample(chain_key, learned, start)
@@ -145,7 +145,7 @@ class ResidualDataEnergy(DataEnergy):
     def input_network(self, inputs: int) -> MLP:
         return MLP(self.hidden[:1], 2 * inputs, output_gain=0.1)
 
-    def init_base(self, key: PRNGKeyArray, latent: Array, inputs: int) -> PyTree:
+    def init_base(self, key: Key, latent: Array, inputs: int) -> PyTree:
         return {"input": initialize(self.input_network(inputs), key, latent)} if self.joint else {}
 
     def input_density(self, params: PyTree, latent: Array, inputs: int) -> Gaussian:
@@ -164,12 +164,12 @@ class ResidualDataEnergy(DataEnergy):
             return self.input_density(params, latent, x.shape[-1]).whiten(x), predicted.whiten(y)
         return jnp.hstack([jnp.log(predicted.std + 1e-6), x]), predicted.whiten(y)
 
-    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         start_key, chain_key = jax.random.split(key)
         start = self.start(start_key, learned, real)
         return self.sgld.sample(chain_key, lambda u: learned(u) + 0.5 * (u**2).sum(-1), start)
 
-    def start(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def start(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         if self.candidates == 1:
             return jax.random.normal(key, real.shape)
         draw_key, pick_key = jax.random.split(key)

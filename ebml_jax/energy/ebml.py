@@ -6,7 +6,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, scale_gradient
 from ebml_jax.energy.data_energy import DataEnergy, ResidualDataEnergy
@@ -15,7 +15,7 @@ from ebml_jax.energy.vector_priors import ResidualPrior
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.networks.mlp import MLP, apply, initialize
 from ebml_jax.settings import LayerWidth, Natural, NonNegative, Share, derived
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 class Params(NamedTuple):
@@ -61,7 +61,7 @@ class EBML:
     unmodelled: int = derived(0)
     """Inputs at the end of x that E_ω leaves out: a fingerprint, whose density favours small molecules."""
 
-    def init(self, key: PRNGKeyArray, learner: Learner, learner_params: PyTree, task: Task) -> Params:
+    def init(self, key: Key, learner: Learner, learner_params: PyTree, task: Task) -> Params:
         infer_key, data_key, prior_key = jax.random.split(key, 3)
         state = learner.infer(learner_params, infer_key, task.support)
         predicted = learner.predict(learner_params, state, task.support.x)
@@ -104,7 +104,7 @@ class EBML:
         self,
         learner: Learner,
         params: Params,
-        key: PRNGKeyArray,
+        key: Key,
         task: Task,
         state: TaskState,
         chain: Array | None = None,

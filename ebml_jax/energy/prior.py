@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.energy.sgld import SGLD, contrast
 from ebml_jax.settings import Layers, Natural, NonNegative, Share
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.task import Key, PyTree, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Prior(abc.ABC):
     restart: Share = 0.05
 
     @abc.abstractmethod
-    def init(self, key: PRNGKeyArray, latent: Array) -> PyTree:
+    def init(self, key: Key, latent: Array) -> PyTree:
         """λ."""
 
     @abc.abstractmethod
@@ -56,7 +56,7 @@ class Prior(abc.ABC):
 
     @abc.abstractmethod
     def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Array, chain: Array | None = None
+        self, params: PyTree, key: Key, latent: Array, chain: Array | None = None
     ) -> tuple[Scalar, Array]:
         """E_λ(φ) − E_λ(φ′) of Eq. 8, and the chain's new position φ′."""
 
@@ -81,12 +81,12 @@ class Prior(abc.ABC):
         return {}
 
     def contrastive_loss(
-        self, params: PyTree, key: PRNGKeyArray, real: Array, chain: Array | None
+        self, params: PyTree, key: Key, real: Array, chain: Array | None
     ) -> tuple[Scalar, Array]:
         sampled = self.negative(params, key, real, chain)
         return contrast(self.learned(params, real), self.learned(params, sampled), self.penalty), sampled
 
-    def negative(self, params: PyTree, key: PRNGKeyArray, real: Array, chain: Array | None) -> Array:
+    def negative(self, params: PyTree, key: Key, real: Array, chain: Array | None) -> Array:
         """A sample from p_λ, which continues `chain` unless that is None or NaN (not yet started)."""
         params, real = jax.lax.stop_gradient((params, real))
         start_key, restart_key, chain_key = jax.random.split(key, 3)
@@ -96,12 +96,12 @@ class Prior(abc.ABC):
             start = jnp.where(restart, start, chain)
         return self.sgld.sample(chain_key, lambda u: self.learned(params, u) + self.base_in_chains(u), start)
 
-    def new_chain(self, key: PRNGKeyArray, real: Array) -> Array:
+    def new_chain(self, key: Key, real: Array) -> Array:
         """Starts from a standard normal, or near `real`, at a distance of 0.1 to 2 in each coordinate."""
         noise_key, choice_key = jax.random.split(key)
         noise = jax.random.normal(noise_key, real.shape)
         choice, scale = jax.random.uniform(choice_key, (2,))
         return jnp.where(choice < self.near_share, real + 0.1 * 20**scale * noise, noise)
 
-    def jittered(self, key: PRNGKeyArray, latent: Array) -> Array:
+    def jittered(self, key: Key, latent: Array) -> Array:
         return latent + self.jitter * jax.random.normal(key, latent.shape)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.energy.prior import Prior
 from ebml_jax.learners.prototypes import Prototypes, present, unit
@@ -15,7 +15,7 @@ from ebml_jax.networks.mlp import apply, initialize
 from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.networks.set_function import SetFunction
 from ebml_jax.settings import Count, NonNegative, derived
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.task import Key, PyTree, Scalar
 
 SHRINKAGE = 0.1
 """Added to each standardised variance, because a domain may have fewer images than features."""
@@ -61,7 +61,7 @@ class SetPrior(Prior):
     def set_function(self) -> SetFunction:
         return SetFunction(self.hidden, self.pooling == "attention")
 
-    def init(self, key: PRNGKeyArray, latent: Prototypes) -> PyTree:
+    def init(self, key: Key, latent: Prototypes) -> PyTree:
         size = latent.shape[-1]
         rank = min(self.rank, size - 1)
         statistics = {
@@ -118,7 +118,7 @@ class SetPrior(Prior):
         return base + self.learned(params, u) + self.nuisance_weight * self.nuisance(params, latent)
 
     def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Prototypes, chain: Array | None = None
+        self, params: PyTree, key: Key, latent: Prototypes, chain: Array | None = None
     ) -> tuple[Scalar, Array]:
         """Only f is trained by gradient."""
         jitter_key, chain_key = jax.random.split(key)

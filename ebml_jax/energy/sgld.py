@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.settings import Natural, NonNegative
+from ebml_jax.task import Key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class SGLD:
     step_size: NonNegative = 0.3
     noise: NonNegative = 1.0
 
-    def sample(self, key: PRNGKeyArray, energy: Callable[[Array], Array], start: Array) -> Array:
+    def sample(self, key: Key, energy: Callable[[Array], Array], start: Array) -> Array:
         """Runs independent chains from `start`. `energy` gives one value for each chain.
 
         No gradient flows back through the samples (Eq. 4).

@@ -5,12 +5,12 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import HALF_LOG_TWO_PI
 from ebml_jax.energy.prior import Prior
 from ebml_jax.networks.mlp import apply, energy_network, initialize
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.task import Key, PyTree, Scalar
 
 Latent = Float[Array, " latent"]
 
@@ -21,7 +21,7 @@ class FreePrior(Prior):
 
     form: Literal["free"] = "free"
 
-    def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
+    def init(self, key: Key, latent: Latent) -> PyTree:
         return {"network": initialize(energy_network(self.hidden), key, latent)}
 
     def __call__(self, params: PyTree, latent: Latent) -> Scalar:
@@ -34,7 +34,7 @@ class FreePrior(Prior):
         return jnp.zeros(())
 
     def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Latent, chain: Latent | None = None
+        self, params: PyTree, key: Key, latent: Latent, chain: Latent | None = None
     ) -> tuple[Scalar, Latent]:
         jitter_key, chain_key = jax.random.split(key)
         return self.contrastive_loss(params, chain_key, self.jittered(jitter_key, latent), chain)
@@ -47,7 +47,7 @@ class ResidualPrior(Prior):
     The Gaussian is fitted by maximum likelihood. The chains move in u, so one step size suits any φ.
     """
 
-    def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
+    def init(self, key: Key, latent: Latent) -> PyTree:
         return {
             "network": initialize(energy_network(self.hidden), key, latent),
             "mean": latent,
@@ -72,7 +72,7 @@ class ResidualPrior(Prior):
         return apply(energy_network(self.hidden), params["network"], u)[..., 0]
 
     def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Latent, chain: Latent | None = None
+        self, params: PyTree, key: Key, latent: Latent, chain: Latent | None = None
     ) -> tuple[Scalar, Latent]:
         jitter_key, chain_key = jax.random.split(key)
         latent = self.jittered(jitter_key, latent)

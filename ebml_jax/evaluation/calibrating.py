@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.inference.method import Method, Trained
-from ebml_jax.task import Points, Task
+from ebml_jax.task import Key, Points, Task
 from ebml_jax.training.mesh import KeyedMap
 
 QUERIES = 8
@@ -18,7 +17,7 @@ NARROW = 16
 """Small sizes are measured with less padding, which is worth one more compilation."""
 
 
-def survey_task(method: Method, trained: Trained, key: PRNGKeyArray, task: Task) -> Survey:
+def survey_task(method: Method, trained: Trained, key: Key, task: Task) -> Survey:
     support, query = task[:2]
     total, rows, prior = method.energies(trained, key, support)
     predicted = method.infer(trained.params, key, support).predict(method.learner, trained.params, query.x)

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.data import Schema
 from ebml_jax.distributions import mixture_nll
@@ -14,7 +14,7 @@ from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.answer import Answer, Calibrated, Inference
 from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners.base import embeddings
-from ebml_jax.task import Points, Scalar, Task
+from ebml_jax.task import Key, Points, Scalar, Task
 
 
 class Fit(NamedTuple):
@@ -62,7 +62,7 @@ class Measures:
     def nll(self, encoded_nll: Array, points: Points) -> Scalar:
         return points.mean(encoded_nll) + np.log(self.schema.target_scale).sum()
 
-    def validation(self, trained: Trained, key: PRNGKeyArray, task: Task) -> tuple[dict[str, Scalar], Scalar]:
+    def validation(self, trained: Trained, key: Key, task: Task) -> tuple[dict[str, Scalar], Scalar]:
         """The learner's own errors and the main score, which need no calibration."""
         solution, query = self.method.solve(trained.params, key, task.support), task.query
         predicted = solution.predict(self.method.learner, trained.params, query.x)
@@ -71,14 +71,14 @@ class Measures:
         }
         return errors, self.method.energies(trained, key, task.support).total
 
-    def answered(self, adapt: str, model: Calibrated, key: PRNGKeyArray, task: Task) -> Fit:
+    def answered(self, adapt: str, model: Calibrated, key: Key, task: Task) -> Fit:
         return self.fit(model, self.inference.answer(adapt, model, key, task.support), task.query)
 
     def fit(self, model: Calibrated, answer: Answer, query: Points) -> Fit:
         samples, std, _ = self.inference.forecast(model, answer, query.x)
         return Fit(samples.mean(0), std, self.errors(samples.mean(0), query), answer.adaptation > 0)
 
-    def unadapted(self, model: Calibrated, key: PRNGKeyArray, task: Task) -> Measured:
+    def unadapted(self, model: Calibrated, key: Key, task: Task) -> Measured:
         """The answer with adapt="never", and all that the report says of the learner's solutions."""
         learner, params, (support, query) = self.method.learner, model.trained.params, task[:2]
         answer = self.inference.answer("never", model, key, support)
@@ -103,7 +103,7 @@ class Measures:
         vectors = embeddings(learner, params.learner, first)
         return Measured(fit, answer.verdict, answer.doubtful, scores, latent, vectors, features)
 
-    def by_energy(self, trained: Trained, key: PRNGKeyArray, task: Task) -> dict[str, Scalar]:
+    def by_energy(self, trained: Trained, key: Key, task: Task) -> dict[str, Scalar]:
         """The NLL under the energy's own density, and the error of its minimum (Eq. 10)."""
         solution = self.method.solve(trained.params, key, task.support)
         predictor = cast(EnergyMethod, self.method).energy_predictor(trained.params, solution, task.query.x)

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NamedTuple, TypeGuard
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
 from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.learners import Learner
-from ebml_jax.task import Points, Scalar, Task, traced_once
+from ebml_jax.task import Key, Points, Scalar, Task, traced_once
 
 Losses = dict[str, Scalar]
 
@@ -47,16 +47,16 @@ class Method:
         """Whether a task may have more classes than in training."""
         return self.learner.traits.latent_is_set
 
-    def init(self, key: PRNGKeyArray, task: Task) -> Params:
+    def init(self, key: Key, task: Task) -> Params:
         return Params(self.learner.init(jax.random.split(key)[0], task), {}, {})
 
     def losses(
-        self, params: Params, key: PRNGKeyArray, task: Task, chain: Array | None = None
+        self, params: Params, key: Key, task: Task, chain: Array | None = None
     ) -> tuple[Losses, Array | None]:
         """The terms whose sum meta-training minimises, and the next position of a persistent `chain`."""
         return {"learner": self.learner.loss(params.learner, jax.random.split(key)[0], task)[0]}, None
 
-    def new_chains(self, params: Params, key: PRNGKeyArray, task: Task, batch_size: int) -> Array | None:
+    def new_chains(self, params: Params, key: Key, task: Task, batch_size: int) -> Array | None:
         """The persistent chains of the prior, if it has any, as NaN for not yet started."""
         return None
 
@@ -64,18 +64,16 @@ class Method:
         """See `Prior.refit`."""
         return params
 
-    def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
+    def prior_energy(self, params: Params, key: Key, support: Points) -> Scalar:
         return jnp.zeros(())
 
     @traced_once
-    def infer(self, params: Params, key: PRNGKeyArray, support: Points) -> Solution:
+    def infer(self, params: Params, key: Key, support: Points) -> Solution:
         """The learner's solutions with nothing adapted, from which a task is scored."""
         states = self.learner.solutions(params.learner, key, support, self.samples)
         return Solution(states, Warp.identity(support))
 
-    def solve(
-        self, params: Params, key: PRNGKeyArray, support: Points, like_adapted: bool = False
-    ) -> Solution:
+    def solve(self, params: Params, key: Key, support: Points, like_adapted: bool = False) -> Solution:
         """The learner's own solutions. With `like_adapted`, in a pytree of the shape that `adapt` gives."""
         if self.learner.traits.fine_tunes:
             alone = Method(self.learner, self.adaptation, self.samples)
@@ -91,7 +89,7 @@ class Method:
         return {"without prior": jnp.inf}
 
     @traced_once
-    def adapt(self, trained: Trained, key: PRNGKeyArray, support: Points) -> Solution:
+    def adapt(self, trained: Trained, key: Key, support: Points) -> Solution:
         """The solutions after Eq. 11."""
         params = trained.params.learner
         (offsets, warp), _ = self.adaptation.fit(
@@ -109,12 +107,12 @@ class Method:
         return solution.predict_support(self.learner, params, support).nll(support.y).mean(0)
 
     @traced_once
-    def energies(self, trained: Trained, key: PRNGKeyArray, support: Points) -> EnergySum:
+    def energies(self, trained: Trained, key: Key, support: Points) -> EnergySum:
         """The main score and its terms."""
         nll = self.support_nll(trained.params, self.infer(trained.params, key, support), support)
         return EnergySum(support.mean(nll), nll, jnp.zeros(()))
 
-    def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:
+    def scores(self, trained: Trained, key: Key, support: Points) -> dict[str, Scalar]:
         """OOD scores of a task from its support set: the higher, the less familiar."""
         solution = self.infer(trained.params, key, support)
         predicted = solution.predict_support(self.learner, trained.params, support)
@@ -139,19 +137,19 @@ class EnergyMethod(Method):
         reads_the_labels = data.form == "free" or not data.joint or self.ebml.own_head
         return super().takes_any_classes and not reads_the_labels
 
-    def init(self, key: PRNGKeyArray, task: Task) -> Params:
+    def init(self, key: Key, task: Task) -> Params:
         learner_key, energy_key = jax.random.split(key)
         return self.ebml.init(energy_key, self.learner, self.learner.init(learner_key, task), task)
 
     def losses(
-        self, params: Params, key: PRNGKeyArray, task: Task, chain: Array | None = None
+        self, params: Params, key: Key, task: Task, chain: Array | None = None
     ) -> tuple[Losses, Array | None]:
         learner_key, energy_key = jax.random.split(key)
         loss, state = self.learner.loss(params.learner, learner_key, task)
         terms, moved = self.ebml.objective(self.learner, params, energy_key, task, state, chain)
         return {"learner": loss, **terms}, None if chain is None else moved
 
-    def new_chains(self, params: Params, key: PRNGKeyArray, task: Task, batch_size: int) -> Array | None:
+    def new_chains(self, params: Params, key: Key, task: Task, batch_size: int) -> Array | None:
         if not self.ebml.prior.persistent:
             return None
         latent = self.learner.infer(params.learner, key, task.support).latent
@@ -160,7 +158,7 @@ class EnergyMethod(Method):
     def refitted(self, params: Params, draw_features: Callable[[int], Any]) -> Params:
         return params._replace(prior_energy=self.ebml.prior.refit(params.prior_energy, draw_features))
 
-    def prior_energy(self, params: Params, key: PRNGKeyArray, support: Points) -> Scalar:
+    def prior_energy(self, params: Params, key: Key, support: Points) -> Scalar:
         return self.ebml.prior_energy(params, self.learner.solutions(params.learner, key, support, 1))
 
     def margins(self, trained: Trained) -> dict[str, ArrayLike]:
@@ -181,7 +179,7 @@ class EnergyMethod(Method):
         return support.sum(data) + self.adaptation.prior_weight * jax.nn.relu(prior - margin).mean()
 
     @traced_once
-    def energies(self, trained: Trained, key: PRNGKeyArray, support: Points) -> EnergySum:
+    def energies(self, trained: Trained, key: Key, support: Points) -> EnergySum:
         if self.ebml.refine_steps:
             refining = self.adaptation.latent_only(self.ebml.refine_steps)
             solution = dataclasses.replace(self, adaptation=refining).adapt(trained, key, support)
@@ -189,7 +187,7 @@ class EnergyMethod(Method):
             solution = self.infer(trained.params, key, support)
         return self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
 
-    def scores(self, trained: Trained, key: PRNGKeyArray, support: Points) -> dict[str, Scalar]:
+    def scores(self, trained: Trained, key: Key, support: Points) -> dict[str, Scalar]:
         scores = super().scores(trained, key, support)
         latents = self.infer(trained.params, key, support).states.latent
         gaussian = jax.vmap(self.ebml.prior.gaussian_nll, (None, 0))(trained.params.prior_energy, latents)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Solution
@@ -16,7 +16,7 @@ from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.settings import NonNegative, Share
-from ebml_jax.task import Points, Scalar
+from ebml_jax.task import Key, Points, Scalar
 
 
 class Trial(NamedTuple):
@@ -66,7 +66,7 @@ class Selection:
         return jnp.isnan(verdict.p_value) | at_most(verdict.p_value, gate)
 
     def choose(
-        self, method: Method, trained: Trained, key: PRNGKeyArray, support: Points
+        self, method: Method, trained: Trained, key: Key, support: Points
     ) -> tuple[Any, Solution, Any]:
         """For a task that passed the gate: the way, its solution, and its typical residual.
 

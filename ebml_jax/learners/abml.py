@@ -5,13 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import MAML
 from ebml_jax.settings import NonNegative
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 FIRST_LOG_STD = (-4.0, -3.0)
 PRECISION_SHAPE, PRECISION_RATE = 2.0, 0.001
@@ -35,15 +34,13 @@ class ABML(MAML):
     def stochastic(self) -> bool:
         return True
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, std_key = jax.random.split(key)
         start = self.init_weights(start_key, task)
         shape = ravel_pytree(start)[0].shape
         return {"start": start, "log_std": jax.random.uniform(std_key, shape, jnp.float32, *FIRST_LOG_STD)}
 
-    def draw(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, training: bool
-    ) -> tuple[PyTree, Scalar]:
+    def draw(self, params: PyTree, key: Key, support: Points, training: bool) -> tuple[PyTree, Scalar]:
         """Weights from the task's posterior, and that posterior's KL."""
         inner_key, sample_key = jax.random.split(key)
         mean, unflatten = ravel_pytree(params["start"])
@@ -60,11 +57,11 @@ class ABML(MAML):
         return self.settle_head(unflatten(posterior.sample(sample_key)), support), posterior.kl(prior)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         return self.head_state(self.draw(params, key, support, training)[0], offsets)
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         weights, kl = self.draw(params, key, task.support, training=True)
         state, log_precision = self.head_state(weights, None), -2 * params["log_std"]
         gamma = PRECISION_RATE * jnp.exp(log_precision) - (PRECISION_SHAPE - 1) * log_precision

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian, Likelihood
 from ebml_jax.settings import derived
-from ebml_jax.task import MOST_POINTS, Points, PyTree, Scalar, Task
+from ebml_jax.task import MOST_POINTS, Key, Points, PyTree, Scalar, Task
 
 
 class TaskState(NamedTuple):
@@ -55,13 +55,11 @@ class Learner(abc.ABC):
     likelihood: Likelihood = derived(Likelihood())
 
     @abc.abstractmethod
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         """The meta-parameters ψ, for tasks with this one's columns."""
 
     @abc.abstractmethod
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         """Draws one solution from q(φ | support), moved by `offsets` if there are any."""
 
     @abc.abstractmethod
@@ -72,7 +70,7 @@ class Learner(abc.ABC):
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """Says, by its shapes, what adaptation may move."""
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """The meta-training loss per point, and a solution inferred from the support set alone."""
         state = self.infer(params, key, task.support)
         return fit_loss(self, params, state, task.query), state
@@ -89,7 +87,7 @@ class Learner(abc.ABC):
         return x
 
     def solutions(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
+        self, params: PyTree, key: Key, support: Points, count: int, offsets: Offsets | None = None
     ) -> TaskState:
         """Solutions along a leading axis: `count` draws, or the only one of a deterministic learner."""
         keys = jax.random.split(key, count if self.stochastic else 1)

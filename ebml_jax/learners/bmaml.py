@@ -7,14 +7,14 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, Traits
 from ebml_jax.learners.maml import MAML
 from ebml_jax.settings import NonNegative, Range
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 def stein_gradient(particles: PyTree, slopes: PyTree, temperature: float) -> PyTree:
@@ -59,7 +59,7 @@ class BMAML(MAML):
     def traits(self) -> Traits:
         return super().traits._replace(unread_keys=("likelihood.beta",))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         keys = jax.random.split(key, self.particles)
         return {"start": jax.vmap(lambda key: self.init_weights(key, task))(keys)}
 
@@ -74,18 +74,18 @@ class BMAML(MAML):
         return jax.vmap(lambda weights: self.settle_head(weights, support))(moved)
 
     def solutions(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
+        self, params: PyTree, key: Key, support: Points, count: int, offsets: Offsets | None = None
     ) -> TaskState:
         """All the particles, whatever `count` is."""
         particles = self.chase(params, support, training=False)
         return jax.vmap(lambda weights: self.head_state(weights, offsets))(particles)
 
-    def pick(self, key: PRNGKeyArray, particles: PyTree, offsets: Offsets | None) -> TaskState:
+    def pick(self, key: Key, particles: PyTree, offsets: Offsets | None) -> TaskState:
         chosen = jax.random.randint(key, (), 0, self.particles)
         return self.head_state(jax.tree.map(lambda leaf: leaf[chosen], particles), offsets)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         return self.pick(key, self.chase(params, support, training), offsets)
 
@@ -98,7 +98,7 @@ class BMAML(MAML):
         predicted = self.forward({**jax.lax.stop_gradient(weights), "head": weights["head"]}, query.x)
         return query.mean(Gaussian(jax.lax.stop_gradient(predicted.mean), predicted.std).nll(query.y))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """‖chaser − leader‖², where the leader has taken one more step, on all of the task's points."""
         chaser = self.chase(params, task.support, training=True)
         leader = self.move(jax.lax.stop_gradient(chaser), task.points, steps=1)

@@ -4,14 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, fit_loss
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.settings import Layers, Octaves, Width
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class CNP(Learner):
     def decoder(self) -> MLP:
         return MLP(self.hidden, self.likelihood.outputs, output_gain=0.3)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         encoder_key, decoder_key = jax.random.split(key)
         x, y, mask = task.support
         latent = jnp.zeros(self.latent_size)
@@ -55,9 +55,7 @@ class CNP(Learner):
     def encode(self, params: PyTree, points: Points, subsets: Array) -> Array:
         return apply(self.encoder, params["encoder"], self.network_inputs(points.x), points.y, subsets)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         return self.moved(TaskState(self.encode(params, support, support.mask)), offsets)
 
     def moved(self, state: TaskState, offsets: Offsets | None) -> TaskState:
@@ -75,6 +73,6 @@ class CNP(Learner):
         """φ itself, and a scale and a shift for each of the decoder's hidden units."""
         return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         state = self.infer(params, key, task.support)
         return fit_loss(self, params, state, task.points), state

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
@@ -18,7 +18,7 @@ from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_ou
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
 from ebml_jax.settings import Share, Width, derived
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 RELEVANCE_SPEED = 3.0
 """A relevance is a single weight, which must travel further than a network's in as many steps."""
@@ -73,7 +73,7 @@ class DeepKernel(CNP):
     def mixer(self) -> Dense:
         return Dense((6 if self.bits else 4) * self.likelihood.targets, gain=0.1)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         mixer = initialize(self.mixer, jax.random.fold_in(key, 0), jnp.zeros(self.latent_size))
         relevance = jnp.zeros((2, task.support.x.shape[-1] - self.bits))
         bits = {"bit_relevance": jnp.zeros(self.bits)} if self.bits else {}
@@ -126,9 +126,7 @@ class DeepKernel(CNP):
         dots, squares = product(first.linear, second.linear.T), squared_distances(first.smooth, second.smooth)
         return self.mix(params, latent, dots, squares, shared / jnp.maximum(either, 1e-6))
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         latent, film, _ = super().infer(params, key, support, offsets)
         rows = self.rows(params, latent, film, support.x)
         posteriors = jax.vmap(Posterior.given, (0, 1, 1, None))(
@@ -152,7 +150,7 @@ class DeepKernel(CNP):
         _, _, y, posteriors = state.weights
         return self.likelihood.from_moments(*leave_out(posteriors, y, places, self.moments(params, state, x)))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         if self.bits and self.bit_share:
             params = params | {
                 "kept_bits": jax.random.bernoulli(key, self.bit_share, (self.bits,)) / self.bit_share

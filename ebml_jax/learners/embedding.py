@@ -3,13 +3,13 @@
 import dataclasses
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, embeddings
 from ebml_jax.networks.backbone import Backbone
 from ebml_jax.settings import given
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 def on_images(learner: Learner, backbone: Backbone) -> Learner:
@@ -41,18 +41,16 @@ class Embedded(Learner):
             support=self.embedded(params, task.support), query=self.embedded(params, task.query)
         )
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         backbone_key, inner_key = jax.random.split(key)
         params = self.backbone.init(backbone_key, task.support.x)
         return params | {"inner": self.inner.init(inner_key, self.embedded_task(params, task))}
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         return self.inner.infer(params["inner"], key, self.embedded(params, support), offsets)
 
     def solutions(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
+        self, params: PyTree, key: Key, support: Points, count: int, offsets: Offsets | None = None
     ) -> TaskState:
         return self.inner.solutions(params["inner"], key, self.embedded(params, support), count, offsets)
 
@@ -68,7 +66,7 @@ class Embedded(Learner):
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         return self.inner.zero_offsets(params["inner"], self.embedded(params, support))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         return self.inner.loss(params["inner"], key, self.embedded_task(params, task))
 
     def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:

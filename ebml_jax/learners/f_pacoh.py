@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
@@ -20,7 +20,7 @@ from ebml_jax.learners.gaussian_process import (
 )
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
 from ebml_jax.settings import Count, Layers, NonNegative, Octaves
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 GRID = np.array(list(itertools.product((-1, 0, 1), repeat=2)), np.float32)
 """Places in the kernel's two features."""
@@ -64,7 +64,7 @@ class FPACOH(Learner):
             "features": MLP(self.hidden, 2, output_gain=0.03),
         }
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         x = fourier_features(task.support.x, self.octaves)
         named = zip(self.networks.items(), jax.random.split(key), strict=True)
         params = {name: initialize(network, key, x) for (name, network), key in named}
@@ -97,9 +97,7 @@ class FPACOH(Learner):
         own = jnp.full(len(features), jnp.exp(params["log_variance"]))
         return jax.vmap(lambda posterior: posterior.at(cross, own), out_axes=1)(posteriors)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         features, posteriors = self.condition(params, support)
         on_grid, _ = self.process(params, posteriors, features, jnp.asarray(GRID))
         bumps = jnp.zeros_like(on_grid) if offsets is None else offsets.latent
@@ -124,7 +122,7 @@ class FPACOH(Learner):
         """A bump of the kernel's shape at each place of the grid."""
         return Offsets(jnp.zeros((len(GRID), self.likelihood.targets)))
 
-    def functional_kl(self, params: PyTree, key: PRNGKeyArray, points: Points) -> Scalar:
+    def functional_kl(self, params: PyTree, key: Key, points: Points) -> Scalar:
         """To a zero-mean RBF process, at random inputs of which up to half are the task's."""
         x = MEASURED_RANGE * jax.random.uniform(key, (MEASURED_POINTS, points.x.shape[-1]), minval=-1)
         own = points.take(jnp.argsort(points.ranks())[: MEASURED_POINTS // 2])
@@ -133,7 +131,7 @@ class FPACOH(Learner):
         wide = jnp.exp(-0.5 * squared_distances(x, x) / x.shape[-1])
         return gaussian_kl(mean, self.kernel(params, features, features) + jitter, wide + jitter)
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         size = task.points.size
         nll = jax.vmap(Posterior.nll)(self.condition(params, task.points)[1]).sum()
         weight = self.kl_weight * (self.tasks**-0.5 + 1 / (self.tasks * size))

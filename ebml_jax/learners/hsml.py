@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import MAML
@@ -13,7 +13,7 @@ from ebml_jax.networks.cluster_tree import ClusterTree
 from ebml_jax.networks.mlp import Dense, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import GRUAutoencoder
 from ebml_jax.settings import Layers, NonNegative, Width
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class HSML(MAML):
     clusters: Layers = (4, 2)
     reconstruction_weight: NonNegative = 0.01
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, tree_key, gate_key = jax.random.split(key, 4)
         start, rows = self.init_weights(start_key, task), self.rows(task.support)
         gate = Dense(len(ravel_pytree(start)[0]))
@@ -55,7 +55,7 @@ class HSML(MAML):
         return unflatten(start * jax.nn.sigmoid(gate))
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         embedding, _ = self.autoencode(params, support)
         if offsets is not None:
@@ -67,7 +67,7 @@ class HSML(MAML):
         """The embedding, and a scale and a shift for each hidden unit."""
         return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         embedding, reconstruction = self.autoencode(params, task.support)
         weights = self.fine_tune(self.initial_weights(params, embedding), task.support, training=True)
         state = TaskState(embedding, weights)

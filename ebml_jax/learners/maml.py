@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
@@ -13,7 +13,7 @@ from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
 from ebml_jax.settings import Layers, NonNegative, Octaves, derived
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 THUMBNAIL = (8, 8, 3)
 
@@ -69,10 +69,10 @@ class MAML(Learner):
         """Each point as one vector, for an encoder."""
         return jnp.concatenate([self.features(points.x), points.y], axis=-1)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         return {"start": self.init_weights(key, task)}
 
-    def init_weights(self, key: PRNGKeyArray, task: Task, context: Array | None = None) -> PyTree:
+    def init_weights(self, key: Key, task: Task, context: Array | None = None) -> PyTree:
         body_key, head_key = jax.random.split(key)
         x = task.support.x
         weights = self.backbone.init(jax.random.fold_in(key, 0), x) if self.backbone else {}
@@ -115,7 +115,7 @@ class MAML(Learner):
         return self.settle_head(descended, support, film)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         """`infer`, with the training or the test number of inner steps. Relatives override this."""
         return self.head_state(self.fine_tune(params["start"], support, training), offsets)
@@ -129,9 +129,7 @@ class MAML(Learner):
         adapted = jax.tree.map(lambda part: part[..., : self.likelihood.targets], weights["head"])
         return TaskState(ravel_pytree(adapted)[0], weights)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         return self.solve(params, key, support, offsets, training=False)
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
@@ -141,6 +139,6 @@ class MAML(Learner):
         """The head, and a scale and a shift for each hidden unit."""
         return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), zero_film(self.hidden))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         state = self.solve(params, key, task.support, None, training=True)
         return fit_loss(self, params, state, task.query), state

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
 from ebml_jax.settings import Layers, Octaves, Width
-from ebml_jax.task import Points, PyTree, Task
+from ebml_jax.task import Key, Points, PyTree, Task
 
 FIRST_RATE = 0.1
 
@@ -57,7 +57,7 @@ class MetaFun(Learner):
     def run(self, params: PyTree, name: str, *inputs: Array) -> Array:
         return apply(self.networks[name], params[name], jnp.concatenate(inputs, axis=-1))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         x = fourier_features(task.support.x, self.octaves)
         r = jnp.zeros((len(x), self.latent_size))
         inputs = {
@@ -73,9 +73,7 @@ class MetaFun(Learner):
     def attention(self, queries: Array, keys: Array, mask: Array) -> Array:
         return jax.nn.softmax(queries @ keys.T / keys.shape[-1] ** 0.5, where=mask)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         x = fourier_features(support.x, self.octaves)
         keys, values = self.run(params, "key", x), jnp.zeros((len(x), self.latent_size))
         # The attention is the same in every iteration, so the updates can be summed before it.

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.mlp import Dense, Film, apply, initialize, zero_film
 from ebml_jax.networks.recurrent import LSTMEncoder
 from ebml_jax.settings import Layers, Width
-from ebml_jax.task import Points, PyTree, Task
+from ebml_jax.task import Key, Points, PyTree, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class MMAML(MAML):
     def modulator(self) -> Dense:
         return Dense(2 * sum(self.hidden), gain=0.3)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, modulator_key = jax.random.split(key, 3)
         return {
             "start": self.init_weights(start_key, task),
@@ -49,7 +49,7 @@ class MMAML(MAML):
         return [(scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.hidden)[:-1], axis=1)]
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         embedding = apply(self.encoder, params["encoder"], self.rows(support), support.mask)
         if offsets is not None:

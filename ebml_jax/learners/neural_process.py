@@ -4,14 +4,13 @@ import dataclasses
 from typing import Annotated
 
 import jax
-from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.settings import NonNegative, Range
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,13 +33,11 @@ class NP(CNP):
     def encoder(self) -> SetEncoder:
         return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         prior = latent_gaussian(self.encode(params, support, support.mask), self.latent_min_std)
         return self.moved(_draw(key, prior), offsets)
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         prior_key, posterior_key = jax.random.split(key)
         statistics = self.encode(params, task.points, support_and_all(task))
         prior, posterior = (latent_gaussian(row, self.latent_min_std) for row in statistics)
@@ -48,5 +45,5 @@ class NP(CNP):
         return fit + self.kl_weight * posterior.kl(prior) / task.points.size, _draw(prior_key, prior)
 
 
-def _draw(key: PRNGKeyArray, latent: Gaussian) -> TaskState:
+def _draw(key: Key, latent: Gaussian) -> TaskState:
     return TaskState(latent.sample(key), entropy=latent.entropy())

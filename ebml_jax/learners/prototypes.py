@@ -4,13 +4,13 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from ebml_jax.distributions import Categorical
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
 from ebml_jax.networks.backbone import Backbone
 from ebml_jax.settings import derived
-from ebml_jax.task import Points, PyTree, Task
+from ebml_jax.task import Key, Points, PyTree, Task
 
 FIRST_SCALE = 10.0
 ABSENT_LOGIT = -1e4
@@ -42,7 +42,7 @@ class NearestPrototype(Learner):
     def traits(self) -> Traits:
         return super().traits._replace(latent_is_set=True, backbones=(Backbone,))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         return {"log_scale": jnp.zeros(()), **self.backbone.init(key, task.support.x)}
 
     def features(self, params: PyTree, weights: PyTree, x: Array) -> Array:
@@ -52,9 +52,7 @@ class NearestPrototype(Learner):
     def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
         return self.features(params, state.weights, x)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         prototypes = class_means(self.features(params, None, support.x), support)
         return TaskState(
             prototypes if offsets is None else prototypes + present(prototypes)[:, None] * offsets.latent

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Categorical
 from ebml_jax.learners.base import Offsets, TaskState
@@ -17,7 +17,7 @@ from ebml_jax.networks.mlp import MLP, Film, apply, initialize, zero_film
 from ebml_jax.networks.pooling import masked_mean
 from ebml_jax.numerics.linear_systems import whitening
 from ebml_jax.settings import Width
-from ebml_jax.task import Points, PyTree, Task, are_pixels
+from ebml_jax.task import Key, Points, PyTree, Task, are_pixels
 
 FIRST_MODULATION = 0.01
 """r, the size of the FiLM, starts near zero. Checkpoints hold it under "reach"."""
@@ -69,7 +69,7 @@ class SimpleCNAPs(NearestPrototype):
     def generator(self, x: Array) -> MLP:
         return MLP((self.latent_size,), 2 * sum(self.backbone.film_widths(x)))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         base_key, encoder_key, generator_key = jax.random.split(key, 3)
         x = task.support.x
         encoder = initialize(self.encoder(x), encoder_key, x)
@@ -90,9 +90,7 @@ class SimpleCNAPs(NearestPrototype):
     def features(self, params: PyTree, weights: Modulated, x: Array) -> Array:
         return self.backbone(params, x, film=weights.film)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         film = self.film(params, support)
         film = film if offsets is None else optax.tree.add(film, offsets.latent)
         features = self.features(params, Modulated(film, jnp.zeros(())), support.x)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import UserError, require_range
@@ -15,7 +15,7 @@ from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
 from ebml_jax.networks.set_encoder import SetEncoder
 from ebml_jax.settings import Layers, NonNegative, Range, Width
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
 """The first layers of g (Eq. 7) on pixels. Checkpoints hold its weights under "glance"."""
@@ -69,7 +69,7 @@ class STMAML(MAML):
     def encoder(self) -> SetEncoder:
         return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, gate_key, context_key = jax.random.split(key, 4)
         x, y, mask = task.support
         image_key = jax.random.fold_in(key, 0)
@@ -119,7 +119,7 @@ class STMAML(MAML):
     def solve_from(
         self,
         params: PyTree,
-        key: PRNGKeyArray,
+        key: Key,
         variable: Gaussian,
         support: Points,
         offsets: Offsets | None,
@@ -135,7 +135,7 @@ class STMAML(MAML):
         return TaskState(z, weights, variable.entropy() if self.stochastic else 0.0)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         prior = self.task_variable(params, support, support.mask)
         return self.solve_from(params, key, prior, support, offsets, training)
@@ -144,7 +144,7 @@ class STMAML(MAML):
         """z, and a scale and a shift for each hidden unit."""
         return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """The negative ELBO (Eq. 16), per query point."""
         if self.deterministic:
             return super().loss(params, key, task)

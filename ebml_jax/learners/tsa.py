@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Categorical
 from ebml_jax.learners.base import Offsets, TaskState, Traits
 from ebml_jax.learners.prototypes import FIRST_SCALE, NearestPrototype, class_means
 from ebml_jax.numerics.linear_systems import whitening
-from ebml_jax.task import Points, PyTree
+from ebml_jax.task import Key, Points, PyTree
 
 FIRST_ALPHA = 1e-4
 RIDGE = 1e-5
@@ -45,9 +45,7 @@ class TSA(NearestPrototype):
         features = self.backbone(params, x, weights.alpha)
         return features + features @ weights.basis.T @ weights.beta
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         if offsets is None:
             return super().infer(params, key, support)
         alpha = offsets.weights and [

@@ -3,12 +3,12 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import Film, apply, initialize
 from ebml_jax.networks.resnet import CONVOLUTIONS, Weights, resnet_features
-from ebml_jax.task import PyTree, are_pixels
+from ebml_jax.task import Key, PyTree, are_pixels
 
 Adapters = list[Array] | None
 Features = Float[Array, "points features"]
@@ -18,7 +18,7 @@ Features = Float[Array, "points features"]
 class Backbone:
     """This one takes inputs that are features already."""
 
-    def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
+    def init(self, key: Key, x: Array) -> PyTree:
         """What it adds to the learner's parameters."""
         return {}
 
@@ -42,7 +42,7 @@ class TrainedConv4(Backbone):
 
     conv: Conv4
 
-    def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
+    def init(self, key: Key, x: Array) -> PyTree:
         return {"backbone": initialize(self.conv, key, x)}
 
     def __call__(

@@ -10,12 +10,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from etils import epath
-from jaxtyping import PRNGKeyArray
 
 from ebml_jax.data import Source
 from ebml_jax.data.base import Stream
 from ebml_jax.errors import Stopped, UserError
 from ebml_jax.inference.method import Trained
+from ebml_jax.task import Key
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
 from ebml_jax.training.feed import Feed
 from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader, place
@@ -57,7 +57,7 @@ class Loop:
         self.best: Trained | None = None
         self.saved_step = 0
 
-    def run(self, key: PRNGKeyArray) -> Checkpoint:
+    def run(self, key: Key) -> Checkpoint:
         """Trains from the last checkpoint, or from `key`, up to `train.steps`."""
         with deferred_signals() as signals:
             state = self.resume(key)
@@ -71,7 +71,7 @@ class Loop:
                 raise Stopped(self.saved_step, stop)
         return Checkpoint(state, self.model(state), self.history)
 
-    def resume(self, key: PRNGKeyArray) -> TrainState:
+    def resume(self, key: Key) -> TrainState:
         template = jax.eval_shape(self.trainer.init, key, self.source)
         found = on_leader(lambda: self.checkpoints.restore(template))
         if not largest_anywhere(found is not None)[0]:

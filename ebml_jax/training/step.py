@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.inference.method import Losses, Method
 from ebml_jax.numerics.keys import from_words
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.task import Key, PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
@@ -54,7 +54,7 @@ class Trainer:
     mesh: Mesh
     runtime: Runtime = Runtime()
 
-    def init(self, key: PRNGKeyArray, source: Source) -> TrainState:
+    def init(self, key: Key, source: Source) -> TrainState:
         init_key, steps_key = jax.random.split(key)
         task = source.sample(init_key)
         params = self.method.init(init_key, task)
@@ -65,7 +65,7 @@ class Trainer:
         zero = jnp.zeros((), int)
         return TrainState(zero, jax.random.key_data(steps_key), params, states, chains, sums, zero, zero)
 
-    def start(self, key: PRNGKeyArray, source: Source) -> TrainState:
+    def start(self, key: Key, source: Source) -> TrainState:
         """`init`, compiled, with its result on the host."""
 
         def init(key: Array, source: Source) -> TrainState:
@@ -76,7 +76,7 @@ class Trainer:
         return jax.device_get(compiled(*place(self.mesh, (jax.random.key_data(key), source))))
 
     def task_losses(
-        self, params: Params, source: Source, key: PRNGKeyArray, chain: Array | None
+        self, params: Params, source: Source, key: Key, chain: Array | None
     ) -> tuple[Losses, Array | None]:
         task_key, loss_key = jax.random.split(key)
         # Without the barrier XLA draws the task again for each hidden unit that reads it.
@@ -84,7 +84,7 @@ class Trainer:
         return self.method.losses(params, loss_key, task, chain)
 
     def partial_gradient(
-        self, params: Params, source: Source, key: PRNGKeyArray, chains: Array | None, tasks: Array
+        self, params: Params, source: Source, key: Key, chains: Array | None, tasks: Array
     ) -> tuple[Params, Losses, Array | None]:
         """What the tasks with these numbers add to the batch's gradient, losses and new chains."""
         batch_size = self.settings.batch_size
@@ -107,7 +107,7 @@ class Trainer:
         )
 
     def gradient(
-        self, params: Params, source: Source, key: PRNGKeyArray, chains: Array | None
+        self, params: Params, source: Source, key: Key, chains: Array | None
     ) -> tuple[Params, Losses, Array | None]:
         """Sums `partial_gradient` over this device's micro-batches, then over devices."""
         share = -(-self.settings.batch_size // self.mesh.size)

@@ -5,14 +5,14 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, UInt8
+from jaxtyping import Array, Int, UInt8
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.images.grey_sets import Images, read_image_set
 from ebml_jax.data.schema import Numeric, Schema
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.settings import Natural
-from ebml_jax.task import Task
+from ebml_jax.task import Key, Task
 
 FEWEST_IMAGES = 10
 HELD_OUT_SHARE = 0.1
@@ -36,7 +36,7 @@ class PixelTasks(Source):
     """Query every pixel, in order, and not `sizes.queries` at random."""
     max_shift: int = static(default=0)
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         choice_key, support_key, query_key, size_key = jax.random.split(key, 4)
         which_set, which_image, down, across = jax.random.uniform(choice_key, (4,))
         family = (which_set * len(self.starts)).astype(int)
@@ -60,7 +60,7 @@ class PixelTasks(Source):
         return self.sizes.task(size_key, x, y, family, image)
 
 
-def _distinct(key: PRNGKeyArray, count: int, limit: int) -> Int[Array, " count"]:
+def _distinct(key: Key, count: int, limit: int) -> Int[Array, " count"]:
     """`count` numbers below `limit`, without replacement."""
     if limit < 8 * count or count > 128:
         return jax.random.permutation(key, limit)[:count]

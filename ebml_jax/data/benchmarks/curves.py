@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.schema import Numeric, Schema
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.settings import NonNegative
-from ebml_jax.task import Task
+from ebml_jax.task import Key, Task
 
 X_LIMIT = 5.0
 X_SCALE = 2.5
@@ -54,7 +54,7 @@ class CurveTasks(Source):
     noise: float = static()
     families: tuple[str, ...] = static()
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         uniform_key, noise_key, size_key = jax.random.split(key, 3)
         uniform = jax.random.uniform(uniform_key, (1 + MOST_COEFFICIENTS + 2 * self.sizes.points,))
         which, shares, x = jnp.split(uniform, [1, 1 + MOST_COEFFICIENTS])

@@ -5,12 +5,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.schema import Numeric, Schema
 from ebml_jax.settings import NonNegative
-from ebml_jax.task import Points, Task
+from ebml_jax.task import Key, Points, Task
 
 X_LIMIT = 5.0
 X_SCALE = 2.0
@@ -27,7 +27,7 @@ class SinusoidTasks(Source):
     testing: bool = static(default=False)
     """Test tasks take A and C from their whole ranges, and training tasks only in steps of 0.1."""
 
-    def coefficients(self, key: PRNGKeyArray) -> tuple[Array, Array, Array, Array]:
+    def coefficients(self, key: Key) -> tuple[Array, Array, Array, Array]:
         """A, B, C and the family. An OOD task moves one of the three out of its range."""
         first, second, which, amount = jax.random.uniform(key, (4,))
         if self.testing:
@@ -42,7 +42,7 @@ class SinusoidTasks(Source):
         frequency = jnp.where(family == 4, 1.1 + 0.15 * amount, 1.0)
         return amplitude, frequency, phase, family
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         curve_key, x_key, noise_key, size_key = jax.random.split(key, 4)
         amplitude, frequency, phase, family = self.coefficients(curve_key)
         x = jax.random.uniform(x_key, (self.sizes.points, 1), minval=-X_LIMIT, maxval=X_LIMIT)

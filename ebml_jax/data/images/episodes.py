@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int
 
 from ebml_jax.data.base import Source, static
 from ebml_jax.data.rows import draw_rows
-from ebml_jax.task import Points, Task
+from ebml_jax.task import Key, Points, Task
 
 
 class Pool(NamedTuple):
@@ -56,7 +56,7 @@ class Episodes(Source):
         families = np.array([pool.family for pool in pools], np.int32)
         return Episodes(x, starts, lengths, pool_starts, counts, families, ways, shots, queries)
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         pool_key, class_key, image_key = jax.random.split(key, 3)
         pool = jax.random.randint(pool_key, (), 0, len(self.families))
         first, count, family = (
@@ -87,7 +87,7 @@ def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
     return max(int((totals <= budget).sum()), fewest)
 
 
-def _augmented(key: PRNGKeyArray, images: Array, ways: int) -> Array:
+def _augmented(key: Key, images: Array, ways: int) -> Array:
     """Each image is shifted a little. Each class is mirrored and recoloured, which makes a new one."""
     shift_key, mirror_key, colour_key = jax.random.split(key, 3)
     size, classes = images.shape[1], jnp.arange(len(images)) % ways
@@ -103,7 +103,7 @@ def _augmented(key: PRNGKeyArray, images: Array, ways: int) -> Array:
     return jax.vmap(move)(images, shifts, mirrors, turns)
 
 
-def _distinct(key: PRNGKeyArray, count: int, limit: Array) -> Int[Array, " count"]:
+def _distinct(key: Key, count: int, limit: Array) -> Int[Array, " count"]:
     """Numbers below `limit`, in random order."""
     numbers = jax.random.randint(key, (count,), 0, limit - jnp.arange(count))
     # Each was drawn from what the earlier ones left, so it skips over them.
