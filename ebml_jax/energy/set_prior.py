@@ -12,8 +12,7 @@ from jaxtyping import Array, Float
 from ebml_jax.energy.prior import Prior
 from ebml_jax.learners.prototypes import Prototypes, present, unit
 from ebml_jax.networks.mlp import apply, initialize
-from ebml_jax.networks.pooling import masked_mean
-from ebml_jax.networks.set_function import SetFunction
+from ebml_jax.networks.sets import SetFunction, masked_mean
 from ebml_jax.settings import Count, NonNegative, derived
 from ebml_jax.task import Key, PyTree, Scalar
 

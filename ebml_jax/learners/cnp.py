@@ -9,7 +9,7 @@ from jaxtyping import Array
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, fit_loss
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize, zero_film
-from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.networks.sets import SetEncoder
 from ebml_jax.settings import Layers, Octaves, Width
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 

@@ -8,7 +8,7 @@ import jax
 from ebml_jax.distributions import Gaussian
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.cnp import CNP
-from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.networks.sets import SetEncoder
 from ebml_jax.settings import NonNegative, Range
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 

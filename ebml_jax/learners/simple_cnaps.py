@@ -14,7 +14,7 @@ from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.prototypes import ABSENT_LOGIT, NearestPrototype, Prototypes, class_means, present
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Film, apply, initialize, zero_film
-from ebml_jax.networks.pooling import masked_mean
+from ebml_jax.networks.sets import masked_mean
 from ebml_jax.numerics.linear_systems import whitening
 from ebml_jax.settings import Width
 from ebml_jax.task import Key, Points, PyTree, Task, are_pixels

@@ -13,7 +13,7 @@ from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian
 from ebml_jax.learners.maml import MAML
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
-from ebml_jax.networks.set_encoder import SetEncoder
+from ebml_jax.networks.sets import SetEncoder
 from ebml_jax.settings import Layers, NonNegative, Range, Width
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 

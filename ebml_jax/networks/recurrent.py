@@ -7,7 +7,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.networks.mlp import Dense
-from ebml_jax.networks.pooling import masked_mean
+from ebml_jax.networks.sets import masked_mean
 
 Rows = Float[Array, "rows features"]
 Mask = Bool[Array, " rows"]

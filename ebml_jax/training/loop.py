@@ -1,15 +1,18 @@
-"""The loop around the compiled steps: resuming, validating, saving and stopping."""
+"""The loop around the compiled steps: feeding, resuming, validating, saving and stopping."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 
 import jax
 import numpy as np
 from etils import epath
+from jax.sharding import Mesh
 
 from ebml_jax.data import Source
 from ebml_jax.data.base import Stream
@@ -17,11 +20,10 @@ from ebml_jax.errors import Stopped, UserError
 from ebml_jax.inference.method import Trained
 from ebml_jax.task import Key
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
-from ebml_jax.training.feed import Feed
 from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader, place
 from ebml_jax.training.progress import Progress
+from ebml_jax.training.runtime import deferred_signals
 from ebml_jax.training.sampling import TrainingSample
-from ebml_jax.training.signals import deferred_signals
 from ebml_jax.training.step import PATIENCE, Trainer, TrainState
 
 DISPATCH_SECONDS = 0.5
@@ -34,6 +36,34 @@ Validate = Callable[[Trained], dict[str, float]]
 """Figures from validation tasks, of which the first is the error."""
 
 _log = logging.getLogger(__name__)
+
+
+class Feed:
+    """The training tasks of each step, on the devices. A stream's next part is read while this one trains."""
+
+    def __init__(self, mesh: Mesh, first: Source, stream: Stream | None) -> None:
+        self._mesh, self._stream = mesh, stream
+        self._number, self._source = 0, place(mesh, first)
+        self._reader = concurrent.futures.ThreadPoolExecutor(1)
+        self._ahead: dict[int, concurrent.futures.Future[Source]] = {}
+
+    @property
+    def period(self) -> int:
+        """Steps between changes of the source."""
+        return self._stream.period if self._stream else sys.maxsize
+
+    def at(self, step: int) -> Source:
+        """It depends on the step alone, so a resumed run meets the same tasks."""
+        number = step // self.period
+        if self._stream is None:
+            return self._source
+        if number != self._number:
+            waiting = self._ahead.pop(number, None)
+            part = waiting.result() if waiting else self._stream.part(number)
+            self._number, self._source = number, place(self._mesh, part)
+        if number + 1 not in self._ahead:
+            self._ahead = {number + 1: self._reader.submit(self._stream.part, number + 1)}
+        return self._source
 
 
 @dataclasses.dataclass

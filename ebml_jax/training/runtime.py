@@ -1,10 +1,13 @@
-"""Where and how a run computes: devices, processes, precision and the compilation cache."""
+"""Where and how a run computes: devices, processes, precision, the compilation cache and signals."""
 
 import contextlib
 import dataclasses
 import os
 import platform
 import re
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Literal
 
 import jax
@@ -101,3 +104,17 @@ def describe_devices() -> str:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGTERM and SIGINT in a list, in place of their usual effect."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
+    earlier = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -4,10 +4,18 @@ import dataclasses
 from pathlib import Path
 
 from ebml_jax.data.base import names_in
-from ebml_jax.data.images.catalog import ARCHIVES, SPLIT_FOLDERS, Catalog, archive_catalog, folder_catalog
+from ebml_jax.data.images.catalog import (
+    ARCHIVES,
+    SPECIFICATION,
+    SPLIT_FOLDERS,
+    Catalog,
+    archive_catalog,
+    folder_catalog,
+    meta_dataset_catalog,
+    tfds_catalog,
+)
 from ebml_jax.data.images.decoding import is_image_name
 from ebml_jax.data.images.recipe import MOST_NAMED, ImageData, Part, Plan
-from ebml_jax.data.images.records import SPECIFICATION, meta_dataset_catalog, tfds_catalog
 from ebml_jax.data.images.store import Store
 from ebml_jax.data.rows import deal
 from ebml_jax.errors import UserError, require_range

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 import matplotlib
 
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots import domains, fits, latents, overview, probes, solutions, trust
+from ebml_jax.report.plots import domains, fits, latents, overview
 from ebml_jax.report.plots.canvas import STYLE, Plot
 
 MAKERS = (
     overview.training_curves,
-    trust.calibration_curves,
+    overview.calibration_curves,
     domains.domain_overview,
     domains.adaptation_path,
     overview.score_histograms,
     overview.roc_curves,
     fits.energy_landscapes,
-    probes.energy_probes,
+    latents.energy_probes,
     latents.latent_space,
     fits.example_fits,
-    solutions.sampled_solutions,
-    solutions.completed_images,
+    fits.sampled_solutions,
+    fits.completed_images,
     latents.embedding_maps,
 )
 

@@ -1,4 +1,4 @@
-"""A permutation-invariant encoder of (x, y) pairs: ρ(mean of g(x, y)), after Zaheer et al., 2017."""
+"""Permutation-invariant networks of padded sets, after Zaheer et al., 2017."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,12 @@ from jaxtyping import Array, Bool, Float
 from ebml_jax.networks.mlp import MLP, Dense
 
 
+def masked_mean(rows: Float[Array, "rows features"], mask: Bool[Array, " rows"]) -> Float[Array, " features"]:
+    return jnp.where(mask[:, None], rows, 0).sum(0) / jnp.maximum(mask.sum(), 1)
+
+
 class SetEncoder(nn.Module):
-    """Encodes one or more subsets of the same rows; g runs once for all of them.
+    """ρ(mean of g(x, y)), for one or more subsets of the same rows; g runs once for all of them.
 
     g also multiplies features of x by y. Their means are the sufficient statistics of
     a linear regression, which a plain MLP learns only slowly.
@@ -35,3 +39,19 @@ class SetEncoder(nn.Module):
         # A mean hides how many rows it stands on, and the uncertainty depends on that.
         summary = jnp.concatenate([mean, (size**-0.5).astype(mean.dtype)], axis=-1)
         return MLP(self.set_hidden, self.outputs, name="set")(summary)
+
+
+class SetFunction(nn.Module):
+    """A number from a set of vectors, by DeepSets or self-attention."""
+
+    hidden: Sequence[int]
+    attention: bool = False
+
+    @nn.compact
+    def __call__(
+        self, members: Float[Array, "members features"], mask: Bool[Array, " members"]
+    ) -> Float[Array, ""]:
+        each = MLP(self.hidden[:1], name="member")(members)
+        if self.attention:
+            each += nn.MultiHeadDotProductAttention(num_heads=1)(each, mask=mask[None, None])
+        return MLP(self.hidden[1:], 1, output_gain=0.1, name="set")(masked_mean(each, mask))[0]
