@@ -25,8 +25,9 @@ class Findings:
     metrics: dict[str, float]
 
     @property
-    def error_name(self) -> str:
-        return self.method.learner.likelihood.error_name
+    def shots(self) -> int:
+        """The largest support set among the ID tasks."""
+        return int(self.results["id"].tasks.support.mask.sum(-1).max())
 
     @property
     def main_results(self) -> dict[str, Results]:

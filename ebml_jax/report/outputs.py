@@ -22,22 +22,18 @@ def json_metrics(findings: Findings) -> dict[str, float | None]:
 
 def tasks_csv(findings: Findings) -> str:
     names, groups = np.array(findings.splits.families), dict(enumerate(findings.splits.group_names))
-    parts = [
-        pd.DataFrame(
-            {
-                "split": split,
-                "task": np.arange(len(results.groups)),
-                "family": names[results.tasks.family],
-                "group": [groups.get(group, "" if group < 0 else str(group)) for group in results.groups],
-                "shots": results.tasks.support.mask.sum(-1),
-                "signature": _signatures(results.tasks),
-                **dict(sorted(results.errors.items())),
-                **results.scores,
-                "p_value": results.measured.verdict.p_value,
-            }
-        )
-        for split, results in findings.main_results.items()
-    ]
+    parts = []
+    for split, results in findings.main_results.items():
+        identity = {
+            "split": split,
+            "task": np.arange(len(results.groups)),
+            "family": names[results.tasks.family],
+            "group": [groups.get(group, "" if group < 0 else str(group)) for group in results.groups],
+            "shots": results.tasks.support.mask.sum(-1),
+            "signature": _signatures(results.tasks),
+        }
+        figures = dict(sorted(results.errors.items())) | results.scores
+        parts.append(pd.DataFrame(identity | figures).assign(p_value=results.measured.verdict.p_value))
     return as_inert(pd.concat(parts, ignore_index=True)).to_csv(index=False, lineterminator="\n")
 
 
@@ -71,11 +67,9 @@ def report_html(findings: Findings) -> str:
 
 
 def _facts(findings: Findings) -> list[str]:
-    settings = findings.settings
+    settings, step = findings.settings, findings.step
     counts = " + ".join(f"{settings['eval.tasks']:,} {split.upper()}" for split in findings.main_results)
-    facts = [
-        f"Step {findings.step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."
-    ]
+    facts = [f"Step {step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."]
     if settings["train.keep"] == "best":
         facts.append("The model is the one that did best on validation tasks.")
     if (independent := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
@@ -83,9 +77,9 @@ def _facts(findings: Findings) -> list[str]:
             f"There are only {independent} calibration tasks, too few to flag any task at α = {ALPHA}, which "
             f"takes {round(1 / ALPHA) - 1}. The intervals are rough too."
         )
-    if (largest := findings.calibration.sizes[-1]) < findings.results["id"].tasks.support.mask.sum(-1).max():
+    if (most := findings.calibration.sizes[-1]) < findings.shots:
         facts.append(
-            f"The calibration tasks are small, so alarms read a task's support rows {largest} at a time."
+            f"The calibration tasks are small, so alarms read a task's support rows {most} at a time."
         )
     if skipped := findings.history and findings.history[-1]["skipped"]:
         facts.append(f"{skipped:,} updates were not finite and were skipped.")

@@ -58,14 +58,8 @@ class Table(NamedTuple):
 
 
 def tables(findings: Findings) -> list[Table]:
-    made = (
-        _errors(findings),
-        _sizes(findings),
-        _comparison(findings),
-        _domains(findings),
-        _detection(findings),
-    )
-    return [table for table in made if table.rows]
+    made = (make(findings) for make in (_errors, _sizes, _comparison, _domains, _detection))
+    return [table for table in made if table and table.rows]
 
 
 def figure(found: dict[str, float], key: str) -> str:
@@ -87,57 +81,49 @@ def _meaning(name: str) -> str:
 
 def _errors(findings: Findings) -> Table:
     paper, found, splits = dict(findings.settings["paper"]), findings.metrics, list(findings.main_results)
-    names = sorted({key.partition("/")[2] for key in found if key.partition("/")[0] in splits})
-    names = [
-        n for n in names if not n.endswith("_ci95") and n.partition("_")[2] not in findings.splits.references
-    ]
-    rows = [[name, *(figure(found, f"{split}/{name}") for split in splits)] for name in names]
-    theirs = [
-        " / ".join(f"{paper[f'{s}/{name}']:g}" for s in splits if f"{s}/{name}" in paper) for name in names
-    ]
+    measured = {key.partition("/")[2] for key in found if key.partition("/")[0] in splits}
+    own = (name for name in measured if name.partition("_")[2] not in findings.splits.references)
+    names = sorted(name for name in own if not name.endswith("_ci95"))
+    keys = {name: [f"{split}/{name}" for split in splits] for name in names}
+    rows = [[name, *(figure(found, key) for key in keys[name])] for name in names]
+    theirs = [" / ".join(f"{paper[key]:g}" for key in keys[name] if key in paper) for name in names]
     header = ["metric", *map(str.upper, splits)]
     if any(theirs):
         header, rows = [*header, "paper"], [[*row, cell] for row, cell in zip(rows, theirs, strict=True)]
     return Table("Prediction", header, rows, list(map(_meaning, names)))
 
 
-def _sizes(findings: Findings) -> Table:
-    found = findings.metrics
+def _sizes(findings: Findings) -> Table | None:
+    found, error = findings.metrics, findings.method.learner.likelihood.error_name
     cuts = [split.removeprefix("id") for split in findings.results if split.startswith("id_")]
     if not cuts:
-        return Table("", [], [], [])
-    names = [name for name in (findings.error_name, "spread", "coverage", "flagged") if f"id/{name}" in found]
+        return None
+    names = [name for name in (error, "spread", "coverage", "flagged") if f"id/{name}" in found]
     keys = {name: f"id{{}}/{name}" for name in names}
     if "ood" in findings.results:
         keys["AUROC %"] = f"detect{{}}/{findings.method.main_score}/auroc"
-    sizes = [cut.split("_")[1] for cut in cuts] + [
-        str(findings.results["id"].tasks.support.mask.sum(-1).max())
-    ]
-    rows = [
-        [size, *(figure(found, key.format(cut)) for key in keys.values())]
-        for size, cut in zip(sizes, [*cuts, ""], strict=True)
-    ]
+    sizes = {cut: cut.split("_")[1] for cut in cuts} | {"": str(findings.shots)}
+    rows = [[sizes[cut], *(figure(found, key.format(cut)) for key in keys.values())] for cut in sizes]
     return Table("ID tasks with smaller support sets", ["support size", *keys], rows, [""] * len(rows))
 
 
-def _comparison(findings: Findings) -> Table:
+def _comparison(findings: Findings) -> Table | None:
     """The model beside each simple one that predicts, with a verdict from their paired errors."""
-    found, error, familiar = findings.metrics, findings.error_name, findings.results["id"]
+    found, familiar = findings.metrics, findings.results["id"]
+    error = findings.method.learner.likelihood.error_name
     names = [name for name in findings.splits.references if f"{error}_{name}" in familiar.errors]
     if not names:
-        return Table("", [], [], [])
+        return None
     keys = [f"{split}/{name}" for split in findings.main_results for name in (error, "r2")]
     keys = [key for key in keys if key in found]
     rows = [[findings.settings["learner.name"], *(figure(found, key) for key in keys)]]
     rows += [[name, *(figure(found, f"{key}_{name}") for key in keys)] for name in names]
     best = min(names, key=lambda name: found[f"id/{error}_{name}"])
     theirs = familiar.errors[f"{error}_{best}"]
-    gain, interval = metrics.mean_metric(
-        "gain", (theirs - familiar.errors[error]) / theirs.mean(), familiar.groups
-    ).values()
-    outcome = (
-        "helped" if gain > interval else "did not help" if gain < -interval else "made no clear difference"
-    )
+    gains = (theirs - familiar.errors[error]) / theirs.mean()
+    gain, interval = metrics.mean_metric("gain", gains, familiar.groups).values()
+    clear_outcome = "helped" if gain > 0 else "did not help"
+    outcome = clear_outcome if abs(gain) > interval else "made no clear difference"
     verdict = (
         f"Meta-learning {outcome}: on ID tasks its error is {abs(gain):.1%} ± {interval:.1%} "
         f"{'below' if gain > 0 else 'above'} that of the best simple model, {best}."
@@ -155,16 +141,14 @@ def _domains(findings: Findings) -> Table:
     columns = [column for column in columns if any(f"domain/{name}/{column}" in found for name in names)]
     rows = [[name, *(figure(found, f"domain/{name}/{column}") for column in columns)] for name in names]
     kinds = ["OOD" if f"domain/{name}/auroc" in found else "ID" for name in names]
-    return Table(
-        "Domains", ["domain", *(column.replace("auroc", "AUROC %") for column in columns)], rows, kinds
-    )
+    header = ["domain", *(column.replace("auroc", "AUROC %") for column in columns)]
+    return Table("Domains", header, rows, kinds)
 
 
-def _detection(findings: Findings) -> Table:
-    paper, scores = (
-        dict(findings.settings["paper"]),
-        findings.results["id"].scores if "ood" in findings.results else {},
-    )
+def _detection(findings: Findings) -> Table | None:
+    if "ood" not in findings.results:
+        return None
+    paper, scores = dict(findings.settings["paper"]), findings.results["id"].scores
     names = [name for name in MEANINGS if name in scores] + [name for name in scores if name not in MEANINGS]
     columns = 5 if any(key.startswith("detect/") for key in paper) else 4
 
@@ -174,6 +158,5 @@ def _detection(findings: Findings) -> Table:
         return [name, *(figure(findings.metrics, key) for key in keys), theirs][:columns]
 
     header = ["score", "AUROC %", "AUPR %", "FPR95 %", "paper"][:columns]
-    return Table(
-        "OOD detection", header, [*map(row, names)], [MEANINGS.get(name, REFERENCE) for name in names]
-    )
+    meanings = [MEANINGS.get(name, REFERENCE) for name in names]
+    return Table("OOD detection", header, [*map(row, names)], meanings)

@@ -5,12 +5,11 @@ import io
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 WIDTH_INCHES = 11
 ID_COLOUR, OOD_COLOUR, ADAPTED_COLOUR = "#0072b2", "#d55e00", "#009e73"
-SPLIT_NAMES = {"id": "ID", "ood": "OOD"}
+SPLIT_COLOURS = {"id": ID_COLOUR, "ood": OOD_COLOUR}
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -33,12 +32,11 @@ def panels(rows: int, columns: int, height: float = 2.7, **options: Any) -> tupl
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
-def shared_legend(figure: Figure, axes: Axes, **options: Any) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 8), **options)
-
-
-def finish(figure: Figure, title: str, caption: str) -> Plot:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
+def finish(figure: Figure, title: str, caption: str, markerscale: float = 1) -> Plot:
+    """The first panel's labels, if it has any, become the legend of the whole figure."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    if labels:
+        columns = min(len(labels), 8)
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, markerscale=markerscale)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return Plot(title, caption, base64.b64encode(image.getvalue()).decode())

@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from ebml_jax.data import Schema
 from ebml_jax.data.schema import Cyclic, Date, Numeric
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots.canvas import SPLIT_NAMES
 from ebml_jax.task import Points, Task
 
 MOST_DOTS = 100
@@ -57,9 +56,8 @@ class Example:
 
 def has_curves(findings: Findings) -> bool:
     """Whether the first input column can be an axis."""
-    return not findings.splits.image_shape and isinstance(
-        findings.splits.schema.inputs[0], Numeric | Cyclic | Date
-    )
+    first = findings.splits.schema.inputs[0]
+    return isinstance(first, Numeric | Cyclic | Date) and not findings.splits.image_shape
 
 
 def pick_examples(findings: Findings, split: str, count: int) -> list[Example]:
@@ -71,8 +69,7 @@ def pick_examples(findings: Findings, split: str, count: int) -> list[Example]:
         task = jax.tree.map(lambda leaf: leaf[index], tasks)
         groups = findings.splits.group_names
         name = groups[task.group][-24:] if groups else names[families[index]].replace("_", " ")
-        title = f"{SPLIT_NAMES[split]}: {name}"
-        return Example(split, index, title, task, findings.splits.schema)
+        return Example(split, index, f"{split.upper()}: {name}", task, findings.splits.schema)
 
     turns = itertools.zip_longest(*(np.flatnonzero(families == each)[:count] for each in np.unique(families)))
     candidates = [example(index) for turn in turns for index in turn if index is not None]

@@ -8,11 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ebml_jax.distributions import mixture_nll
+from ebml_jax.evaluation.calibrating import first_points
 from ebml_jax.evaluation.measures import Fit
 from ebml_jax.inference.method import has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels, shared_legend
+from ebml_jax.report.plots.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels
 from ebml_jax.report.plots.examples import Example, has_curves, pick_examples, slice_note
 from ebml_jax.task import Points, PyTree
 
@@ -29,8 +30,7 @@ UNSEEN_COLOUR = (0.35, 0.55, 0.8)
 
 
 def energy_landscapes(findings: Findings) -> Plot | None:
-    method = findings.method
-    schema = findings.splits.schema
+    method, schema = findings.method, findings.splits.schema
     if not has_energy_density(method) or not has_curves(findings):
         return None
     if len(schema.targets) > 1 or len(schema.inputs) > MOST_LANDSCAPE_INPUTS:
@@ -51,9 +51,8 @@ def energy_landscapes(findings: Findings) -> Plot | None:
         query, order = example.task.query, example.order
         x = query.x[order[np.linspace(0, len(order) - 1, LANDSCAPE_COLUMNS).round().astype(int)]]
         low, high = query.y[order].min(), query.y[order].max()
-        levels = np.linspace(
-            low - 0.3 * (high - low) - 0.1, high + 0.3 * (high - low) + 0.1, LANDSCAPE_LEVELS
-        )
+        margin = 0.3 * (high - low) + 0.1
+        levels = np.linspace(low - margin, high + margin, LANDSCAPE_LEVELS)
         both = np.asarray(landscapes(findings.model.params, example.task.support, x, levels))
         for axes, energy, name in zip(column, both - both.min(), ("energy", "Gaussian head"), strict=True):
             places = example.across(x), example.up(levels[:, None])
@@ -61,7 +60,6 @@ def energy_landscapes(findings: Findings) -> Plot | None:
             example.scatter(axes, colour=ID_COLOUR)
             axes.set_title(f"{example.title}, {name}")
     figure.colorbar(mesh, ax=grid, label="−log p(y | x) above its minimum", shrink=0.7, extend="max")
-    shared_legend(figure, grid[0, 0])
     caption = "Top: the data energy, normalised for each x. Bottom: the learner's own head. Light is likely."
     return finish(figure, "Energy landscapes", caption + slice_note(examples))
 
@@ -79,11 +77,8 @@ def example_fits(findings: Findings) -> Plot | None:
             if results.adapted is not None:
                 _draw_fit(axes, example, results.adapted, "adapted", ADAPTED_COLOUR)
             axes.set_title(example.title)
-    shared_legend(figure, grid[0, 0])
     title = "Fits before and after adaptation" if findings.results["id"].adapted else "Fits"
-    caption = (
-        "The mean prediction and two standard deviations to each side, on the first tasks of each family."
-    )
+    caption = "The mean prediction and two standard deviations either side, on each family's first tasks."
     return finish(figure, title, caption + slice_note(sum(rows, [])))
 
 
@@ -91,9 +86,8 @@ def _draw_fit(axes: Axes, example: Example, fit: Fit, label: str, colour: str) -
     mean, std = (part[example.index][example.order] for part in (fit.mean, fit.std))
     across = example.across(example.task.query.x)[example.order]
     axes.plot(across, example.up(mean), color=colour, linewidth=1.3, label=label)
-    axes.fill_between(
-        across, example.up(mean - 2 * std), example.up(mean + 2 * std), color=colour, alpha=0.15, lw=0
-    )
+    lower, upper = example.up(mean - 2 * std), example.up(mean + 2 * std)
+    axes.fill_between(across, lower, upper, color=colour, alpha=0.15, lw=0)
 
 
 def sampled_solutions(findings: Findings) -> Plot | None:
@@ -108,18 +102,14 @@ def sampled_solutions(findings: Findings) -> Plot | None:
     figure, grid = panels(len(ADDED_NOISE), len(shots), height=2.0, sharex=True, sharey=True)
     for row, level in zip(grid, ADDED_NOISE, strict=True):
         for axes, count in zip(row, shots, strict=True):
-            cut = Points(
-                support.x, support.y + level * noise, support.mask & (np.cumsum(support.mask) <= count)
-            )
-            lines = axes.plot(
-                example.across(x), example.up(means(cut, x)).T, color=ID_COLOUR, alpha=0.35, lw=1
-            )
+            cut = first_points(support, count)._replace(y=support.y + level * noise)
+            heights = example.up(means(cut, x)).T
+            lines = axes.plot(example.across(x), heights, color=ID_COLOUR, alpha=0.35, lw=1)
             lines[0].set_label("sampled solutions")
             example.scatter(axes, cut)
             added = f", noise of {level * example.schema.target_scale[0]:.2g} added" if level else ""
             axes.set_title(f"{count} support points{added}")
             axes.label_outer()
-    shared_legend(figure, grid[0, 0])
     caption = "One task. Its support set shrinks from left to right, and gets noisier from top to bottom."
     return finish(figure, "Sampled solutions", caption + slice_note([example]))
 
@@ -139,18 +129,13 @@ def completed_images(findings: Findings) -> Plot | None:
         pixels = np.abs(support.x[:, None] - query.x).sum(-1).argmin(-1)
         seen[pixels[support.mask]] = support.y[support.mask]
         for axes, image in zip(column, [query.y, seen, drawn.mean(0), *drawn[:samples]], strict=True):
-            _show(axes, np.asarray(image).reshape(*shape, -1))
+            axes.imshow(np.asarray(image).reshape(*shape, -1).clip(0, 1), cmap="gray", vmin=0, vmax=1)
+            axes.set(xticks=[], yticks=[])
         column[0].set_title(example.title.removeprefix("ID: "), fontsize=8)
     for axes, name in zip(grid[:, 0], names, strict=True):
         axes.set_ylabel(name)
-    return finish(
-        figure, "Completed images", "The first images of each set. The learner never sees blue pixels."
-    )
-
-
-def _show(axes: Axes, image: np.ndarray) -> None:
-    axes.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1)
-    axes.set(xticks=[], yticks=[])
+    caption = "The first images of each set. The learner never sees blue pixels."
+    return finish(figure, "Completed images", caption)
 
 
 def _solution_means(findings: Findings) -> Callable[[Points, jax.Array], np.ndarray]:

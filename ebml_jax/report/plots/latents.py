@@ -11,7 +11,7 @@ from sklearn.manifold import TSNE
 from ebml_jax.inference.method import has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots.canvas import ID_COLOUR, Plot, finish, panels, shared_legend
+from ebml_jax.report.plots.canvas import ID_COLOUR, Plot, finish, panels
 from ebml_jax.task import Points, PyTree
 
 MOST_MAPPED_TASKS = 600
@@ -33,11 +33,8 @@ def latent_space(findings: Findings) -> Plot | None:
     figure.colorbar(dots, ax=right, label="prior energy", extend="max")
     for axes in (left, right):
         axes.set(xlabel="first principal component", ylabel="second principal component")
-    shared_legend(figure, left, markerscale=2)
-    caption = (
-        "Each dot is the φ of one task, coloured by family on the left and by its prior energy on the right."
-    )
-    return finish(figure, "The latent space under the prior", caption)
+    caption = "Each dot is one task's φ, coloured by family on the left and by its prior energy on the right."
+    return finish(figure, "The latent space under the prior", caption, markerscale=2)
 
 
 def embedding_maps(findings: Findings) -> Plot | None:
@@ -52,9 +49,8 @@ def embedding_maps(findings: Findings) -> Plot | None:
         places = embedder.fit_transform(np.nan_to_num(vectors[:MOST_MAPPED_TASKS]))
         _scatter_families(axes, places, families, findings)
         axes.set(title=name, xticks=[], yticks=[])
-    shared_legend(figure, row[0], markerscale=2)
     caption = "One dot for each ID task, embedded by t-SNE. The learner is never told a task's family."
-    return finish(figure, ", ".join(embeddings), caption)
+    return finish(figure, ", ".join(embeddings), caption, markerscale=2)
 
 
 def _scatter_families(axes: Axes, places: np.ndarray, families: np.ndarray, findings: Findings) -> None:

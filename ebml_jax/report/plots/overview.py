@@ -6,15 +6,7 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.evaluator import coverage
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots.canvas import (
-    ID_COLOUR,
-    OOD_COLOUR,
-    SPLIT_NAMES,
-    Plot,
-    finish,
-    panels,
-    shared_legend,
-)
+from ebml_jax.report.plots.canvas import ID_COLOUR, OOD_COLOUR, SPLIT_COLOURS, Plot, finish, panels
 
 HISTOGRAM_SCORES = ("energy_sum", "data_energy", "prior_energy", "snll", "std")
 SHOWN_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -55,7 +47,6 @@ def score_histograms(findings: Findings) -> Plot | None:
             axes.hist(scores.clip(low, high), 50, range=(low, high), color=colour, alpha=0.6, label=label)
         axes.set(xlabel=name, title=f"AUROC {findings.metrics[f'detect/{name}/auroc']:.1%}")
     row[0].set_ylabel("tasks")
-    shared_legend(figure, row[0])
     caption = "A good score puts OOD tasks to the right of ID tasks. The last bar holds all higher scores."
     return finish(figure, "OOD scores", caption)
 
@@ -67,18 +58,13 @@ def roc_curves(findings: Findings) -> Plot | None:
     figure, (row,) = panels(1, 2, height=3.4)
     for place, name in enumerate(familiar):
         curve = metrics.roc(np.asarray(familiar[name]), np.asarray(unfamiliar[name]))
+        width = 2.5 if name == findings.method.main_score else 1.2
         for axes in row:
-            axes.plot(
-                *curve,
-                "--" if place >= 10 else "-",
-                label=name,
-                linewidth=2.5 if name == findings.method.main_score else 1.2,
-            )
+            axes.plot(*curve, "--" if place >= 10 else "-", label=name, linewidth=width)
     for axes in row:
         axes.axhline(metrics.CAUGHT, color="grey", linestyle=":")
         axes.set(xlabel="share of ID tasks flagged", ylabel="share of OOD tasks caught")
     row[1].set(xlim=(-0.003, 0.3), ylim=(0.7, 1.003))
-    shared_legend(figure, row[0])
     caption = "The right panel enlarges the top left corner. FPR95 is where a curve meets the dotted line."
     return finish(figure, "ROC curves", caption)
 
@@ -86,23 +72,20 @@ def roc_curves(findings: Findings) -> Plot | None:
 def calibration_curves(findings: Findings) -> Plot | None:
     continuous = findings.method.learner.likelihood.continuous
     figure, ((alarms, *others),) = panels(1, 3 if continuous else 1, height=3.2)
-    for (split, results), colour in zip(findings.main_results.items(), (ID_COLOUR, OOD_COLOUR), strict=False):
-        alphas = np.linspace(0, 0.3, 121)
+    for split, results in findings.main_results.items():
+        alphas, colour = np.linspace(0, 0.3, 121), SPLIT_COLOURS[split]
         flagged = np.mean(np.asarray(results.measured.verdict.p_value)[:, None] <= alphas, axis=0)
-        alarms.plot(alphas, flagged, color=colour, label=SPLIT_NAMES[split])
+        alarms.plot(alphas, flagged, color=colour, label=split.upper())
         if continuous:
             tasks, fit, target = results.tasks, results.measured.fit, findings.splits.schema.targets[0]
             covered = [coverage(findings.calibration, tasks, fit, level).mean() for level in SHOWN_LEVELS]
             others[0].plot(SHOWN_LEVELS, covered, ".-", color=colour)
-            pairs = (target.decode(np.asarray(part)[tasks.query.mask]) for part in (fit.mean, tasks.query.y))
-            stride = -(-int(tasks.query.mask.sum()) // MOST_DOTS)
-            others[1].plot(
-                *(values[::stride] for values in pairs), ".", color=colour, markersize=2, alpha=0.4
-            )
+            guess, truth = (target.decode(np.asarray(y)[tasks.query.mask]) for y in (fit.mean, tasks.query.y))
+            stride = -(-len(truth) // MOST_DOTS)
+            others[1].plot(guess[::stride], truth[::stride], ".", color=colour, markersize=2, alpha=0.4)
             others[0].set(xlabel="level of the intervals", ylabel="share of targets covered")
             others[1].set(xlabel=f"predicted {target.name}", ylabel=f"observed {target.name}")
     alarms.set(xlabel="α", ylabel="share of tasks flagged")
     for axes in (alarms, *others):
         axes.axline((axes.get_xlim()[0],) * 2, slope=1, color="grey", linestyle=":")
-    shared_legend(figure, alarms)
     return finish(figure, "Calibration", "On test tasks. ID tasks should follow the dotted lines.")
