@@ -4,38 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ebml_jax.data import register_data
-    from ebml_jax.errors import UserError
-    from ebml_jax.learners import register_learner
-    from ebml_jax.runs.fitting import fit
-    from ebml_jax.runs.loading import load
-    from ebml_jax.serving.classifier import Classification, Classifier
-    from ebml_jax.serving.model import Model, Prediction
-
-__version__ = "0.1.0"
-__all__ = [
-    "Classification",
-    "Classifier",
-    "Model",
-    "Prediction",
-    "UserError",
-    "fit",
-    "load",
-    "register_data",
-    "register_learner",
-]
+    from ebml_jax.data import register_data as register_data
+    from ebml_jax.errors import UserError as UserError
+    from ebml_jax.learners import register_learner as register_learner
+    from ebml_jax.runs.fitting import fit as fit
+    from ebml_jax.runs.loading import load as load
+    from ebml_jax.serving.classifier import Classification as Classification
+    from ebml_jax.serving.classifier import Classifier as Classifier
+    from ebml_jax.serving.model import Model as Model
+    from ebml_jax.serving.model import Prediction as Prediction
 
 _HOMES = {
-    "Classification": "serving.classifier",
-    "Classifier": "serving.classifier",
-    "Model": "serving.model",
-    "Prediction": "serving.model",
+    **dict.fromkeys(("Classification", "Classifier"), "serving.classifier"),
+    **dict.fromkeys(("Model", "Prediction"), "serving.model"),
+    "UserError": "errors",
     "fit": "runs.fitting",
     "load": "runs.loading",
-    "UserError": "errors",
     "register_data": "data",
     "register_learner": "learners",
 }
+__all__ = list(_HOMES)
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

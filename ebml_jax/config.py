@@ -17,7 +17,7 @@ from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
 from ebml_jax.energy.set_prior import FreeSetPrior, SetPrior
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
-from ebml_jax.errors import UserError, require_choice
+from ebml_jax.errors import UserError, as_user_error, require_choice
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Inference
 from ebml_jax.inference.method import EnergyMethod, Method
@@ -47,10 +47,8 @@ PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
 def new_config(data: str, learner: str) -> ConfigDict:
     """The defaults for a kind of data and a learner. The prefix `ebml_` adds the section `energy`."""
     require_choice("The data's name", data, DATA)
-    unread = _unread_keys(data, learner)
-    sections = {
-        name: _defaults(each, f"{name}.", unread) for name, each in default_sections(data, learner).items()
-    }
+    unread, defaults = _unread_keys(data, learner), default_sections(data, learner)
+    sections = {name: _defaults(each, f"{name}.", unread) for name, each in defaults.items()}
     sections["data"]["name"], sections["learner"]["name"] = data, learner
     return ConfigDict({"seed": 0, **sections, "paper": ()}).lock()
 
@@ -80,15 +78,11 @@ def tuned_config(
     but not the paper's figures for `x`.
     """
     config = new_config(data, learner)
-    known = flatten(config)
-    others = [
-        {"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))}
-        for kind in LEARNERS.values()
-    ]
-    elsewhere = {key for section in others for key in flatten(section)} - known.keys()
-    shared = {
-        key: value for key, value in _effective(settings, data, learner).items() if key not in elsewhere
-    }
+    optional: dict[str, Any] = {}
+    for kind in LEARNERS.values():
+        optional |= flatten({"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))})
+    elsewhere = optional.keys() - flatten(config).keys()
+    shared = {key: settings[key] for key in _effective(settings, data, learner) if key not in elsewhere}
     inherited = {**by_learner.get(base_learner(learner), {}), "paper": ()}
     return update(config, shared | inherited | dict(by_learner.get(learner, {})))
 
@@ -103,16 +97,12 @@ def read_config(argument: str) -> ConfigDict:
     name, colon, learner = argument.rpartition(":")
     if not colon or Path(argument).is_file():
         name, learner = argument, ""
-    path = (
-        Path(name)
-        if Path(name).is_file()
-        else bundled_configs().get(name.removeprefix("configs/").removesuffix(".py"))
-    )
+    bundled = bundled_configs()
+    stem = name.removeprefix("configs/").removesuffix(".py")
+    path = Path(name) if Path(name).is_file() else bundled.get(stem)
     spec = importlib.util.spec_from_file_location("ebml_jax_config", path) if path else None
     if spec is None or spec.loader is None:
-        raise UserError(
-            f"Found no config {name!r}; give a .py file, or one of: {', '.join(bundled_configs())}."
-        )
+        raise UserError(f"Found no config {name!r}; give a .py file, or one of: {', '.join(bundled)}.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # A dataclass looks its module up there.
     spec.loader.exec_module(module)
@@ -146,10 +136,8 @@ def update(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
         require_key(key, known)
         *sections, name = key.split(".")
         section = config[".".join(sections)] if sections else config
-        try:
+        with as_user_error(f"{key} is {value!r}; it must be like its default, {known[key]!r}.", TypeError):
             section[name] = _tuples(value)
-        except TypeError as error:
-            raise UserError(f"{key} is {value!r}; it must be like its default, {known[key]!r}.") from error
     return config
 
 
@@ -157,9 +145,8 @@ def require_key(key: str, known: Iterable[str]) -> None:
     if key not in known:
         near = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")][:3]
         near = near or difflib.get_close_matches(key, list(known), n=2)
-        hint = (
-            f"did you mean {' or '.join(near)}?" if near else "`ebml-jax show --config=...` lists the keys."
-        )
+        listing = "`ebml-jax show --config=...` lists the keys."
+        hint = f"did you mean {' or '.join(near)}?" if near else listing
         raise UserError(f"This config has no key {key!r}; {hint}")
 
 
@@ -199,12 +186,10 @@ def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | No
     likelihood = Likelihood(**config.likelihood, targets=len(schema.targets))
     if kind().traits.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
-    require_choice(
-        f"For {config.data.name}, likelihood.kind", likelihood.kind, DATA[config.data.name].likelihoods
-    )
-    learner = given(
-        dataclasses.replace(build(kind(), config.learner, "learner"), likelihood=likelihood), bits=schema.bits
-    )
+    data = config.data.name
+    require_choice(f"For {data}, likelihood.kind", likelihood.kind, DATA[data].likelihoods)
+    learner = dataclasses.replace(build(kind(), config.learner, "learner"), likelihood=likelihood)
+    learner = given(learner, bits=schema.bits)
     # A learner that is told of the fingerprint leaves it out of its own `view`.
     unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
     if picture:

@@ -1,10 +1,11 @@
 """Errors that a user can cure, and checks of settings that raise them."""
 
+import contextlib
 import importlib.util
 import math
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class UserError(ValueError):
@@ -17,6 +18,17 @@ class Stopped(Exception):
     def __init__(self, step: int, signal_number: int) -> None:
         super().__init__(f"Stopped at step {step:,}. Run the same command to resume.")
         self.signal_number = signal_number
+
+
+@contextlib.contextmanager
+def as_user_error(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns these kinds of exception into a `UserError`. One that is raised inside keeps its own words."""
+    try:
+        yield
+    except UserError:
+        raise
+    except kinds as error:
+        raise UserError(message) from error
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

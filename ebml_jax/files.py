@@ -22,9 +22,8 @@ def replacing(path: AnyPath) -> Iterator[AnyPath]:
         yield partial
         partial.replace(path)
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Cure that, and run again."
-        ) from error
+        reason = error.strerror or error
+        raise UserError(f"Cannot write {path}: {reason}. Cure that, and run again.") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -1,5 +1,6 @@
 """The flags, and what each command does with them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,15 +19,14 @@ if TYPE_CHECKING:
 def define_flags() -> flags.FlagValues:
     values = flags.FlagValues()
     values.set_gnu_getopt()
-    flags.DEFINE_string("config", None, "A config's file or bundled name, then optionally :learner.", values)
-    flags.DEFINE_string("workdir", None, "The run's folder or gs:// path; runs/<config> by default.", values)
-    flags.DEFINE_string(
-        "input", None, "For predict: a table whose empty targets are queries, or images.", values
-    )
-    flags.DEFINE_string("output", None, "The file or folder that the command writes.", values)
-    flags.DEFINE_string("support", None, "For predict on images: a folder with a folder per class.", values)
-    flags.DEFINE_string("task", None, "For predict: the task column, if not the one from training.", values)
-    flags.DEFINE_string("adapt", "auto", "For predict and export: auto, never or always.", values)
+    text = functools.partial(flags.DEFINE_string, flag_values=values)
+    text("config", None, "A config's file or bundled name, then optionally :learner.")
+    text("workdir", None, "The run's folder or gs:// path; runs/<config> by default.")
+    text("input", None, "For predict: a table whose empty targets are queries, or images.")
+    text("output", None, "The file or folder that the command writes.")
+    text("support", None, "For predict on images: a folder with a folder per class.")
+    text("task", None, "For predict: the task column, if not the one from training.")
+    text("adapt", "auto", "For predict and export: auto, never or always.")
     flags.DEFINE_float("alpha", 0.05, "The share of familiar tasks that may be flagged.", flag_values=values)
     flags.DEFINE_float("level", 0.9, "The share of targets that intervals should cover.", flag_values=values)
     flags.DEFINE_bool("explain", False, "For predict: add columns that say why a task was flagged.", values)
@@ -93,10 +93,8 @@ def predict(call: Call) -> None:
         raise UserError("--output would overwrite --input, or add to it; choose another place.")
     model, support = call.model(), call.options.support
     if hasattr(model, "predict_table") == bool(support):
-        wanted = (
-            "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
-        )
-        raise UserError(f"The model in {call.options.workdir} {wanted}.")
+        cure = "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
+        raise UserError(f"The model in {call.options.workdir} {cure}.")
     if stray := [flag for flag in ("task", "level", "explain") if support and call.options[flag].present]:
         raise UserError(f"--{stray[0]} is for tables, and not for images.")
     if support:
@@ -160,17 +158,14 @@ COMMANDS = {
 def dispatch(name: str, call: Call) -> None:
     require_choice("The command", name, COMMANDS)
     command = COMMANDS[name]
-    if missing := [flag for flag in command.needs if not call.options[flag].value]:
-        raise UserError(
-            f"{name} needs {' and '.join(f'--{flag}' for flag in missing)}; --help shows an example."
-        )
+    if missing := [f"--{flag}" for flag in command.needs if not call.options[flag].value]:
+        raise UserError(f"{name} needs {' and '.join(missing)}; --help shows an example.")
     given = {flag: f"--{flag}" for flag in call.options if call.options[flag].present}
     if call.overrides:
         given["overrides"] = f"--config.{min(call.overrides)}"
     if call.arguments:
         given["arguments"] = repr(call.arguments[0])
-    if stray := [
-        text for flag, text in given.items() if flag not in ("config", *command.needs, *command.takes)
-    ]:
+    allowed = ("config", *command.needs, *command.takes)
+    if stray := [text for flag, text in given.items() if flag not in allowed]:
         raise UserError(f"{name} does not take {stray[0]}; --help shows what each command takes.")
     command.run(call)

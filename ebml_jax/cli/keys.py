@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -20,19 +20,12 @@ OWN_KEYS = {
     "learner.name": "The word after the colon picks it, as in `--config=table:ebml_st_maml`.",
 }
 MAIN_KEYS = (
-    *(
-        "data.path",
-        "data.task",
-        "data.target",
-        "data.inputs",
-        "data.ignore",
-        "data.categorical",
-        "data.smiles",
-    ),
-    *("data.ood_tasks", "data.shots", "data.max_shots", "data.split_seed", "data.sets", "data.domains"),
-    *("data.ood_domains", "data.ways", "data.size", "data.backbone", "data.weights", "data.cache"),
-    *("seed", "learner.name", "train.steps", "train.batch_size", "train.learner.rate", "train.patience"),
-    *("eval.tasks", "eval.split", "eval.fewer_shots", "runtime.micro_batch", "runtime.cluster"),
+    *("data.path", "data.task", "data.target", "data.inputs", "data.ignore", "data.categorical"),
+    *("data.smiles", "data.ood_tasks", "data.shots", "data.max_shots", "data.split_seed", "data.sets"),
+    *("data.domains", "data.ood_domains", "data.ways", "data.size", "data.backbone", "data.weights"),
+    *("data.cache", "seed", "learner.name", "train.steps", "train.batch_size", "train.learner.rate"),
+    *("train.patience", "eval.tasks", "eval.split", "eval.fewer_shots"),
+    *("runtime.micro_batch", "runtime.cluster"),
 )
 """Those that a user may need. The others are for research."""
 PREFACE = """# Config keys
@@ -67,49 +60,37 @@ def explained(config: ConfigDict, everything: bool, overridden: Collection[str])
 
 def page() -> str:
     """The main keys with their meanings, then the defaults of all others."""
-    common = {name: new_config("sinusoids", f"{ENERGY_PREFIX}{name}") for name in ("cnp", "prototypes")}
     by_data = {name: new_config(name, "cnp") for name in DATA}
     by_learner = {name: new_config("images", name) for name in LEARNERS}
-    main = [_row(["Key", "Meaning"]), _row(["---", "---"])]
-    for key in MAIN_KEYS:
-        owners: dict[str, list[str]] = {}
-        for name, config in by_data.items():
-            if text := meanings(config).get(key):
-                owners.setdefault(text, []).append(name)
-        texts = [
-            f"*{', '.join(names)}:* {text}" if len(owners) > 1 else text for text, names in owners.items()
-        ]
-        main.append(_row([f"`{key}`", " ".join(texts)]))
-    shared = flatten(common["prototypes"]) | flatten(common["cnp"])
-    sections = dict.fromkeys(
-        key.rpartition(".")[0] for key in shared if not key.startswith(("data.", "learner."))
-    )
-    rows = [
-        (f"`{section}`" if section else "None", _defaults(shared, section)) for section in sorted(sections)
-    ]
-    rows += [(f"`data` of {name}", _defaults(flatten(config), "data")) for name, config in by_data.items()]
-    rows += [
-        (f"`learner` of {name}", _defaults(flatten(config), "learner")) for name, config in by_learner.items()
-    ]
-    rows.append(
-        ("`learner.inner` of the MAML family", _defaults(flatten(by_learner["maml"]), "learner.inner"))
-    )
-    table = [["Section", "Keys and defaults"], ["---", "---"], *(row for row in rows if row[1])]
-    every = "`show --all` gives their meanings.\n\n" + "".join(map(_row, table))
-    return f"{PREFACE}\n## Main keys\n\n{''.join(main)}\n## Every key\n\n{every}"
+    main = {f"`{key}`": _meaning_by_data(key, by_data) for key in MAIN_KEYS}
+    classifier, regressor = (new_config("sinusoids", ENERGY_PREFIX + name) for name in ("prototypes", "cnp"))
+    shared = flatten(classifier) | flatten(regressor)
+    sections = {key.rpartition(".")[0] for key in shared if not key.startswith(("data.", "learner."))}
+    rows = {f"`{section}`" if section else "None": _defaults(shared, section) for section in sorted(sections)}
+    for section, configs in (("data", by_data), ("learner", by_learner)):
+        rows |= {f"`{section}` of {name}": _defaults(flatten(configs[name]), section) for name in configs}
+    rows["`learner.inner` of the MAML family"] = _defaults(flatten(by_learner["maml"]), "learner.inner")
+    every = "`show --all` gives their meanings.\n\n" + _table("Section", "Keys and defaults", rows)
+    return f"{PREFACE}\n## Main keys\n\n{_table('Key', 'Meaning', main)}\n## Every key\n\n{every}"
+
+
+def _meaning_by_data(key: str, configs: Mapping[str, ConfigDict]) -> str:
+    """Names the kinds of data only where they differ in it."""
+    owners: dict[str, list[str]] = {}
+    for name, config in configs.items():
+        if text := meanings(config).get(key):
+            owners.setdefault(text, []).append(name)
+    return " ".join(f"*{', '.join(owners[text])}:* {text}" if len(owners) > 1 else text for text in owners)
 
 
 def _defaults(values: Mapping[str, Any], section: str) -> str:
-    own = {
-        key.rpartition(".")[2]: value for key, value in values.items() if key.rpartition(".")[0] == section
-    }
-    return ", ".join(
-        f"`{name}={value!r}`".replace(", ", ",") for name, value in own.items() if name != "name"
-    )
+    own = {key.rpartition(".")[2]: values[key] for key in values if key.rpartition(".")[0] == section}
+    return ", ".join(f"`{name}={own[name]!r}`".replace(", ", ",") for name in own if name != "name")
 
 
-def _row(cells: Iterable[str]) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
+def _table(left: str, right: str, cells: Mapping[str, str]) -> str:
+    rows = [(left, right), ("---", "---"), *(row for row in cells.items() if row[1])]
+    return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |\n" for row in rows)
 
 
 def _attributes(settings: Any, prefix: str) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, as_user_error
 
 PREFIX = "--config."
 FIXED_KEYS = ("learner.name", "data.name")
@@ -32,12 +32,9 @@ def parse_overrides(overrides: Mapping[str, str], current: Mapping[str, Any]) ->
     values = {}
     for key, text in overrides.items():
         like = current.get(key, "")
-        try:
+        message = f"{PREFIX}{key} is {text!r}; it must be like its present value, {like!r}."
+        with as_user_error(message, ValueError, KeyError, OverflowError):
             values[key] = _parse(text, like)
-        except (ValueError, KeyError, OverflowError) as error:
-            raise UserError(
-                f"{PREFIX}{key} is {text!r}; it must be like its present value, {like!r}."
-            ) from error
     return values
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,9 +50,8 @@ class Warp(NamedTuple):
 
     def within(self, outer: "Warp") -> "Warp":
         """One warp of the targets for both, where this one was fitted to what `outer` gave."""
-        return self._replace(
-            y_log_scale=self.y_log_scale + outer.y_log_scale, y_shift=outer.restore(self.y_shift)
-        )
+        y_log_scale = self.y_log_scale + outer.y_log_scale
+        return self._replace(y_log_scale=y_log_scale, y_shift=outer.restore(self.y_shift))
 
     def restore_distribution(self, predicted: Distribution) -> Distribution:
         if not isinstance(predicted, Gaussian):
@@ -118,23 +117,15 @@ class Adaptation:
 
     def latent_only(self, steps: int) -> "Adaptation":
         """The rule that lowers the Energy Sum itself, by moving φ alone."""
-        return Adaptation(
-            optimizer=self.optimizer,
-            steps=steps,
-            rate=self.rate,
-            latent_scale=self.latent_scale,
-            weight_scale=0.0,
-            input_scale=0.0,
-            target_scale=0.0,
-            prior_weight=self.prior_weight,
-            data_term="energy",
-        )
+        frozen: Any = {"weight_scale": 0.0, "input_scale": 0.0, "target_scale": 0.0}
+        kept: Any = {"latent_scale": self.latent_scale, "prior_weight": self.prior_weight}
+        return Adaptation(self.optimizer, steps, self.rate, data_term="energy", **kept, **frozen)
 
     def fit(
         self,
         learner: Learner,
         params: PyTree,
-        objective: Callable[[Solution], Scalar],
+        objective: Callable[[Solution, Points], Scalar],
         key: Key,
         support: Points,
         watch: Callable[[Solution], PyTree] = lambda _: None,
@@ -144,7 +135,7 @@ class Adaptation:
         def loss(variables: tuple[Offsets, Warp]) -> tuple[Scalar, PyTree]:
             offsets, warp = self.scaled(variables, learner.likelihood.continuous)
             states = learner.solutions(params, key, warp.points(support), self.samples, offsets)
-            energy = objective(Solution(states, warp))
+            energy = objective(Solution(states, warp), support)
             distance = optax.tree.norm(variables, squared=True)
             return energy + 0.5 * self.decay * distance, watch(Solution(states, warp))
 
@@ -160,9 +151,8 @@ class Adaptation:
         latent = optax.tree.scale(self.latent_scale, offsets.latent)
         weights = optax.tree.scale(self.weight_scale, offsets.weights)
         # Plain zeros spare the backward pass to the inputs.
-        parts = (
-            scale * part if scale else jnp.zeros_like(part) for scale, part in zip(scales, warp, strict=True)
-        )
+        pairs = zip(scales, warp, strict=True)
+        parts = (scale * part if scale else jnp.zeros_like(part) for scale, part in pairs)
         return Offsets(latent, weights), Warp(*parts)
 
 
@@ -179,13 +169,11 @@ def minimise(
     def step(carry: PyTree, _: None) -> PyTree:
         point, optimizer_state, best, lowest = carry
         (value, watched), slope = jax.value_and_grad(loss, has_aux=True)(point)
-        best, lowest = optax.tree.where(
-            value < (lowest if keep_best else jnp.inf), (point, value), (best, lowest)
-        )
+        accepted = value < (lowest if keep_best else jnp.inf)
+        best, lowest = optax.tree.where(accepted, (point, value), (best, lowest))
         updates, optimizer_state = optimizer.update(slope, optimizer_state, point)
         return (optax.apply_updates(point, updates), optimizer_state, best, lowest), watched
 
-    (_, _, best, _), path = jax.lax.scan(
-        step, (start, optimizer.init(start), start, jnp.inf), length=steps + 1
-    )
+    first = start, optimizer.init(start), start, jnp.inf
+    (_, _, best, _), path = jax.lax.scan(step, first, length=steps + 1)
     return best, path

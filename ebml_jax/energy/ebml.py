@@ -70,9 +70,8 @@ class EBML:
         context = self.prior.context(prior_params, state.latent)
         data_params = self.data.init(data_key, context, predicted, viewed)
         if self.own_head:
-            data_params["head"] = initialize(
-                self.head(learner), jax.random.fold_in(data_key, 0), viewed.x, context
-            )
+            head_key = jax.random.fold_in(data_key, 0)
+            data_params["head"] = initialize(self.head(learner), head_key, viewed.x, context)
         return Params(learner_params, data_params, prior_params)
 
     def head(self, learner: Learner) -> MLP:
@@ -92,9 +91,8 @@ class EBML:
     ) -> Distribution:
         """The distribution of y that a residual data energy corrects. See `predict_left_out`."""
         if self.own_head:
-            outputs = apply(
-                self.head(learner), params.data_energy["head"], *self.inputs(learner, params, state, x)
-            )
+            viewed, context = self.inputs(learner, params, state, x)
+            outputs = apply(self.head(learner), params.data_energy["head"], viewed, context)
             return learner.likelihood.distribution(outputs)
         if places is None:
             return learner.predict(params.learner, state, x)

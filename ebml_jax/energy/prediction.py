@@ -31,9 +31,8 @@ class EnergyPredictor:
     x: Float[Array, "points inputs"]
 
     def _heads(self) -> Gaussian:
-        predicted = jax.vmap(lambda state: self.ebml.base(self.learner, self.params, state, self.x))(
-            self.states
-        )
+        each = jax.vmap(lambda state: self.ebml.base(self.learner, self.params, state, self.x))
+        predicted = each(self.states)
         return Gaussian(predicted.mean, predicted.std)
 
     def _energy(self, state: TaskState, head: Gaussian, y: Targets) -> Float[Array, " points"]:
@@ -68,11 +67,8 @@ class EnergyPredictor:
             trial = u - rate[:, None] * jax.grad(lambda u: energy(u).sum())(u)
             value = energy(trial)
             better = value < lowest
-            return (
-                jnp.where(better[:, None], trial, u),
-                jnp.fmin(value, lowest),
-                rate * jnp.where(better, 1.2, 0.3),
-            )
+            rate *= jnp.where(better, 1.2, 0.3)
+            return jnp.where(better[:, None], trial, u), jnp.fmin(value, lowest), rate
 
         starts = 0.5 * _quadrature(centre.shape[-1], SEARCH_NODES)[0]
         values = jax.lax.map(lambda start: energy(jnp.broadcast_to(start, centre.shape)), starts)

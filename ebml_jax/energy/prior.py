@@ -13,6 +13,8 @@ from ebml_jax.energy.sgld import SGLD, contrast
 from ebml_jax.settings import Layers, Natural, NonNegative, Share
 from ebml_jax.task import Key, PyTree, Scalar
 
+Contrast = tuple[Scalar, Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class Prior(abc.ABC):
@@ -54,11 +56,15 @@ class Prior(abc.ABC):
     def learned(self, params: PyTree, u: Array) -> Scalar:
         """f(u)."""
 
-    @abc.abstractmethod
-    def loss(
-        self, params: PyTree, key: Key, latent: Array, chain: Array | None = None
-    ) -> tuple[Scalar, Array]:
+    def loss(self, params: PyTree, key: Key, latent: Array, chain: Array | None = None) -> Contrast:
         """E_λ(φ) − E_λ(φ′) of Eq. 8, and the chain's new position φ′."""
+        jitter_key, chain_key = jax.random.split(key)
+        real = self.jittered(jitter_key, self.coordinates(params, latent))
+        return self.contrastive_loss(params, chain_key, real, chain)
+
+    def coordinates(self, params: PyTree, latent: Array) -> Array:
+        """u."""
+        return latent
 
     def base_in_chains(self, u: Array) -> Scalar:
         """The base's energy, which is a standard normal's in u."""
@@ -80,9 +86,7 @@ class Prior(abc.ABC):
         """Figures that the report follows along the path of adaptation."""
         return {}
 
-    def contrastive_loss(
-        self, params: PyTree, key: Key, real: Array, chain: Array | None
-    ) -> tuple[Scalar, Array]:
+    def contrastive_loss(self, params: PyTree, key: Key, real: Array, chain: Array | None) -> Contrast:
         sampled = self.negative(params, key, real, chain)
         return contrast(self.learned(params, real), self.learned(params, sampled), self.penalty), sampled
 

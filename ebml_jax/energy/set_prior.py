@@ -70,10 +70,8 @@ class SetPrior(Prior):
             "log_volume": jnp.zeros(self.domains),
             "nuisance": jnp.zeros((min(2 * rank, size), size)),
         }
-        return {
-            "network": initialize(self.set_function, key, latent, present(latent)),
-            "statistics": statistics,
-        }
+        network = initialize(self.set_function, key, latent, present(latent))
+        return {"network": network, "statistics": statistics}
 
     def refit(self, params: PyTree, draw_features: Callable[[int], Sample]) -> PyTree:
         """With the statistics of a new sample. No gradient reaches them."""
@@ -81,16 +79,14 @@ class SetPrior(Prior):
         old, real = params["statistics"], sample.labels.any(-1)
         # A domain that the sample happens to miss takes the statistics of all.
         members = [(sample.domains == domain)[:, None] & real for domain in range(self.domains)]
-        gaussians = [
-            _gaussian(sample.features[own if own.any() else real], old["axes"].shape[1]) for own in members
-        ]
+        rank = old["axes"].shape[1]
+        gaussians = [_gaussian(sample.features[own if own.any() else real], rank) for own in members]
         means = sample.labels.mT @ sample.features / np.maximum(sample.labels.sum(1), 1)[..., None]
         residuals = sample.features - sample.labels @ means
         scatters = [(rows := residuals[own]).T @ rows for own in members]
         within = np.mean([scatter / max(np.trace(scatter), 1e-12) for scatter in scatters], axis=0)
-        variances, axes = (
-            part[..., -len(old["nuisance"]) :] for part in np.linalg.eigh(within * len(within))
-        )
+        largest = slice(-len(old["nuisance"]), None)
+        variances, axes = (part[..., largest] for part in np.linalg.eigh(within * len(within)))
         nuisance = (axes * np.sqrt(variances.clip(0) / (variances + NUISANCE_KNEE))).T
         statistics = jax.tree.map(lambda *each: np.stack(each), *gaussians) | {"nuisance": nuisance}
         return params | {"statistics": jax.tree.map(np.float32, statistics)}
@@ -115,14 +111,6 @@ class SetPrior(Prior):
         u, mask = self.coordinates(params, jax.lax.stop_gradient(latent)), present(latent)
         base = 0.5 * mask.sum() * (masked_mean(u, mask) ** 2).sum()
         return base + self.learned(params, u) + self.nuisance_weight * self.nuisance(params, latent)
-
-    def loss(
-        self, params: PyTree, key: Key, latent: Prototypes, chain: Array | None = None
-    ) -> tuple[Scalar, Array]:
-        """Only f is trained by gradient."""
-        jitter_key, chain_key = jax.random.split(key)
-        real = self.jittered(jitter_key, self.coordinates(params, latent))
-        return self.contrastive_loss(params, chain_key, real, chain)
 
     def diagnostics(self, params: PyTree, latent: Prototypes) -> dict[str, Scalar]:
         distances = jnp.linalg.norm(unit(latent)[:, None] - unit(latent), axis=-1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import HALF_LOG_TWO_PI
-from ebml_jax.energy.prior import Prior
+from ebml_jax.energy.prior import Contrast, Prior
 from ebml_jax.networks.mlp import apply, energy_network, initialize
 from ebml_jax.task import Key, PyTree, Scalar
 
@@ -32,12 +32,6 @@ class FreePrior(Prior):
 
     def base_in_chains(self, u: Latent) -> Scalar:
         return jnp.zeros(())
-
-    def loss(
-        self, params: PyTree, key: Key, latent: Latent, chain: Latent | None = None
-    ) -> tuple[Scalar, Latent]:
-        jitter_key, chain_key = jax.random.split(key)
-        return self.contrastive_loss(params, chain_key, self.jittered(jitter_key, latent), chain)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +65,7 @@ class ResidualPrior(Prior):
             return jnp.zeros(())
         return apply(energy_network(self.hidden), params["network"], u)[..., 0]
 
-    def loss(
-        self, params: PyTree, key: Key, latent: Latent, chain: Latent | None = None
-    ) -> tuple[Scalar, Latent]:
+    def loss(self, params: PyTree, key: Key, latent: Latent, chain: Latent | None = None) -> Contrast:
         jitter_key, chain_key = jax.random.split(key)
         latent = self.jittered(jitter_key, latent)
         # f must not move the Gaussian, which has its own exact likelihood.

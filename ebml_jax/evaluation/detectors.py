@@ -51,27 +51,22 @@ class FeatureDetectors:
         features = sample.features[real]
         domains = np.broadcast_to(sample.domains[:, None], real.shape)[real]
         own = sample.labels.argmax(-1)
-        known = (
-            np.arange(own.size).reshape(own.shape)[:, : sample.labels.shape[-1]]
-            if sample.classes is None
-            else sample.classes
-        )
+        unique = np.arange(own.size).reshape(own.shape)[:, : sample.labels.shape[-1]]
+        known = unique if sample.classes is None else sample.classes
         _, classes = np.unique(np.take_along_axis(known, own, axis=1)[real], return_inverse=True)
         means = np.zeros((classes.max() + 1, features.shape[1]), np.float32)
         np.add.at(means, classes, features)
         means /= np.bincount(classes)[:, None]
         self.tied = _whitener(features - means[classes])
         self.white_means = means @ self.tied
-        self.gaussians = [
-            (rows.mean(0), _whitener(rows)) for rows in (features[domains == d] for d in np.unique(domains))
-        ]
+        by_domain = (features[domains == domain] for domain in np.unique(domains))
+        self.gaussians = [(rows.mean(0), _whitener(rows)) for rows in by_domain]
         self.scaler, self.classifier = StandardScaler().fit(features), None
         if len(self.gaussians) > 1:
             some = slice(None, None, -(-len(features) // MOST_CLASSIFIER_IMAGES))
+            standard = self.scaler.transform(features[some])
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                self.classifier = LogisticRegression(C=0.1).fit(
-                    self.scaler.transform(features[some]), domains[some]
-                )
+                self.classifier = LogisticRegression(C=0.1).fit(standard, domains[some])
 
     def __call__(
         self, features: Float[np.ndarray, "tasks points features"], mask: np.ndarray
@@ -89,10 +84,9 @@ class FeatureDetectors:
             (part**2).sum(-1) + ((self.white_means**2).sum(-1) - 2 * part @ self.white_means.T).min(-1)
             for part in np.array_split(white, -(-len(white) // 4096))
         ]
-        nll = [
-            0.5 * (((rows - mean) @ w) ** 2).sum(-1) - np.log(w.diagonal()).sum()
-            for mean, w in self.gaussians
-        ]
+        nll = []
+        for mean, whitener in self.gaussians:
+            nll.append(0.5 * (((rows - mean) @ whitener) ** 2).sum(-1) - np.log(whitener.diagonal()).sum())
         scores = {
             "mahalanobis": per_task(np.concatenate(nearest))[:, 0],
             "domain_gaussian": per_task(np.stack(nll, -1)).min(-1),

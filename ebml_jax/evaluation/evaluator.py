@@ -86,22 +86,18 @@ class Evaluator:
 
     def evaluate(self, model: Calibrated) -> dict[str, Results]:
         """Results for "id", for "ood" if there are such tasks, and for "id_<n>_shot" and "ood_<n>_shot"."""
-        names = ("test", "ood") if self.settings.split == "test" else ("validation", "ood_validation")
-        drawn = {
-            split: self.draw(name, self.settings.tasks)
-            for split, name in zip(("id", "ood"), names, strict=True)
-            if getattr(self.splits, name) is not None
-        }
+        testing = self.settings.split == "test"
+        names = {"id": self.settings.split, "ood": "ood" if testing else "ood_validation"}
+        present = {split: name for split, name in names.items() if getattr(self.splits, name) is not None}
+        drawn = {split: self.draw(name, self.settings.tasks) for split, name in present.items()}
         results = {split: self._in_full(model, tasks, ood=split == "ood") for split, tasks in drawn.items()}
         if "ood" in results and self.splits.schema.picture:
             domains = self.splits.schema.picture.domains
-            detectors = FeatureDetectors(
-                self._training.features(model.trained.params, self.splits.train, domains)
-            )
+            sample = self._training.features(model.trained.params, self.splits.train, domains)
+            detectors = FeatureDetectors(sample)
             for each in results.values():
-                each.scores.update(
-                    detectors(np.asarray(each.measured.features), np.asarray(each.tasks.support.mask))
-                )
+                features, mask = np.asarray(each.measured.features), np.asarray(each.tasks.support.mask)
+                each.scores.update(detectors(features, mask))
         for shots in (n for n in self.settings.fewer_shots if n < drawn["id"].support.mask.sum(-1).max()):
             for split, tasks in drawn.items():
                 cut = tasks._replace(support=first_points(tasks.support, shots))
@@ -144,10 +140,8 @@ class Evaluator:
             tasks, auto = jax.tree.map(lambda part: part[doubtful], (results.tasks, always))
             if self.measures.inference.selection.mode == "auto":
                 auto = self._auto(model, tasks, doubtful)
-            errors[f"{name}_auto"][doubtful], errors["auto_adapts"][doubtful] = (
-                auto.errors[name],
-                auto.adapted,
-            )
+            errors[f"{name}_auto"][doubtful] = auto.errors[name]
+            errors["auto_adapts"][doubtful] = auto.adapted
         return dataclasses.replace(results, adapted=always)
 
 

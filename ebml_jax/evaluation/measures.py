@@ -66,9 +66,8 @@ class Measures:
         """The learner's own errors and the main score, which need no calibration."""
         solution, query = self.method.solve(trained.params, key, task.support), task.query
         predicted = solution.predict(self.method.learner, trained.params, query.x)
-        errors = self.errors(predicted.mean.mean(0), query) | {
-            "nll": self.nll(mixture_nll(predicted, query.y), query)
-        }
+        errors = self.errors(predicted.mean.mean(0), query)
+        errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
         return errors, self.method.energies(trained, key, task.support).total
 
     def answered(self, adapt: str, model: Calibrated, key: Key, task: Task) -> Fit:
@@ -87,10 +86,8 @@ class Measures:
         if "nll" in learner.likelihood.criteria:
             fit.errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
         if learner.stochastic:
-            each, at_support = (
-                jax.vmap(self.error, (0, None)),
-                answer.solution.predict(learner, params, support.x),
-            )
+            each = jax.vmap(self.error, (0, None))
+            at_support = answer.solution.predict(learner, params, support.x)
             fit.errors[f"{self.error_name}_one_sample"] = each(predicted.mean, query).mean()
             fit.errors[f"{self.error_name}_support"] = each(at_support.mean, support).mean()
             fit.errors["spread"] = query.mean((predicted.mean.std(0) * self.schema.target_scale).mean(-1))

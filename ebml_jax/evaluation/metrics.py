@@ -1,5 +1,6 @@
 """Means and detection metrics, with bootstrap intervals that resample whole groups of tasks."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,9 +28,8 @@ def roc(
 ) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates at every threshold. A score that is NaN counts as the least familiar."""
     labels = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
-    scores = np.nan_to_num(
-        np.concatenate([familiar, unfamiliar], dtype=float), nan=1e300, posinf=1e300, neginf=-1e300
-    )
+    scores = np.concatenate([familiar, unfamiliar], dtype=float)
+    scores = np.nan_to_num(scores, nan=1e300, posinf=1e300, neginf=-1e300)
     return roc_curve(labels, scores, sample_weight=weights, drop_intermediate=False)[:2]
 
 
@@ -69,9 +69,8 @@ def mean_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str, 
 
 
 def median_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str, float]:
-    interval = half_width(
-        lambda weights: np.quantile(values, 0.5, weights=weights, method="inverted_cdf"), groups
-    )
+    median = functools.partial(np.quantile, values, 0.5, method="inverted_cdf")
+    interval = half_width(lambda weights: median(weights=weights), groups)
     return {name: float(np.median(values)), f"{name}_ci95": float(interval)}
 
 
@@ -79,9 +78,7 @@ def detection_metrics(
     name: str, familiar: np.ndarray, unfamiliar: np.ndarray, groups: tuple[np.ndarray, np.ndarray]
 ) -> dict[str, float]:
     intervals = half_width(lambda weights: detection(familiar, unfamiliar, weights), *groups)
-    metrics: dict[str, float] = {}
-    for field, value, interval in zip(
-        Detection._fields, detection(familiar, unfamiliar), intervals, strict=True
-    ):
+    values, metrics = detection(familiar, unfamiliar), dict[str, float]()
+    for field, value, interval in zip(Detection._fields, values, intervals, strict=True):
         metrics |= {f"{name}/{field}": value, f"{name}/{field}_ci95": float(interval)}
     return metrics

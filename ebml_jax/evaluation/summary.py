@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.evaluator import Results
+from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
 
 
 def summarise(results: dict[str, Results]) -> dict[str, float]:
@@ -11,17 +11,15 @@ def summarise(results: dict[str, Results]) -> dict[str, float]:
     summary: dict[str, float] = {}
     for split, result in results.items():
         for name in sorted(result.errors):
-            summary |= metrics.mean_metric(f"{split}/{name}", result.errors[name], result.groups)
+            summary |= mean_metric(f"{split}/{name}", result.errors[name], result.groups)
             if name == "r2":
-                summary |= metrics.median_metric(f"{split}/r2_median", result.errors[name], result.groups)
+                summary |= median_metric(f"{split}/r2_median", result.errors[name], result.groups)
     for split in (split for split in results if split.startswith("ood")):
         size = split.removeprefix("ood")
         familiar, unfamiliar = results[f"id{size}"], results[split]
+        groups = familiar.groups, unfamiliar.groups
         for name, scores in familiar.scores.items():
-            groups = familiar.groups, unfamiliar.groups
-            summary |= metrics.detection_metrics(
-                f"detect{size}/{name}", scores, unfamiliar.scores[name], groups
-            )
+            summary |= detection_metrics(f"detect{size}/{name}", scores, unfamiliar.scores[name], groups)
     return summary
 
 
@@ -33,12 +31,10 @@ def summarise_domains(results: dict[str, Results], names: tuple[str, ...], score
         for family in np.unique(result.tasks.family):
             own, prefix = result.tasks.family == family, f"domain/{names[family]}"
             for name in result.errors.keys() & {"accuracy", "accuracy_adapted", "accuracy_gain", "flagged"}:
-                summary |= metrics.mean_metric(
-                    f"{prefix}/{name}", result.errors[name][own], result.groups[own]
-                )
+                summary |= mean_metric(f"{prefix}/{name}", result.errors[name][own], result.groups[own])
             if split == "ood":
                 groups = familiar.groups, result.groups[own]
-                summary |= metrics.detection_metrics(
+                summary |= detection_metrics(
                     prefix, familiar.scores[score], result.scores[score][own], groups
                 )
     return dict(sorted(summary.items()))

@@ -1,6 +1,7 @@
 """A learner alone, or with the energies, as the pure functions of one task that all other code calls."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeGuard
 
@@ -91,13 +92,10 @@ class Method:
     @traced_once
     def adapt(self, trained: Trained, key: Key, support: Points) -> Solution:
         """The solutions after Eq. 11."""
-        params = trained.params.learner
-        (offsets, warp), _ = self.adaptation.fit(
-            self.learner, params, lambda solution: self.objective(trained, solution, support), key, support
-        )
-        return Solution(
-            self.learner.solutions(params, key, warp.points(support), self.samples, offsets), warp
-        )
+        params, objective = trained.params.learner, functools.partial(self.objective, trained)
+        (offsets, warp), _ = self.adaptation.fit(self.learner, params, objective, key, support)
+        states = self.learner.solutions(params, key, warp.points(support), self.samples, offsets)
+        return Solution(states, warp)
 
     def objective(self, trained: Trained, solution: Solution, support: Points) -> Scalar:
         """What adaptation minimises."""
@@ -170,9 +168,8 @@ class EnergyMethod(Method):
         if self.adaptation.data_term == "energy":
             # The Jacobian keeps this a density of the task's own columns, whatever the warp.
             log_jacobian = warp.y_log_scale.sum() - (warp.x_log_scale.sum() if self.ebml.data.joint else 0)
-            data = (
-                self.ebml.energy_sum(self.learner, params, states, warp.points(support)).data + log_jacobian
-            )
+            energies = self.ebml.energy_sum(self.learner, params, states, warp.points(support))
+            data = energies.data + log_jacobian
         else:
             data = self.support_nll(params, solution, support)
         prior = jax.vmap(lambda latent: self.ebml.prior(params.prior_energy, latent))(states.latent)

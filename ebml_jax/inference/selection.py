@@ -1,8 +1,8 @@
 """Selective adaptation: whether a task adapts, and whether under the prior, decided from its support set."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -74,19 +74,16 @@ class Selection:
         """
         if self.mode == "always":
             return 1, method.adapt(trained, key, support), 0.0
-        trial = functools.partial(self.trial, method, trained, support)
-        plain = trial(functools.partial(method.solve, trained.params, key, like_adapted=True))
-        adapted = jax.vmap(
-            lambda margin: trial(functools.partial(method.adapt, trained._replace(margin=margin), key))
-        )(jnp.array([*method.margins(trained).values()]))
+        trial = partial(self.trial, method, trained, support)
+        plain = trial(partial(method.solve, trained.params, key, like_adapted=True))
+        margins = jnp.array([*method.margins(trained).values()])
+        adapted = jax.vmap(lambda m: trial(partial(method.adapt, trained._replace(margin=m), key)))(margins)
         can_leave_out = support.size > 1
         gains_enough = plain.nll - adapted.nll.min() > self.min_gain
         errors = jnp.append(self.tolerance * plain.error, adapted.error)
         lowest_error = jnp.nan_to_num(errors, nan=jnp.inf).argmin()
         way = jnp.where(can_leave_out & gains_enough, lowest_error, 0)
-        chosen = jax.tree.map(
-            lambda first, others: jnp.where(way == 0, first, others[way - 1]), plain, adapted
-        )
+        chosen = jax.tree.map(lambda first, rest: jnp.where(way == 0, first, rest[way - 1]), plain, adapted)
         return way, chosen.solution, jnp.where(can_leave_out, chosen.residual, 0)
 
     def trial(

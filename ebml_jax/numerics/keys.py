@@ -30,10 +30,8 @@ def threefry(key: Words, first: Array, second: Array, rounds: int = ROUNDS) -> t
         second = first ^ (second << turn | second >> (32 - turn))
         if index % 4 == 3:
             injection = index // 4 + 1
-            first, second = (
-                first + schedule[injection % 3],
-                second + schedule[(injection + 1) % 3] + injection,
-            )
+            first += schedule[injection % 3]
+            second = second + schedule[(injection + 1) % 3] + injection
     return first, second
 
 
@@ -43,9 +41,8 @@ def _counters(shape: tuple[int, ...]) -> Array:
 
 @jax.jit(static_argnames="use")
 def _derive(key: Words, counters: Array, use: int) -> Array:
-    return jax.lax.optimization_barrier(
-        jnp.stack(threefry(key, jnp.uint32(use), counters.astype(jnp.uint32)), axis=-1)
-    )
+    words = threefry(key, jnp.uint32(use), counters.astype(jnp.uint32))
+    return jax.lax.optimization_barrier(jnp.stack(words, axis=-1))
 
 
 @jax.jit(static_argnames=("width", "shape"))

@@ -73,9 +73,8 @@ def _small_whitening(matrix: Matrix) -> Matrix:
         below = pivot_row[: len(matrix)] * (order > index)
         return jnp.where(order[:, None] == index, pivot_row, rows - below[:, None] * pivot_row)
 
-    return jax.lax.fori_loop(0, len(matrix), eliminate, jnp.hstack([matrix, jnp.eye(len(matrix))]))[
-        :, len(matrix) :
-    ]
+    rows = jax.lax.fori_loop(0, len(matrix), eliminate, jnp.hstack([matrix, jnp.eye(len(matrix))]))
+    return rows[:, len(matrix) :]
 
 
 @whitening.defjvp

@@ -14,7 +14,7 @@ from scipy import stats
 
 from ebml_jax.config import PLACE_KEYS
 from ebml_jax.data.tables.writing import write_table
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.files import replacing
 from ebml_jax.report.plots.canvas import ID_COLOUR, STYLE, panels
 from ebml_jax.report.tables import figure
@@ -40,19 +40,10 @@ class Run:
     def read(workdir: str | os.PathLike[str]) -> "Run":
         folder = Workdir(workdir)
         settings = folder.read_settings()
-        try:
-            metrics = json.loads((folder.path / "metrics.json").read_text())
-            with (folder.path / "tasks.csv").open() as file:
-                return Run(
-                    str(workdir),
-                    settings,
-                    metrics,
-                    pd.read_csv(file, usecols=["split", "shots", "signature"]),
-                )
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"{workdir} has no results that can be read; finish its run, or run `ebml-jax eval`."
-            ) from error
+        message = f"{workdir} has no results that can be read; finish its run, or run `ebml-jax eval`."
+        with as_user_error(message, OSError, ValueError), (folder.path / "tasks.csv").open() as file:
+            tasks = pd.read_csv(file, usecols=["split", "shots", "signature"])
+            return Run(str(workdir), settings, json.loads((folder.path / "metrics.json").read_text()), tasks)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -82,16 +73,13 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
     write_table(pd.concat([seeds, pd.DataFrame(found.values())], axis=1), output / "comparison.csv")
     keys = [key for key in HEADLINES if any(each.get(key) is not None for each in found.values())]
     with matplotlib.rc_context(STYLE), replacing(output / "comparison.png") as partial:
-        columns = min(len(keys), 3)
+        columns, rows = min(len(keys), 3), range(len(found))
         plot, grid = panels(-(-len(keys) // columns), columns, height=1 + 0.3 * len(found), sharey=True)
         for axes, key in zip(grid.flat, keys, strict=False):
-            means, intervals = (
-                np.array([each.get(key + end) for each in found.values()], float) for end in ("", "_ci95")
-            )
-            axes.errorbar(means, range(len(found)), xerr=intervals, fmt="o", color=ID_COLOUR, capsize=3)
-            axes.set(
-                title=key, yticks=range(len(found)), yticklabels=list(found), ylim=(len(found) - 0.5, -0.5)
-            )
+            means = np.array([each.get(key) for each in found.values()], float)
+            intervals = np.array([each.get(f"{key}_ci95") for each in found.values()], float)
+            axes.errorbar(means, rows, xerr=intervals, fmt="o", color=ID_COLOUR, capsize=3)
+            axes.set(title=key, yticks=rows, yticklabels=list(found), ylim=(len(found) - 0.5, -0.5))
         for axes in grid.flat[len(keys) :]:
             axes.remove()
         plot.savefig(partial, dpi=110)
@@ -104,21 +92,17 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
 
 def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """By learner, and by the settings in which runs of one learner differ."""
-    if stranger := next((run for run in runs if not run.met_the_tasks_of(runs[0])), None):
+    if outlier := next((run for run in runs if not run.met_the_tasks_of(runs[0])), None):
         raise UserError(
-            f"{stranger.path} and {runs[0].path} were tested on different tasks; they need the same data, "
+            f"{outlier.path} and {runs[0].path} were tested on different tasks; they need the same data, "
             "data.shots, eval.tasks, eval.split and eval.seed."
         )
     groups: dict[str, list[Run]] = {}
     for run in runs:
         name = run.settings["learner.name"]
         peers = [other.recipe for other in runs if other.settings["learner.name"] == name]
-        own = [
-            f"{key}={value}"
-            for key, value in run.recipe.items()
-            if any(peer.get(key) != value for peer in peers)
-        ]
-        group = groups.setdefault(" ".join([name, *own]), [])
+        varied = [key for key, value in run.recipe.items() if any(peer.get(key) != value for peer in peers)]
+        group = groups.setdefault(" ".join([name, *(f"{key}={run.settings[key]}" for key in varied)]), [])
         if twin := next((other for other in group if other.settings["seed"] == run.settings["seed"]), None):
             raise UserError(f"{run.path} repeats {twin.path}, seed and all; leave one out.")
         group.append(run)

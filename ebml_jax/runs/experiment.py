@@ -29,15 +29,8 @@ from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
 
 TEST_TIME_KEYS = (
-    "eval.",
-    "adapt.",
-    "auto.",
-    "data.pixels",
-    "data.test_queries",
-    "data.ood_domains",
-    "energy.prior_weight",
-    "energy.refine_steps",
-    "learner.inner.test_steps",
+    *("eval.", "adapt.", "auto.", "data.pixels", "data.test_queries", "data.ood_domains"),
+    *("energy.prior_weight", "energy.refine_steps", "learner.inner.test_steps"),
 )
 
 Folder = str | os.PathLike[str]
@@ -55,24 +48,19 @@ def train(
     build(Runtime(), config.runtime, "runtime").start()
     on_leader(lambda: folder.require_same_run(config))
     experiment = Experiment(config, load_data)
-    description = Description(config, experiment.splits.schema, experiment.splits.fingerprint())
+    splits = experiment.splits
+    description = Description(config, splits.schema, splits.fingerprint())
 
     def claim() -> None:
         folder.require_same_run(config)
         folder.require_same_data(description.fingerprint)
-        if experiment.splits.backbone is not None:
-            folder.write(BACKBONE, backbone.to_bytes(experiment.splits.backbone))
+        if splits.backbone is not None:
+            folder.write(BACKBONE, backbone.to_bytes(splits.backbone))
         folder.describe(description)
 
     with on_leader(folder.lock) or contextlib.nullcontext():
         on_leader(claim)
-        loop = Loop(
-            experiment.trainer,
-            experiment.splits.train,
-            experiment.validate,
-            folder.path,
-            experiment.splits.stream,
-        )
+        loop = Loop(experiment.trainer, splits.train, experiment.validate, folder.path, splits.stream)
         state, model, history = loop.run(new_key(config.seed))
         return experiment.report(model, history, int(state.step), folder)
 
@@ -90,9 +78,8 @@ def evaluate(
     config = _with_absolute_data_path(update(stored.config, overrides))
     for key, value in ((key, value) for key, value in flatten(config).items() if value != before[key]):
         if not key.startswith(PLACE_KEYS + TEST_TIME_KEYS):
-            raise UserError(
-                f"{key} was fixed by training; eval can change only: {', '.join(TEST_TIME_KEYS)}."
-            )
+            changeable = ", ".join(TEST_TIME_KEYS)
+            raise UserError(f"{key} was fixed by training; eval can change only: {changeable}.")
         if key == "data.pixels" and "all" in (value, before[key]):
             raise UserError("eval can change data.pixels only between none and held_out.")
         if in_place and not key.startswith(PLACE_KEYS):
@@ -115,10 +102,8 @@ class Experiment:
 
     def __init__(self, config: ConfigDict, load_data: Callable[[], Splits] | None = None) -> None:
         require_range("", 0, 2**31 - 1, seed=config.seed)
-        runtime, training = (
-            build(Runtime(), config.runtime, "runtime"),
-            build(Training(), config.train, "train"),
-        )
+        runtime = build(Runtime(), config.runtime, "runtime")
+        training = build(Training(), config.train, "train")
         evaluation = build(Evaluation(), config.eval, "eval")
         build_inference(config, Schema.plain(1, 1))  # A bad setting is refused before the data are read.
         self.config, self.splits = config, (load_data or build_data(config).load)()
@@ -141,20 +126,11 @@ class Experiment:
         calibration = self.evaluator.calibrate(model, step)
         on_leader(lambda: folder.write(CALIBRATION, calibration.to_bytes()))
         results = self.evaluator.evaluate(Calibrated(model, calibration))
-        metrics = summarise(results)
-        if self.trainer.method.learner.likelihood.categorical:
-            metrics |= summarise_domains(results, self.splits.families, self.trainer.method.main_score)
-        findings = Findings(
-            flatten(self.config),
-            self.splits,
-            self.trainer.method,
-            model,
-            calibration,
-            history,
-            step,
-            results,
-            metrics,
-        )
+        metrics, method, splits = summarise(results), self.trainer.method, self.splits
+        if method.learner.likelihood.categorical:
+            metrics |= summarise_domains(results, splits.families, method.main_score)
+        settings = flatten(self.config)
+        findings = Findings(settings, splits, method, model, calibration, history, step, results, metrics)
 
         def write() -> None:
             folder.write_json("metrics.json", outputs.json_metrics(findings))

@@ -40,17 +40,13 @@ def fit(
     columns = {"data.task": str(task), "data.target": _joined(target), "data.inputs": _joined(inputs)}
     config = read_config(f"table:{learner}")
     update(config, {**columns, "data.path": str(table) if from_file else "", **(settings or {})})
+    load_data = None if from_file else lambda: build(Table(), config.data, "data").split(table)
     with tempfile.TemporaryDirectory() if workdir is None else contextlib.nullcontext(workdir) as folder:
-        experiment.train(
-            config, folder, None if from_file else lambda: build(Table(), config.data, "data").split(table)
-        )
+        experiment.train(config, folder, load_data)
         return cast(Model, load(folder))
 
 
 def _joined(names: str | Sequence[str]) -> str:
     """As `data.base.names_in` reads them."""
-    listed = [names] if isinstance(names, str | int) else list(names)
-    quoted = (
-        '"' + name.replace('"', '""') + '"' if {",", '"'} & set(name) else name for name in map(str, listed)
-    )
-    return ",".join(quoted)
+    texts = map(str, [names] if isinstance(names, str | int) else names)
+    return ",".join('"' + text.replace('"', '""') + '"' if {",", '"'} & set(text) else text for text in texts)

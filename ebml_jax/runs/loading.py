@@ -21,16 +21,11 @@ def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
     calibration = folder.read_calibration(stored)
     cure = "Run its training command again, or `ebml-jax eval`."
     if calibration.step < 0:
-        _log.warning(
-            "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s", folder.path, cure
-        )
+        message = "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s"
+        _log.warning(message, folder.path, cure)
     elif calibration.step != step:
-        _log.warning(
-            "Warning: the model is of step %d, and its calibration of step %d. %s",
-            step,
-            calibration.step,
-            cure,
-        )
+        message = "Warning: the model is of step %d, and its calibration of step %d. %s"
+        _log.warning(message, step, calibration.step, cure)
     picture = stored.schema.picture
     backbone = folder.read_backbone() if picture and picture.backbone != "conv4" else None
     inference = build_inference(stored.config, stored.schema, backbone)

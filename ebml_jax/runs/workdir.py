@@ -6,7 +6,6 @@ import importlib.metadata
 import json
 import os
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from ebml_jax import __version__
 from ebml_jax.config import PLACE_KEYS, flatten, from_stored
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
-from ebml_jax.errors import UserError, require_extra
+from ebml_jax.errors import UserError, as_user_error, require_extra
 from ebml_jax.files import replacing
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
@@ -76,9 +75,8 @@ class Workdir:
     def read(self) -> Description:
         stored = self.read_stored()
         with self._reading():
-            return Description(
-                from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
-            )
+            config, schema = from_stored(stored["config"]), Schema.from_json(stored["schema"])
+            return Description(config, schema, stored["data"])
 
     def read_settings(self) -> dict[str, Any]:
         """The settings behind this folder's results, by their dotted keys."""
@@ -99,12 +97,9 @@ class Workdir:
             return Calibration.absent(len(stored.schema.targets), limits)
 
     def read_backbone(self) -> FrozenResNet:
-        try:
+        cure = "copy it again, or rerun the training command"
+        with as_user_error(f"{self.path / BACKBONE} is missing or damaged; {cure}.", *UNREADABLE):
             return backbone.from_bytes((self.path / BACKBONE).read_bytes())
-        except UNREADABLE as error:
-            raise UserError(
-                f"{self.path / BACKBONE} is missing or damaged; copy it again, or rerun the training command."
-            ) from error
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
@@ -156,31 +151,18 @@ class Workdir:
     def lock(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps other runs out until it is exited, or this process dies. Buckets have no locks."""
         held = contextlib.ExitStack()
-        if not self.remote:
-            with self._writing():
-                try:
-                    held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
-                except filelock.Timeout as error:
-                    raise UserError(
-                        f"Another run is using {self.path}; wait, or use a new --workdir."
-                    ) from error
-        return held
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
-            ) from error
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+        if self.remote:
+            return held
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            yield
+            held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
+        except filelock.Timeout as error:
+            raise UserError(f"Another run is using {self.path}; wait, or use a new --workdir.") from error
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Cure that, and run again."
-            ) from error
+            cure = "Cure that, and run again."
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {cure}") from error
+        return held
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        message = f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
+        return as_user_error(message, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError)

@@ -68,21 +68,16 @@ class Checkpoints:
         """The newest checkpoint that can be read, or None if there is none yet."""
 
         def read(step: int) -> Checkpoint:
-            items = self._read(step, state=ocp.args.StandardRestore(), history=ocp.args.JsonRestore())
-            leaves = [np.asarray(items.state[name]) for name in _by_path(template)]
-            state = jax.tree.unflatten(jax.tree.structure(template), leaves)
-            return Checkpoint(state, self._read_model(step), items.history["records"])
+            stored = self._read(step, state=ocp.args.StandardRestore()).state
+            leaves = [np.asarray(stored[name]) for name in _by_path(template)]
+            model, history, _ = self._read_model(step)
+            return Checkpoint(jax.tree.unflatten(jax.tree.structure(template), leaves), model, history)
 
         return self._newest(read)
 
     def restore_model(self) -> tuple[Trained, History, int]:
         """The model of the newest checkpoint that can be read, its history and its step."""
-
-        def read(step: int) -> tuple[Trained, History, int]:
-            history = self._read(step, history=ocp.args.JsonRestore()).history["records"]
-            return self._read_model(step), history, step
-
-        restored = self._newest(read)
+        restored = self._newest(self._read_model)
         if restored is None:
             raise UserError(f"{self.folder.parent} has no checkpoint yet; run its training command first.")
         return restored
@@ -93,9 +88,10 @@ class Checkpoints:
             with self._manager(todelete_subdir=f"unreadable_{time.strftime('%Y-%m-%dT%H-%M-%S')}") as manager:
                 manager.delete(step)
 
-    def _read_model(self, step: int) -> Trained:
-        model = self._read(step, model=ocp.args.StandardRestore()).model
-        return Trained(Params(*(model[name] for name in Params._fields)), np.asarray(model["margin"]))
+    def _read_model(self, step: int) -> tuple[Trained, History, int]:
+        items = self._read(step, model=ocp.args.StandardRestore(), history=ocp.args.JsonRestore())
+        params = Params(*(items.model[name] for name in Params._fields))
+        return Trained(params, np.asarray(items.model["margin"])), items.history["records"], step
 
     def _read(self, step: int, **items: Any) -> Any:
         with self._manager(read_only=True) as manager:
@@ -109,9 +105,8 @@ class Checkpoints:
             except Exception as error:  # Orbax reports a damaged file with any type of exception.
                 _log.warning("Warning: cannot read the checkpoint of step %d (%s).", step, _first_line(error))
         if steps:
-            raise UserError(
-                f"No checkpoint in {self.folder} can be read; copy it again, or use a new --workdir."
-            )
+            cure = "copy it again, or use a new --workdir"
+            raise UserError(f"No checkpoint in {self.folder} can be read; {cure}.")
         return None
 
     @contextlib.contextmanager
@@ -124,13 +119,8 @@ class Checkpoints:
         orbax_log = logging.getLogger("absl")
         disabled, orbax_log.disabled = orbax_log.disabled, True
         try:
-            settings = ocp.CheckpointManagerOptions(
-                create=False,
-                read_only=read_only,
-                enable_async_checkpointing=False,
-                multiprocessing_options=alone,
-                **options,
-            )
+            options |= {"create": False, "read_only": read_only, "enable_async_checkpointing": False}
+            settings = ocp.CheckpointManagerOptions(multiprocessing_options=alone, **options)
             with ocp.CheckpointManager(self.folder, options=settings) as manager:
                 yield manager
         finally:

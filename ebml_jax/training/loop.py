@@ -77,12 +77,10 @@ class Loop:
     stream: Stream | None = None
 
     def __post_init__(self) -> None:
-        self.settings = self.trainer.settings
+        trainer, self.settings = self.trainer, self.trainer.settings
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
-        self.feed = Feed(self.trainer.mesh, self.source, self.stream)
-        self.sample = TrainingSample(
-            self.trainer.method, self.trainer.mesh, self.trainer.runtime.tasks_at_once()
-        )
+        self.feed = Feed(trainer.mesh, self.source, self.stream)
+        self.sample = TrainingSample(trainer.method, trainer.mesh, trainer.runtime.tasks_at_once())
         self.history: History = []
         self.best: Trained | None = None
         self.saved_step = 0
@@ -129,7 +127,7 @@ class Loop:
                 self.profile(state)
                 profile = False
             step = int(state.step)
-            progress.reach(step)
+            progress.advance_to(step)
             self.require_stable(state)
             if step == validation:
                 state = self.record(self.refitted(state), progress)
@@ -144,11 +142,8 @@ class Loop:
         return state
 
     def advance(self, state: TrainState, until: int) -> TrainState:
-        arguments = place(
-            self.trainer.mesh,
-            (state, self.feed.at(int(state.step)), np.int32(until), np.int32(self.settings.steps)),
-        )
-        return jax.block_until_ready(self.trainer.advance(*arguments))
+        arguments = state, self.feed.at(int(state.step)), np.int32(until), np.int32(self.settings.steps)
+        return jax.block_until_ready(self.trainer.advance(*place(self.trainer.mesh, arguments)))
 
     def profile(self, state: TrainState) -> None:
         """Traces a few steps, whose result is dropped."""
@@ -158,9 +153,8 @@ class Loop:
     def require_stable(self, state: TrainState) -> None:
         step, trouble = int(state.step), int(state.trouble)
         # A run that is too short to exhaust the patience has still failed if it ends in trouble.
-        if trouble < PATIENCE and not (
-            step == self.settings.steps and trouble > min(MOST_TROUBLE_SAVED, step // 2)
-        ):
+        ends_in_trouble = step == self.settings.steps and trouble > min(MOST_TROUBLE_SAVED, step // 2)
+        if trouble < PATIENCE and not ends_in_trouble:
             return
         kept = f"The checkpoint of step {self.saved_step:,} is kept. " if self.saved_step else ""
         raise UserError(
@@ -186,9 +180,8 @@ class Loop:
     def since_best(self) -> int:
         """How many validations came after the best one. Only the leader's history is whole."""
         names = [name for name in self.history[-1] if name.startswith("validation/")]
-        name = (
-            "validation/nll" if self.settings.criterion == "nll" and "validation/nll" in names else names[0]
-        )
+        by_nll = self.settings.criterion == "nll" and "validation/nll" in names
+        name = "validation/nll" if by_nll else names[0]
         values = np.nan_to_num([record[name] for record in self.history], nan=np.inf)
         return len(values) - 1 - int(values.argmin())
 

@@ -68,9 +68,7 @@ def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:
 class TaskMap:
     """Applies `function(shared, item)` to many items, `at_once` on each device, with one compilation."""
 
-    def __init__(
-        self, mesh: Mesh, function: Callable[[PyTree, PyTree], PyTree], at_once: int, fixed: bool = False
-    ) -> None:
+    def __init__(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> None:
         """With `fixed`, even a few items fill a whole batch, so no count needs a new compilation."""
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
         each = jax.vmap(function, (None, 0))
@@ -93,17 +91,15 @@ class TaskMap:
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
 
-class KeyedMap:
-    """A `TaskMap` of `function(shared, key, item)`, where each item's key comes from its number."""
+class KeyedMap(TaskMap):
+    """Of `function(shared, key, item)`, where each item's key comes from its number."""
 
-    def __init__(
-        self, mesh: Mesh, function: Callable[..., PyTree], at_once: int, fixed: bool = False
-    ) -> None:
-        self._map = TaskMap(
-            mesh, lambda shared, item: function(shared, new_key(item[0]), item[1]), at_once, fixed
-        )
+    def __init__(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> None:
+        def keyed(shared: PyTree, numbered: PyTree) -> PyTree:
+            return function(shared, new_key(numbered[0]), numbered[1])
+
+        super().__init__(mesh, keyed, at_once, fixed)
 
     def __call__(self, shared: PyTree, items: PyTree, numbers: np.ndarray | None = None) -> PyTree:
-        return self._map(
-            shared, (np.arange(len(jax.tree.leaves(items)[0])) if numbers is None else numbers, items)
-        )
+        numbers = np.arange(len(jax.tree.leaves(items)[0])) if numbers is None else numbers
+        return super().__call__(shared, (numbers, items))

@@ -41,17 +41,14 @@ class Progress:
         # This mark hides what a killed run logged after its last checkpoint.
         self._write(step=start + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def reach(self, step: int) -> None:
+    def advance_to(self, step: int) -> None:
         self._bar.update(step - self._bar.n)
 
     def record(self, record: dict[str, float]) -> None:
         scalars = {name: value for name, value in record.items() if name not in ("step", "time")}
         values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
         self._write(step=record["step"], summary=Summary(value=values))
-        prefix = "validation/"
-        shown = {
-            name.removeprefix(prefix): value for name, value in scalars.items() if name.startswith(prefix)
-        }
+        shown = {name.partition("/")[2]: record[name] for name in record if name.startswith("validation/")}
         self._bar.set_postfix(shown, refresh=False)
 
     def close(self) -> None:

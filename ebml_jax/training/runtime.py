@@ -8,12 +8,12 @@ import re
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import platformdirs
 
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError, as_user_error, require_range
 from ebml_jax.settings import Count, Natural
 
 MOST_CPU_DEVICES = 8
@@ -78,28 +78,19 @@ class Runtime:
     def _join(self) -> None:
         # The service would take over SIGTERM, which the training loop answers itself.
         jax.config.update("jax_enable_preemption_service", False)
-        if self.coordinator:
-            jax.distributed.initialize(
-                self.coordinator,
-                self.processes,
-                self.process_id,
-                cluster_detection_method="deactivate",
-                coordinator_bind_address=self.coordinator,
-            )
-            return
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise UserError("runtime.cluster found no Slurm job or TPU pod; see launch/ for both.") from error
+        if address := self.coordinator:
+            by_hand: Any = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+            jax.distributed.initialize(address, self.processes, self.process_id, **by_hand)
+        else:
+            message = "runtime.cluster found no Slurm job or TPU pod; see launch/ for both."
+            with as_user_error(message, ValueError):
+                jax.distributed.initialize()
 
 
 def describe_devices() -> str:
-    kind = jax.devices()[0].device_kind
-    return (
-        f"{_cores()} {platform.machine()} core{'s' * (_cores() > 1)}"
-        if kind == "cpu"
-        else f"{jax.device_count()} × {kind}"
-    )
+    if (kind := jax.devices()[0].device_kind) != "cpu":
+        return f"{jax.device_count()} × {kind}"
+    return f"{_cores()} {platform.machine()} core{'s' * (_cores() > 1)}"
 
 
 def _cores() -> int:

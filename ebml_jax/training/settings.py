@@ -47,9 +47,8 @@ class Optimizer:
             )
             return optax.chain(clip, muon)
         # One flat vector costs a few operations per step, and a tree a few per array.
-        return optax.flatten(
-            optax.chain(clip, optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay))
-        )
+        adam = optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay)
+        return optax.flatten(optax.chain(clip, adam))
 
 
 def _wide_matrices(params: PyTree) -> PyTree:

@@ -100,11 +100,8 @@ class Trainer:
 
         with self.runtime.products():
             gradient, (losses, moved) = jax.grad(loss, has_aux=True)(params)
-        return (
-            gradient,
-            losses,
-            None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop"),
-        )
+        new_chains = None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
+        return gradient, losses, new_chains
 
     def gradient(
         self, params: Params, source: Source, key: Key, chains: Array | None

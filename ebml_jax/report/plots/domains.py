@@ -54,10 +54,8 @@ def adaptation_path(findings: Findings) -> Plot | None:
                 "query accuracy": query.mean(mean.argmax(-1) == query.y.argmax(-1)),
             }
 
-        objective = functools.partial(method.objective, trained, support=support)
-        return method.adaptation.fit(learner, trained.params.learner, objective, new_key(0), support, watch)[
-            1
-        ]
+        params, objective = trained.params.learner, functools.partial(method.objective, trained)
+        return method.adaptation.fit(learner, params, objective, new_key(0), support, watch)[1]
 
     count = min(len(tasks.support.x), PATH_TASKS if picture.as_features else PATH_TASKS_OF_PIXELS)
     compiled, paths = jax.jit(path), {}
