@@ -65,9 +65,7 @@ class BMAML(MAML):
 
     def move(self, particles: PyTree, points: Points, steps: int) -> PyTree:
         slopes = jax.vmap(jax.grad(lambda weights: self.inner_loss(weights, points)))
-        return self.inner.follow(
-            lambda particles: stein_gradient(particles, slopes(particles), self.temperature), particles, steps
-        )
+        return self.inner.follow(lambda w: stein_gradient(w, slopes(w), self.temperature), particles, steps)
 
     def chase(self, params: PyTree, support: Points, training: bool) -> PyTree:
         moved = self.move(params["start"], support, self.inner.length(training))

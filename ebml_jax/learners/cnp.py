@@ -64,9 +64,8 @@ class CNP(Learner):
         return state._replace(latent=state.latent + offsets.latent, weights=offsets.weights)
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
-        outputs = apply(
-            self.decoder, params["decoder"], self.network_inputs(x), state.latent, film=state.weights
-        )
+        inputs = self.network_inputs(x)
+        outputs = apply(self.decoder, params["decoder"], inputs, state.latent, film=state.weights)
         return self.likelihood.distribution(outputs)
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:

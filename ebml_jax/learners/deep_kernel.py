@@ -79,10 +79,8 @@ class DeepKernel(CNP):
         bits = {"bit_relevance": jnp.zeros(self.bits)} if self.bits else {}
         params = super().init(key, task) | {"mixer": mixer, "relevance": relevance, **bits}
         if self.bits and self.bit_share:
-            x, latent = task.support.x, jnp.zeros(self.latent_size)
-            params["decoder"] = initialize(
-                self.decoder, jax.random.fold_in(key, 1), self.decoder_inputs(params, x), latent
-            )
+            x, latent = self.decoder_inputs(params, task.support.x), jnp.zeros(self.latent_size)
+            params["decoder"] = initialize(self.decoder, jax.random.fold_in(key, 1), x, latent)
         return params
 
     def decoder_inputs(self, params: PyTree, x: Array) -> Array:
@@ -101,9 +99,8 @@ class DeepKernel(CNP):
     def rows(self, params: PyTree, latent: Array, film: Film | None, x: Array) -> Rows:
         targets, dense = self.likelihood.targets, self.without_bits(x)
         outputs = apply(self.decoder, params["decoder"], self.decoder_inputs(params, x), latent, film=film)
-        mean, noise, linear, smooth = jnp.split(
-            outputs, [targets, 2 * targets, 2 * targets + self.feature_size], -1
-        )
+        ends = [targets, 2 * targets, 2 * targets + self.feature_size]
+        mean, noise, linear, smooth = jnp.split(outputs, ends, -1)
         weighted = dense * jnp.exp(RELEVANCE_SPEED * params["relevance"][:, None]) / dense.shape[-1] ** 0.5
         return Rows(
             mean,
@@ -129,18 +126,16 @@ class DeepKernel(CNP):
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         latent, film, _ = super().infer(params, key, support, offsets)
         rows = self.rows(params, latent, film, support.x)
-        posteriors = jax.vmap(Posterior.given, (0, 1, 1, None))(
-            self.kernel(params, latent, rows, rows), rows.noise, support.y - rows.mean, support.mask
-        )
+        kernel, residuals = self.kernel(params, latent, rows, rows), support.y - rows.mean
+        posteriors = jax.vmap(Posterior.given, (0, 1, 1, None))(kernel, rows.noise, residuals, support.mask)
         return TaskState(latent, Fitted(film, rows, support.y, posteriors))
 
     def moments(self, params: PyTree, state: TaskState, x: Array) -> tuple[Array, Array]:
         latent, (film, support, _, posteriors), _ = state
         rows = self.rows(params, latent, film, x)
         own = self.mix(params, latent, (rows.linear**2).sum(-1), jnp.zeros(len(x)), jnp.ones(len(x)))
-        mean, variance = jax.vmap(Posterior.at, out_axes=1)(
-            posteriors, self.kernel(params, latent, rows, support), own
-        )
+        cross = self.kernel(params, latent, rows, support)
+        mean, variance = jax.vmap(Posterior.at, out_axes=1)(posteriors, cross, own)
         return rows.mean + mean, rows.noise + variance
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
@@ -152,8 +147,7 @@ class DeepKernel(CNP):
 
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         if self.bits and self.bit_share:
-            params = params | {
-                "kept_bits": jax.random.bernoulli(key, self.bit_share, (self.bits,)) / self.bit_share
-            }
+            kept = jax.random.bernoulli(key, self.bit_share, (self.bits,))
+            params = params | {"kept_bits": kept / self.bit_share}
         state = self.infer(params, key, task.support)
         return fit_loss(self, params, state, task.query), state

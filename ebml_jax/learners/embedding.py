@@ -37,9 +37,8 @@ class Embedded(Learner):
         return points._replace(x=self.backbone(params, points.x))
 
     def embedded_task(self, params: PyTree, task: Task) -> Task:
-        return task._replace(
-            support=self.embedded(params, task.support), query=self.embedded(params, task.query)
-        )
+        support, query = self.embedded(params, task.support), self.embedded(params, task.query)
+        return task._replace(support=support, query=query)
 
     def init(self, key: Key, task: Task) -> PyTree:
         backbone_key, inner_key = jax.random.split(key)

@@ -10,14 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
+from ebml_jax.learners import gaussian_process as gp
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
-from ebml_jax.learners.gaussian_process import (
-    MOST_SUPPORT,
-    Posterior,
-    gaussian_kl,
-    leave_out,
-    squared_distances,
-)
+from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, squared_distances
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
 from ebml_jax.settings import Count, Layers, NonNegative, Octaves
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
@@ -90,11 +85,8 @@ class FPACOH(Learner):
         given = jax.vmap(Posterior.given, (None, None, 1, None))
         return features, given(kernel, noise, points.y - mean, points.mask)
 
-    def process(
-        self, params: PyTree, posteriors: Posterior, support: Array, features: Array
-    ) -> tuple[Array, Array]:
-        cross = self.kernel(params, features, support)
-        own = jnp.full(len(features), jnp.exp(params["log_variance"]))
+    def process(self, params: PyTree, posteriors: Posterior, support: Array, at: Array) -> gp.Moments:
+        cross, own = self.kernel(params, at, support), jnp.full(len(at), jnp.exp(params["log_variance"]))
         return jax.vmap(lambda posterior: posterior.at(cross, own), out_axes=1)(posteriors)
 
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
@@ -114,9 +106,8 @@ class FPACOH(Learner):
     def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
         features, y, posteriors, bumps = state.weights
         moved = y + self.kernel(params, features, jnp.asarray(GRID)) @ bumps
-        return self.likelihood.from_moments(
-            *leave_out(posteriors, moved, places, self.moments(params, state.weights, x))
-        )
+        moments = self.moments(params, state.weights, x)
+        return self.likelihood.from_moments(*gp.leave_out(posteriors, moved, places, moments))
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """A bump of the kernel's shape at each place of the grid."""
@@ -129,7 +120,7 @@ class FPACOH(Learner):
         x = x.at[: len(own.x)].set(jnp.where(own.mask[:, None], own.x, x[: len(own.x)]))
         (mean, features), jitter = self.prior(params, x), 1e-2 * jnp.eye(MEASURED_POINTS)
         wide = jnp.exp(-0.5 * squared_distances(x, x) / x.shape[-1])
-        return gaussian_kl(mean, self.kernel(params, features, features) + jitter, wide + jitter)
+        return gp.gaussian_kl(mean, self.kernel(params, features, features) + jitter, wide + jitter)
 
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         size = task.points.size

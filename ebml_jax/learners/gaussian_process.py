@@ -18,6 +18,8 @@ JITTER = 1e-6
 
 Values = Float[Array, " points"]
 Queries = Float[Array, " queries"]
+Moments = tuple[Array, Array]
+"""A mean and a variance."""
 
 
 class Posterior(NamedTuple):
@@ -51,21 +53,16 @@ class Posterior(NamedTuple):
         """The negative log marginal likelihood of the support set."""
         scales = self.whitener.diagonal()
         real = scales > 0
-        return (
-            0.5 * self.white_values**2 - jnp.log(jnp.where(real, scales, 1)) + real * HALF_LOG_TWO_PI
-        ).sum()
+        each = 0.5 * self.white_values**2 - jnp.log(jnp.where(real, scales, 1)) + real * HALF_LOG_TWO_PI
+        return each.sum()
 
 
-def squared_distances(
-    first: Float[Array, "rows features"], second: Float[Array, "columns features"]
-) -> Array:
+def squared_distances(first: Float[Array, "a features"], second: Float[Array, "b features"]) -> Array:
     squares = (first**2).sum(-1)[:, None] + (second**2).sum(-1) - 2 * product(first, second.T)
     return jnp.maximum(squares, 0)
 
 
-def leave_out(
-    posteriors: Posterior, y: Array, places: Array, moments: tuple[Array, Array]
-) -> tuple[Array, Array]:
+def leave_out(posteriors: Posterior, y: Array, places: Array, moments: Moments) -> Moments:
     """`moments`, but where `places` index the support set, each target's posterior leaves that point out."""
     residual, variance = jax.vmap(Posterior.left_out, out_axes=1)(posteriors)
     known = (places < len(y))[:, None]
@@ -76,9 +73,6 @@ def leave_out(
 def gaussian_kl(means: Float[Array, "points targets"], covariance: Array, other: Array) -> Scalar:
     """KL(N(mean, covariance) ‖ N(0, other)), summed over the columns of `means`."""
     mine, theirs = whitening(covariance), whitening(other)
-    spread = (
-        (product(theirs, covariance) * theirs).sum()
-        - len(means)
-        + 2 * jnp.log(mine.diagonal() / theirs.diagonal()).sum()
-    )
+    trace = (product(theirs, covariance) * theirs).sum()
+    spread = trace - len(means) + 2 * jnp.log(mine.diagonal() / theirs.diagonal()).sum()
     return 0.5 * (means.shape[1] * spread + (product(theirs, means) ** 2).sum())

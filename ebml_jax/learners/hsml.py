@@ -8,16 +8,16 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
-from ebml_jax.learners.maml import MAML
+from ebml_jax.learners.maml import ConditionedMAML
 from ebml_jax.networks.cluster_tree import ClusterTree
-from ebml_jax.networks.mlp import Dense, apply, initialize, zero_film
+from ebml_jax.networks.mlp import Dense, apply, initialize
 from ebml_jax.networks.recurrent import GRUAutoencoder
-from ebml_jax.settings import Layers, NonNegative, Width
+from ebml_jax.settings import Layers, NonNegative
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class HSML(MAML):
+class HSML(ConditionedMAML):
     """The inner loop starts from θ ⊙ sigmoid(dense([embedding, root])). φ is the embedding.
 
     Attributes:
@@ -26,7 +26,7 @@ class HSML(MAML):
         reconstruction_weight: The weight of the autoencoder's loss.
     """
 
-    latent_size: Width = 40
+    latent_size: int = 40
     clusters: Layers = (4, 2)
     reconstruction_weight: NonNegative = 0.01
 
@@ -62,10 +62,6 @@ class HSML(MAML):
             embedding += offsets.latent
         weights = self.fine_tune(self.initial_weights(params, embedding), support, training)
         return TaskState(embedding, weights if offsets is None else {**weights, "film": offsets.weights})
-
-    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
-        """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         embedding, reconstruction = self.autoencode(params, task.support)

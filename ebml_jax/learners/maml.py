@@ -12,7 +12,7 @@ from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
-from ebml_jax.settings import Layers, NonNegative, Octaves, derived
+from ebml_jax.settings import Layers, NonNegative, Octaves, Width, derived
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 THUMBNAIL = (8, 8, 3)
@@ -117,8 +117,9 @@ class MAML(Learner):
     def solve(
         self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
-        """`infer`, with the training or the test number of inner steps. Relatives override this."""
-        return self.head_state(self.fine_tune(params["start"], support, training), offsets)
+        """`infer`, with the training or test number of inner steps, at Meta-SGD's rates if there are any."""
+        weights = self.fine_tune(params["start"], support, training, params.get("rates"))
+        return self.head_state(weights, offsets)
 
     def head_state(self, weights: PyTree, offsets: Offsets | None) -> TaskState:
         """The state whose φ is the head of `weights`."""
@@ -142,3 +143,14 @@ class MAML(Learner):
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         state = self.solve(params, key, task.support, None, training=True)
         return fit_loss(self, params, state, task.query), state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConditionedMAML(MAML):
+    """A relative whose φ is an embedding of the task, which the inner loop is conditioned on."""
+
+    latent_size: Width = 16
+
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
+        """The embedding, and a scale and a shift for each hidden unit."""
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))

@@ -45,13 +45,12 @@ class MetaFun(Learner):
 
     @property
     def networks(self) -> dict[str, MLP]:
+        head_size = (self.hidden[-1] + 1) * self.likelihood.outputs
         return {
             "key": MLP(self.hidden),
             "update": MLP(self.hidden, self.latent_size),
             "body": MLP(self.hidden),
-            "generator": MLP(
-                self.hidden[:1], (self.hidden[-1] + 1) * self.likelihood.outputs, output_gain=0.3
-            ),
+            "generator": MLP(self.hidden[:1], head_size, output_gain=0.3),
         }
 
     def run(self, params: PyTree, name: str, *inputs: Array) -> Array:
@@ -60,12 +59,7 @@ class MetaFun(Learner):
     def init(self, key: Key, task: Task) -> PyTree:
         x = fourier_features(task.support.x, self.octaves)
         r = jnp.zeros((len(x), self.latent_size))
-        inputs = {
-            "key": x,
-            "update": jnp.concatenate([r, x, task.support.y], axis=-1),
-            "body": x,
-            "generator": r,
-        }
+        inputs = {"key": x, "update": jnp.hstack([r, x, task.support.y]), "body": x, "generator": r}
         named = zip(self.networks.items(), jax.random.split(key, len(inputs)), strict=True)
         params = {name: initialize(network, key, inputs[name]) for (name, network), key in named}
         return params | {"rate": jnp.array(FIRST_RATE)}
@@ -81,17 +75,15 @@ class MetaFun(Learner):
         for _ in range(self.iterations):
             values += params["rate"] * self.run(params, "update", attention @ values, x, support.y)
         shift = 0.0 if offsets is None else offsets.latent
-        return TaskState(
-            support.mean(attention @ values) + shift, Representation(keys, values, support.mask, shift)
-        )
+        latent = support.mean(attention @ values) + shift
+        return TaskState(latent, Representation(keys, values, support.mask, shift))
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
         keys, values, mask, shift = state.weights
         x = fourier_features(x, self.octaves)
         r = self.attention(self.run(params, "key", x), keys, mask) @ values + shift
-        hidden = jnp.pad(
-            self.run(params, "body", x) / self.hidden[-1] ** 0.5, ((0, 0), (0, 1)), constant_values=1
-        )
+        hidden = self.run(params, "body", x) / self.hidden[-1] ** 0.5
+        hidden = jnp.pad(hidden, ((0, 0), (0, 1)), constant_values=1)
         weights = self.run(params, "generator", r).reshape(len(x), self.likelihood.outputs, -1)
         return self.likelihood.distribution(jnp.einsum("poh,ph->po", weights, hidden))
 

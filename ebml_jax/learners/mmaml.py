@@ -9,15 +9,15 @@ import optax
 from jaxtyping import Array
 
 from ebml_jax.learners.base import Offsets, TaskState
-from ebml_jax.learners.maml import MAML
-from ebml_jax.networks.mlp import Dense, Film, apply, initialize, zero_film
+from ebml_jax.learners.maml import ConditionedMAML
+from ebml_jax.networks.mlp import Dense, Film, apply, initialize
 from ebml_jax.networks.recurrent import LSTMEncoder
-from ebml_jax.settings import Layers, Width
+from ebml_jax.settings import Layers
 from ebml_jax.task import Key, Points, PyTree, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MMAML(MAML):
+class MMAML(ConditionedMAML):
     """A bidirectional LSTM reads the support set and gives each layer a FiLM, which the inner loop keeps.
 
     Attributes:
@@ -25,7 +25,6 @@ class MMAML(MAML):
         encoder_hidden: The LSTM's layers.
     """
 
-    latent_size: Width = 16
     encoder_hidden: Layers = (40, 40)
 
     @property
@@ -59,7 +58,3 @@ class MMAML(MAML):
         if offsets is not None:
             film = optax.tree.add(film, offsets.weights)
         return TaskState(embedding, {**weights, "film": film})
-
-    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
-        """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))

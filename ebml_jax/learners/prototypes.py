@@ -54,19 +54,16 @@ class NearestPrototype(Learner):
 
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         prototypes = class_means(self.features(params, None, support.x), support)
-        return TaskState(
-            prototypes if offsets is None else prototypes + present(prototypes)[:, None] * offsets.latent
-        )
+        moved = prototypes if offsets is None else prototypes + present(prototypes)[:, None] * offsets.latent
+        return TaskState(moved)
 
     def by_cosine(self, features: Array, prototypes: Prototypes, scale: Array | float) -> Categorical:
-        return Categorical(
-            jnp.where(present(prototypes), scale * unit(features) @ unit(prototypes).T, ABSENT_LOGIT)
-        )
+        logits = scale * unit(features) @ unit(prototypes).T
+        return Categorical(jnp.where(present(prototypes), logits, ABSENT_LOGIT))
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Categorical:
-        return self.by_cosine(
-            self.view(params, state, x), state.latent, FIRST_SCALE * jnp.exp(params["log_scale"])
-        )
+        scale = FIRST_SCALE * jnp.exp(params["log_scale"])
+        return self.by_cosine(self.view(params, state, x), state.latent, scale)
 
     def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Categorical:
         """Nothing is left out, since a class may have one image. At the learned scale each support image

@@ -35,11 +35,8 @@ def inverse_covariance_factors(features: Array, prototypes: Prototypes, support:
     Q − I has a low rank, so Woodbury's identity needs a system no larger than twice the support set.
     """
     features = jnp.where(support.mask[:, None], features, 0)
-    around_task = (
-        (features - support.mean(features))
-        * support.mask[:, None]
-        / jnp.sqrt(jnp.maximum(support.size - 1, 1))
-    )
+    centred = (features - support.mean(features)) * support.mask[:, None]
+    around_task = centred / jnp.sqrt(jnp.maximum(support.size - 1, 1))
 
     def factor(prototype: Array, members: Array) -> Array:
         count = members.sum()
@@ -81,9 +78,8 @@ class SimpleCNAPs(NearestPrototype):
 
     def film(self, params: PyTree, support: Points) -> Film:
         embedding = masked_mean(apply(self.encoder(support.x), params["encoder"], support.x), support.mask)
-        scales, shifts = jnp.split(
-            params["reach"] * apply(self.generator(support.x), params["generator"], embedding), 2
-        )
+        generated = apply(self.generator(support.x), params["generator"], embedding)
+        scales, shifts = jnp.split(params["reach"] * generated, 2)
         layer_ends = np.cumsum(self.backbone.film_widths(support.x))[:-1]
         return list(zip(jnp.split(scales, layer_ends), jnp.split(shifts, layer_ends), strict=True))
 
@@ -95,9 +91,8 @@ class SimpleCNAPs(NearestPrototype):
         film = film if offsets is None else optax.tree.add(film, offsets.latent)
         features = self.features(params, Modulated(film, jnp.zeros(())), support.x)
         prototypes = class_means(features, support)
-        return TaskState(
-            prototypes, Modulated(film, inverse_covariance_factors(features, prototypes, support))
-        )
+        factors = inverse_covariance_factors(features, prototypes, support)
+        return TaskState(prototypes, Modulated(film, factors))
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Categorical:
         """The logit is −(x − μ)ᵀQ⁻¹(x − μ), times a learned scale."""

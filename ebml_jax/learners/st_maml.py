@@ -10,9 +10,9 @@ from jaxtyping import Array
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
-from ebml_jax.learners.maml import MAML
+from ebml_jax.learners.maml import ConditionedMAML
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
+from ebml_jax.networks.mlp import MLP, Dense, apply, initialize
 from ebml_jax.networks.sets import SetEncoder
 from ebml_jax.settings import Layers, NonNegative, Range, Width
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
@@ -22,7 +22,7 @@ IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class STMAML(MAML):
+class STMAML(ConditionedMAML):
     """Algorithm 1 of the paper.
 
     Attributes:
@@ -40,7 +40,6 @@ class STMAML(MAML):
         deterministic: True takes z = μ(support set), with no posterior and no KL term.
     """
 
-    latent_size: Width = 16
     point_hidden: Layers = (64, 64)
     set_hidden: Layers = (64, 64)
     context_size: Width = 16
@@ -75,12 +74,9 @@ class STMAML(MAML):
         image_key = jax.random.fold_in(key, 0)
         on_pixels = {"glance": initialize(IMAGE_ENCODER, image_key, x)} if self.backbone else {}
         z = jnp.zeros(self.latent_size)
-        params = on_pixels | {
-            "start": self.init_weights(
-                start_key, task, jnp.zeros(self.context_size) if self.augment else None
-            ),
-            "encoder": initialize(self.encoder, encoder_key, self.encoder_inputs(on_pixels, x), y, mask),
-        }
+        context = jnp.zeros(self.context_size) if self.augment else None
+        params = on_pixels | {"start": self.init_weights(start_key, task, context)}
+        params["encoder"] = initialize(self.encoder, encoder_key, self.encoder_inputs(on_pixels, x), y, mask)
         if self.tailor:
             params["gate"] = initialize(Dense(self.hidden[-1]), gate_key, z)
         if self.augment:
@@ -92,9 +88,8 @@ class STMAML(MAML):
 
     def task_variable(self, params: PyTree, points: Points, subsets: Array) -> Gaussian:
         """The distribution of z given each subset of the points (Eqs. 6 to 10)."""
-        statistics = apply(
-            self.encoder, params["encoder"], self.encoder_inputs(params, points.x), points.y, subsets
-        )
+        inputs = self.encoder_inputs(params, points.x)
+        statistics = apply(self.encoder, params["encoder"], inputs, points.y, subsets)
         return latent_gaussian(statistics, self.latent_min_std)
 
     def gate(self, params: PyTree, z: Array) -> Array:
@@ -139,10 +134,6 @@ class STMAML(MAML):
     ) -> TaskState:
         prior = self.task_variable(params, support, support.mask)
         return self.solve_from(params, key, prior, support, offsets, training)
-
-    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
-        """z, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """The negative ELBO (Eq. 16), per query point."""

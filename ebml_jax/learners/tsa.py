@@ -48,9 +48,7 @@ class TSA(NearestPrototype):
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         if offsets is None:
             return super().infer(params, key, support)
-        alpha = offsets.weights and [
-            change + FIRST_ALPHA * jnp.eye(*change.shape) for change in offsets.weights
-        ]
+        alpha = offsets.weights and [step + FIRST_ALPHA * jnp.eye(*step.shape) for step in offsets.weights]
         features = jnp.where(support.mask[:, None], self.backbone(params, support.x, alpha), 0)
         fixed = jax.lax.stop_gradient(features)
         gram = jnp.matmul(fixed, fixed.T, precision="highest")

@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import Film, apply, initialize
@@ -11,12 +11,11 @@ from ebml_jax.networks.resnet import CONVOLUTIONS, Weights, resnet_features
 from ebml_jax.task import Key, PyTree, are_pixels
 
 Adapters = list[Array] | None
-Features = Float[Array, "points features"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
-    """This one takes inputs that are features already."""
+    """Gives (points, features). This one takes inputs that are features already."""
 
     def init(self, key: Key, x: Array) -> PyTree:
         """What it adds to the learner's parameters."""
@@ -24,7 +23,7 @@ class Backbone:
 
     def __call__(
         self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
-    ) -> Features:
+    ) -> Array:
         x = x.astype(jnp.float32)
         return x if film is None else x * (1 + film[0][0]) + film[0][1]
 
@@ -47,7 +46,7 @@ class TrainedConv4(Backbone):
 
     def __call__(
         self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
-    ) -> Features:
+    ) -> Array:
         return apply(self.conv, params["backbone"], x, film)
 
     def film_widths(self, x: Array) -> list[int]:
@@ -62,7 +61,7 @@ class FrozenResNet(Backbone):
 
     def __call__(
         self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
-    ) -> Features:
+    ) -> Array:
         if are_pixels(x):
             return resnet_features(self.weights, x, adapters, film)
         return super().__call__(params, x, adapters, film)

@@ -19,19 +19,14 @@ def convolve(
     size, margin = len(kernel), len(kernel) // 2
     if not differentiated or jax.default_backend() != "cpu":
         layout = "NHWC", "HWIO", "NHWC"
-        return jax.lax.conv_general_dilated(
-            x, kernel, (stride,) * 2, [(margin,) * 2] * 2, dimension_numbers=layout
-        )
+        strides, padding = (stride, stride), [(margin, margin)] * 2
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
     count, height, width, channels = x.shape
     rows, columns, extra = -(-height // stride), -(-width // stride), (size - 1) // stride
-    ends = [
-        (margin, (length + extra) * stride - margin - whole)
-        for length, whole in ((rows, height), (columns, width))
-    ]
+    bottom, right = (rows + extra) * stride - margin - height, (columns + extra) * stride - margin - width
+    padded = jnp.pad(x, [(0, 0), (margin, bottom), (margin, right), (0, 0)])
     # With each phase of the stride on an axis of its own, every patch is a plain slice.
-    phases = jnp.pad(x, [(0, 0), *ends, (0, 0)]).reshape(
-        count, rows + extra, stride, columns + extra, stride, channels
-    )
+    phases = padded.reshape(count, rows + extra, stride, columns + extra, stride, channels)
     shifts = [divmod(offset, stride) for offset in range(size)]
     patches = [
         phases[:, down : down + rows, row_phase, across : across + columns, column_phase]

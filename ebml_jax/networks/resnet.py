@@ -65,9 +65,9 @@ def stage_means(
         if adapters is not None and name in order:
             y += x[:, ::stride, ::stride] @ adapters[order[name]]
         y = y * weights[f"{name}.scale"] + weights[f"{name}.shift"]
-        return (
-            y if film is None or name not in order else y * (1 + film[order[name]][0]) + film[order[name]][1]
-        )
+        if film is not None and name in order:
+            y = y * (1 + film[order[name]][0]) + film[order[name]][1]
+        return y
 
     x = nn.relu(layer("conv1", (images / 255 - PIXEL_MEAN) / PIXEL_STD, 2))
     x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
