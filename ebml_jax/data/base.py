@@ -28,8 +28,7 @@ class Guess(NamedTuple):
 
 
 Reference = Callable[[Task], Guess]
-"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target.
-"""
+"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target."""
 
 
 def names_in(text: str) -> list[str]:
@@ -139,10 +138,8 @@ class FewShotData(Data):
     test_queries: Annotated[int, Range(1, MOST_POINTS)] = 100
 
     def __post_init__(self) -> None:
-        if not 0 <= self.min_shots <= self.shots:
-            raise UserError(
-                f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}."
-            )
+        if not 0 <= (fewest := self.min_shots) <= self.shots:
+            raise UserError(f"data.min_shots is {fewest}; it must be from 0 to data.shots, {self.shots}.")
 
     def sizes(self, training: bool) -> "Sizes":
         if training:

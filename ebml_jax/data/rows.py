@@ -1,7 +1,7 @@
 """Tasks cut at random from stored sets of rows, such as the days of a weather station."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 import jax
 import jax.numpy as jnp
@@ -41,23 +41,18 @@ class RowTasks(Source):
         """Stores the rows that each of `sets` indexes, shuffled, which `draw_rows` relies on."""
         generator = np.random.default_rng(0)
         order = np.concatenate([generator.permutation(rows) for rows in sets])
-        lengths = np.array([len(rows) for rows in sets], np.int32)
-        starts = np.cumsum(lengths, dtype=np.int32) - lengths
-        return RowTasks(x[order], y[order], starts, lengths, np.array(groups, np.int32), sizes)
+        return RowTasks(x[order], y[order], *extents(sets), np.array(groups, np.int32), sizes)
 
     def sample(self, key: Key) -> Task:
         set_key, rows_key, size_key, jitter_key = jax.random.split(key, 4)
         chosen = jax.random.randint(set_key, (), 0, len(self.starts))
-        start, length, group = (
-            jnp.asarray(part)[chosen] for part in (self.starts, self.lengths, self.groups)
-        )
+        start, length, group = (jnp.asarray(row)[chosen] for row in (self.starts, self.lengths, self.groups))
         shots, queries = self.sizes.shots, self.sizes.queries
         room = length - jnp.maximum((self.sizes.spare * length).astype(int), 1)
         taken = jnp.minimum(self.sizes.support_mask(size_key).sum(), room)
         rows = start + draw_rows(rows_key, length, shots, queries, taken)
-        x, y = self.jitter(
-            jitter_key, unpack_bits(jnp.asarray(self.x)[rows], self.bits), jnp.asarray(self.y)[rows]
-        )
+        x = unpack_bits(jnp.asarray(self.x)[rows], self.bits)
+        x, y = self.jitter(jitter_key, x, jnp.asarray(self.y)[rows])
         support = Points(x[:shots], y[:shots], jnp.arange(shots) < taken)
         query = Points(x[shots:], y[shots:], jnp.arange(queries) < length - taken)
         return Task(support, query, self.family, group)
@@ -74,15 +69,20 @@ class RowTasks(Source):
         return x + self.input_jitter * jnp.pad(x_shift, (0, self.bits)), moved
 
 
+def extents(parts: Iterable[Sized]) -> tuple[np.ndarray, np.ndarray]:
+    """The start and the length of each part, once they are laid end to end."""
+    lengths = np.array([len(part) for part in parts], np.int32)
+    return np.cumsum(lengths, dtype=np.int32) - lengths, lengths
+
+
 def draw_rows(key: Key, length: Array, shots: int, queries: int, taken: Array | int) -> Int[Array, " rows"]:
     """`shots` + `queries` places below `length`. The first `taken` and the queries differ, if they can.
 
     One place is drawn from each of as many even strata. On shuffled rows that is a uniform sample, and it
     needs no sort, so its cost does not grow with `length`.
     """
-    turn, support_shares, query_shares = jnp.split(
-        jax.random.uniform(key, (1 + shots + queries,)), [1, 1 + shots]
-    )
+    uniform = jax.random.uniform(key, (1 + shots + queries,))
+    turn, support_shares, query_shares = jnp.split(uniform, [1, 1 + shots])
     support = _one_per_stratum(support_shares, length, taken)
     ranks = _one_per_stratum(query_shares, length - taken, queries)
     query = ranks + ((ranks[:, None] >= support - jnp.arange(shots)) & (jnp.arange(shots) < taken)).sum(-1)

@@ -6,7 +6,7 @@ descriptors and fingerprint bytes. `encode` takes NumPy or JAX arrays, so an exp
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -85,9 +85,8 @@ class Cyclic:
 
     def encode(self, values: Values) -> Features:
         xp = _numpy_for(values)
-        angles = (
-            2 * np.pi * (values[..., None] % self.period) / self.period * np.arange(1, self.harmonics + 1)
-        )
+        phase = 2 * np.pi * (values[..., None] % self.period) / self.period
+        angles = phase * np.arange(1, self.harmonics + 1)
         return xp.nan_to_num(math.sqrt(2) * xp.concatenate([xp.sin(angles), xp.cos(angles)], axis=-1))
 
     def decode(self, features: Features) -> Values:
@@ -151,10 +150,8 @@ class Molecule:
     optional: ClassVar[bool] = False
 
     def encode(self, values: Features) -> Features:
-        centers, scales = (
-            np.pad(part, (0, self.bits // 8), constant_values=fill)
-            for part, fill in ((self.centers, 0), (self.scales, 1))
-        )
+        centers = np.pad(self.centers, (0, self.bits // 8))
+        scales = np.pad(self.scales, (0, self.bits // 8), constant_values=1)
         return ((values - centers) / scales).clip(-LARGEST, LARGEST)
 
 
@@ -176,14 +173,8 @@ class Picture:
 
 
 Column = Numeric | Cyclic | Date | Categorical | Molecule | Picture
-_KINDS: dict[str, type[Column]] = {
-    "numeric": Numeric,
-    "cyclic": Cyclic,
-    "date": Date,
-    "categorical": Categorical,
-    "molecule": Molecule,
-    "picture": Picture,
-}
+_KINDS: dict[str, type[Column]] = {kind.__name__.lower(): kind for kind in get_args(Column)}
+"""By the names that config.json holds."""
 
 
 def unpack_bits(x: Any, bits: int) -> Any:
@@ -205,10 +196,8 @@ class Schema:
     @staticmethod
     def plain(inputs: int, targets: int) -> "Schema":
         """For data that need no scaling."""
-        return Schema(
-            tuple(Numeric(f"x{index}") for index in range(inputs)),
-            tuple(Numeric(f"y{index}") for index in range(targets)),
-        )
+        x = tuple(Numeric(f"x{index}") for index in range(inputs))
+        return Schema(x, tuple(Numeric(f"y{index}") for index in range(targets)))
 
     @property
     def bits(self) -> int:
@@ -238,9 +227,10 @@ class Schema:
         return y * self.target_scale + np.array([column.center for column in self.targets])
 
     def to_json(self) -> dict[str, Any]:
-        kinds = {kind: name for name, kind in _KINDS.items()}
         return {
-            role: [{"kind": kinds[type(column)], **dataclasses.asdict(column)} for column in columns]
+            role: [
+                {"kind": type(column).__name__.lower(), **dataclasses.asdict(column)} for column in columns
+            ]
             for role, columns in (("inputs", self.inputs), ("targets", self.targets))
         }
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int, UInt8
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.images.grey_sets import Images, read_image_set
+from ebml_jax.data.rows import extents
 from ebml_jax.data.schema import Numeric, Schema
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.settings import Natural
@@ -50,9 +51,7 @@ class PixelTasks(Source):
         else:
             query = (jax.random.uniform(query_key, (self.sizes.queries,)) * height * width).astype(int)
         rows, columns = jnp.divmod(jnp.concatenate([support, query]), width)
-        row_shift, column_shift = (
-            jnp.round((2 * u - 1) * self.max_shift).astype(int) for u in (down, across)
-        )
+        row_shift, column_shift = jnp.round((2 * jnp.stack([down, across]) - 1) * self.max_shift).astype(int)
         source = jnp.clip(rows + row_shift, 0, height - 1), jnp.clip(columns + column_shift, 0, width - 1)
         y = jnp.asarray(self.images)[image, *source][:, None] / 255
         axes = (rows, _axis("row", height)), (columns, _axis("column", width))
@@ -112,21 +111,16 @@ class Completion(FewShotData):
 
     def load(self) -> Splits:
         sets = {name: self.split(name) for name in self.sets}
-        shapes = {part.shape[1:] for parts in sets.values() for part in parts}
+        shapes = sorted({part.shape[1:] for parts in sets.values() for part in parts})
         if len(shapes) > 1:
-            raise UserError(
-                f"The images have different sizes, {sorted(shapes)}; choose data.sets of one size."
-            )
+            raise UserError(f"The images have different sizes, {shapes}; choose data.sets of one size.")
         height, width = shapes.pop()
         require_range("data", 1, height * width, shots=self.shots)
 
         def tasks(parts: tuple[Images, ...], training: bool) -> PixelTasks:
-            lengths = np.array([len(part) for part in parts], np.int32)
-            starts = np.cumsum(lengths, dtype=np.int32) - lengths
-            shift = self.max_shift if training else 0
-            return PixelTasks(
-                np.concatenate(parts), starts, lengths, self.sizes(training), not training, shift
-            )
+            sizes, shift = self.sizes(training), self.max_shift if training else 0
+            starts, lengths = extents(parts)
+            return PixelTasks(np.concatenate(parts), starts, lengths, sizes, not training, shift)
 
         train, validation, test = zip(*sets.values(), strict=True)
         counts = "{}: {:,} training, {:,} validation and {:,} test images."

@@ -35,9 +35,7 @@ def _around_zero(*limits: float) -> tuple[tuple[float, float], ...]:
 
 
 FAMILIES = {
-    "sinusoid": Family(
-        lambda x, _, a, w, b: a * jnp.sin(w * x - b), ((0.1, 5), (0.8, 1.2), (0, 2 * math.pi))
-    ),
+    "sinusoid": Family(lambda x, _, a, w, b: a * jnp.sin(w * x - b), ((0.1, 5), (0.8, 1.2), (0, math.tau))),
     "line": Family(lambda x, _, a, b: a * x + b, _around_zero(3, 3)),
     "quadratic": Family(lambda x, _, a, b, c: a * x**2 + b * x + c, _around_zero(0.2, 2, 3)),
     "cubic": Family(lambda x, _, a, b, c, d: a * x**3 + b * x**2 + c * x + d, _around_zero(0.1, 0.2, 2, 3)),
@@ -63,10 +61,8 @@ class CurveTasks(Source):
         v = jnp.where(jnp.array([FAMILIES[name].surface for name in self.families])[chosen], v, 1.0)
 
         def curve(family: Family) -> Array:
-            ranges = enumerate(family.ranges)
-            return family.function(
-                u, v, *(low + (high - low) * shares[index] for index, (low, high) in ranges)
-            )
+            coefficients = (low + (high - low) * shares[at] for at, (low, high) in enumerate(family.ranges))
+            return family.function(u, v, *coefficients)
 
         y = jax.lax.select_n(chosen, *(curve(FAMILIES[name]) for name in self.families))
         y += self.noise * jax.random.normal(noise_key, y.shape)
@@ -101,12 +97,6 @@ class Curves(FewShotData):
         test = CurveTasks(self.sizes(training=False), self.noise, self.families)
         ood = test.replace(families=self.ood_families) if self.ood_families else None
         inputs = Numeric("x1", scale=X_SCALE), Numeric("x2", scale=X_SCALE)
-        return Splits(
-            train=test.replace(sizes=self.sizes(training=True)),
-            validation=test,
-            test=test,
-            ood=ood,
-            ood_validation=ood,
-            schema=Schema(inputs, (Numeric("y", scale=Y_SCALE),)),
-            families=tuple(FAMILIES),
-        )
+        train = test.replace(sizes=self.sizes(training=True))
+        schema = Schema(inputs, (Numeric("y", scale=Y_SCALE),))
+        return Splits(train, test, test, schema, ood=ood, ood_validation=ood, families=tuple(FAMILIES))

@@ -11,7 +11,7 @@ from ebml_jax.data.base import Splits
 from ebml_jax.data.molecules import atom_counts
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables.table import Table
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, as_user_error
 
 if TYPE_CHECKING:
     from ebml_jax.data.tables.sheet import Sheet
@@ -83,10 +83,8 @@ class Drug(Table):
             fewest = self.min_rows if split == "train" else 2 * self.shots
             sets[split] = rows_by_task(atoms, usable[splits == split], fewest)
             if not sets[split]:
-                raise UserError(
-                    f"No size has {fewest} molecules in the {split} split; add data, or lower data.shots "
-                    "and data.min_shots."
-                )
+                cure = "add data, or lower data.shots and data.min_shots"
+                raise UserError(f"No size has {fewest} molecules in the {split} split; {cure}.")
         ranges = ", ".join(f"{split} {part[0][0]} to {part[-1][0]}" for split, part in sets.items())
         rows.notes.append(f"Atoms: {ranges.replace('_', ' ')}.")
         names = tuple(f"{size} atoms" for size in range(atoms.max() + 1))
@@ -102,15 +100,10 @@ class Drug(Table):
 
         from ebml_jax.data.tables.reading import frame_sheet, list_files
 
-        try:
+        message = f"{path} is not a DrugOOD file: it needs `split`, with lists under {', '.join(PARTS)}."
+        with as_user_error(message, OSError, ValueError, KeyError, TypeError):
             stored = json.loads(list_files(path)[0].read_bytes())["split"]
             parts = [pd.DataFrame(stored[theirs]).assign(split=ours) for theirs, ours in PARTS.items()]
-        except UserError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{path} is not a DrugOOD file: it needs `split`, with lists under {', '.join(PARTS)}."
-            ) from error
         return frame_sheet(pd.concat(parts), str(path)), self.smiles or "smiles", self.target or "reg_label"
 
     def read_tables(self, path: Path) -> tuple["Sheet", str, str]:
@@ -122,7 +115,6 @@ class Drug(Table):
         smiles = self.smiles or next((name for name in names if "smiles" in name.casefold()), "smiles")
         target = self.target or next((name for name in USUAL_TARGETS if name.casefold() in known), "")
         if not target:
-            raise UserError(
-                f"Name the column of {path} that holds the activity, with --config.data.target=COLUMN."
-            )
+            flag = "--config.data.target=COLUMN"
+            raise UserError(f"Name the column of {path} that holds the activity, with {flag}.")
         return read_table(path, [smiles, target]), smiles, target

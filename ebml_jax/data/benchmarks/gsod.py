@@ -10,17 +10,8 @@ from ebml_jax.data.tables.values import read_days, read_numbers
 from ebml_jax.errors import UserError
 
 MISSING_CODES = {
-    "LATITUDE": np.nan,
-    "TEMP": 9999.9,
-    "ELEVATION": -999.9,
-    "SLP": 9999.9,
-    "STP": 999.9,
-    "VISIB": 999.9,
-    "WDSP": 999.9,
-    "MXSPD": 999.9,
-    "GUST": 999.9,
-    "PRCP": 99.99,
-    "SNDP": 999.9,
+    **{"LATITUDE": np.nan, "TEMP": 9999.9, "ELEVATION": -999.9, "SLP": 9999.9, "PRCP": 99.99},
+    **dict.fromkeys(("STP", "VISIB", "WDSP", "MXSPD", "GUST", "SNDP"), 999.9),
 }
 FLAGS = ("FOG", "RAIN", "SNOW", "HAIL", "THUNDER", "TORNADO")
 """The six digits of FRSHTT."""
@@ -32,16 +23,14 @@ MOST_FILES = 100_000
 def read_folder(folder: Path) -> tuple[pd.DataFrame, int]:
     """The days with a temperature in all CSV files under `folder`, in order, and the number of files."""
     if not folder.is_dir():
-        raise UserError(
-            f"data.path {str(folder)!r} is not a folder; give the folder that holds the GSOD files."
-        )
+        cure = "give the folder that holds the GSOD files"
+        raise UserError(f"data.path {str(folder)!r} is not a folder; {cure}.")
     paths = sorted(path for path in folder.rglob("*.[cC][sS][vV]") if not path.name.startswith("."))
     if not paths:
         raise UserError(f"{folder} holds no .csv file; unpack NOAA's yearly archives into it.")
     if len(paths) > MOST_FILES:
-        raise UserError(
-            f"{folder} holds {len(paths):,} files, above the limit of {MOST_FILES:,}; use fewer years."
-        )
+        limit = f"the limit of {MOST_FILES:,}"
+        raise UserError(f"{folder} holds {len(paths):,} files, above {limit}; use fewer years.")
     files = [read_file(path) for path in paths]
     days = pd.DataFrame({name: np.concatenate([file[name] for file in files]) for name in files[0]})
     days["FILE"] = np.repeat(np.arange(len(files)), [len(file["DATE"]) for file in files])

@@ -36,9 +36,8 @@ class SinusoidTasks(Source):
             amplitude, phase = 1 + 0.1 * jnp.floor(31 * first), 0.1 * jnp.floor(16 * second)
         family = (1 + 4 * which).astype(int) if self.ood else jnp.zeros((), int)
         phase = jnp.where(family == 1, math.pi * (0.6 + 0.15 * amount), phase)
-        amplitude = jnp.select(
-            [family == 2, family == 3], [0.1 + 0.7 * amount, 4.2 + 0.8 * amount], amplitude
-        )
+        amplitude = jnp.where(family == 2, 0.1 + 0.7 * amount, amplitude)
+        amplitude = jnp.where(family == 3, 4.2 + 0.8 * amount, amplitude)
         frequency = jnp.where(family == 4, 1.1 + 0.15 * amount, 1.0)
         return amplitude, frequency, phase, family
 
@@ -87,12 +86,6 @@ class Sinusoids(FewShotData):
     def load(self) -> Splits:
         test = SinusoidTasks(self.sizes(training=False), self.test_noise, self.two_curves, testing=True)
         ood = test.replace(ood=True)
-        return Splits(
-            train=SinusoidTasks(self.sizes(training=True), self.noise, self.two_curves),
-            validation=test,
-            test=test,
-            ood=ood,
-            ood_validation=ood,
-            schema=Schema((Numeric("x", scale=X_SCALE),), (Numeric("y", scale=Y_SCALE),)),
-            families=FAMILIES,
-        )
+        train = SinusoidTasks(self.sizes(training=True), self.noise, self.two_curves)
+        schema = Schema((Numeric("x", scale=X_SCALE),), (Numeric("y", scale=Y_SCALE),))
+        return Splits(train, test, test, schema, ood=ood, ood_validation=ood, families=FAMILIES)

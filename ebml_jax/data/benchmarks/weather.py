@@ -62,10 +62,8 @@ class Weather(FewShotData):
 
         names = [*MEASURES, *gsod.FLAGS]
         training = days[days["STATION"].isin(stations["train"])]
-        schema = Schema(
-            (DAY, *(self.input_column(name, training, days) for name in names)),
-            (Numeric.fit("TEMP", training["TEMP"].to_numpy(), target=True),),
-        )
+        inputs = DAY, *(self.input_column(name, training, days) for name in names)
+        schema = Schema(inputs, (Numeric.fit("TEMP", training["TEMP"].to_numpy(), target=True),))
         x = schema.encode_inputs(days[[DAY.name, *names]].to_numpy(float))
         y = schema.encode_targets(days[["TEMP"]].to_numpy())
         years = days.groupby(["STATION", "YEAR"]).indices
@@ -77,14 +75,9 @@ class Weather(FewShotData):
             tasks = RowTasks.gather(x, y, sets, groups, self.sizes(training=split == "train"))
             sources[split] = tasks.replace(family=int(split.startswith("ood")))
         train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
-        return Splits(
-            train=train,
-            **sources,
-            schema=schema,
-            families=("north", "south") if self.shift else ("station",),
-            references={"seasonal_linear": LinearReference.fit(train, slice(2 * DAY.harmonics))},
-            notes=tuple(notes),
-        )
+        families = ("north", "south") if self.shift else ("station",)
+        linear = {"seasonal_linear": LinearReference.fit(train, slice(2 * DAY.harmonics))}
+        return Splits(train, **sources, schema=schema, families=families, references=linear, notes=(*notes,))
 
     def input_column(self, name: str, training: "pd.DataFrame", days: "pd.DataFrame") -> Numeric:
         """Scaled by the training stations. Any measure may be missing, whether or not it is in those."""

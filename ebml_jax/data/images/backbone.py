@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 from pathlib import Path
 
 import jax
@@ -32,9 +33,8 @@ def pretrained(source: str) -> FrozenResNet:
     try:
         return FrozenResNet(fold(load_file(path)))
     except (SafetensorError, OSError, KeyError, ValueError) as error:
-        raise UserError(
-            f"{source} does not hold a ResNet-18 as safetensors, in timm's or torchvision's names ({error})."
-        ) from error
+        expected = "a ResNet-18 as safetensors, in timm's or torchvision's names"
+        raise UserError(f"{source} does not hold {expected} ({error}).") from error
 
 
 def _download(name: str) -> Path:
@@ -67,9 +67,8 @@ class Extractor:
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(
-            b"".join(w.tobytes() for _, w in sorted(self.backbone.weights.items()))
-        ).hexdigest()
+        content = b"".join(array.tobytes() for _, array in sorted(self.backbone.weights.items()))
+        return hashlib.sha256(content).hexdigest()
 
     @functools.cached_property
     def _weights(self) -> list[dict[str, jax.Array]]:
@@ -79,9 +78,7 @@ class Extractor:
         """In half precision. The batches go to the devices in turn."""
         padded = np.resize(pixels, (-(-len(pixels) // IMAGES_AT_ONCE) * IMAGES_AT_ONCE, *pixels.shape[1:]))
         batches = padded.reshape(-1, IMAGES_AT_ONCE, *pixels.shape[1:])
-        parts = [
-            _features(self._weights[index % len(self._weights)], batch) for index, batch in enumerate(batches)
-        ]
+        parts = list(map(_features, itertools.cycle(self._weights), batches))
         return np.asarray(jax.device_get(parts), np.float16).reshape(-1, FEATURES)[: len(pixels)]
 
 

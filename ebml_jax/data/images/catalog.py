@@ -20,13 +20,8 @@ from ebml_jax.data.images.grey_sets import tfds_builder
 from ebml_jax.errors import UserError, require_extra
 
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
-SPLIT_FOLDERS = {
-    "train": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-}
+VALIDATION_FOLDERS = ("val", "valid", "validation")
+SPLIT_FOLDERS = {"train": "train", "test": "test"} | dict.fromkeys(VALIDATION_FOLDERS, "validation")
 MOST_FILES = 20_000_000
 
 Item = TypeVar("Item")
@@ -105,9 +100,8 @@ def archive_catalog(archive: Path, most_per_class: int) -> Catalog:
 
     names = sorted(name for name, _ in members())
     top = posixpath.commonpath([posixpath.dirname(name) for name in names]) if names else ""
-    labels, splits = _classes(
-        [posixpath.relpath(name, top or ".") for name in names], most_per_class, archive
-    )
+    paths = [posixpath.relpath(name, top or ".") for name in names]
+    labels, splits = _classes(paths, most_per_class, archive)
 
     def entries() -> Iterator[Entry]:
         for name, extract in members():
@@ -156,17 +150,14 @@ def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:
     """One file of records for each class, split as its specification says."""
     try:
         specification = json.loads((folder / SPECIFICATION).read_bytes())
-        order = [
-            ours for theirs, ours in META_DATASET_SPLITS.items() for _ in range(_count(specification, theirs))
-        ]
-        labels = [f"{number} {specification['class_names'][str(number)]}" for number in range(len(order))]
-        files = [
-            folder / specification["file_pattern"].replace("{}", str(number)) for number in range(len(order))
-        ]
+        counts = {ours: _count(specification, theirs) for theirs, ours in META_DATASET_SPLITS.items()}
+        order = [split for split, count in counts.items() for _ in range(count)]
+        numbers = [str(number) for number in range(len(order))]
+        labels = [f"{number} {specification['class_names'][number]}" for number in numbers]
+        files = [folder / specification["file_pattern"].replace("{}", number) for number in numbers]
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{folder / SPECIFICATION} is not a specification of Meta-Dataset ({error!r})."
-        ) from error
+        problem = f"is not a specification of Meta-Dataset ({error!r})"
+        raise UserError(f"{folder / SPECIFICATION} {problem}.") from error
     if missing := [file for file in files if not file.is_file()]:
         raise UserError(f"{missing[0]} is missing; convert that data set again.")
 
@@ -175,9 +166,8 @@ def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:
             for number, picture in sample_of(enumerate(_pictures(file)), most_per_class):
                 yield Entry(label, f"{file}, record {number}", picture)
 
-    return Catalog(
-        entries, f"{stamp(files)} {labels} {most_per_class}", dict(zip(labels, order, strict=True))
-    )
+    splits = dict(zip(labels, order, strict=True))
+    return Catalog(entries, f"{stamp(files)} {labels} {most_per_class}", splits)
 
 
 def _count(specification: dict[str, Any], split: str) -> int:

@@ -36,10 +36,8 @@ class CelebA(ImageData):
         partitions = self.read_list("list_eval_partition.txt", header=None, index_col=0).iloc[:, 0]
         images = self.find("img_align_celeba")
         names = [str(name) for name in attributes.index.intersection(partitions.index)]
-        catalog = Catalog(
-            lambda: (Entry(name, str(images / name), images / name) for name in names),
-            f"{stamp([images])} {names}",
-        )
+        entries = [Entry(name, str(images / name), images / name) for name in names]
+        catalog = Catalog(lambda: entries, f"{stamp([images])} {names}")
 
         def divide(stores: dict[str, Store], warnings: list[str]) -> dict[str, list[Part]]:
             read = stores["celeba"].classes
@@ -53,9 +51,8 @@ class CelebA(ImageData):
                 sides = ([rows[inside & (count == wanted)] for wanted in (0, 2)] for count in counts)
                 parts[split] = [Part("celeba", side) for side in sides if min(map(len, side)) > self.shots]
                 if not parts[split]:
-                    raise UserError(
-                        f"No pair of attributes has {self.shots + 1} faces on each side in the {split} split."
-                    )
+                    needed = f"{self.shots + 1} faces on each side"
+                    raise UserError(f"No pair of attributes has {needed} in the {split} split.")
             return parts
 
         return Plan({"celeba": catalog}, 1, divide)
@@ -63,9 +60,8 @@ class CelebA(ImageData):
     def find(self, name: str) -> Path:
         found = [path for depth in range(3) for path in self.folder().glob("*/" * depth + name)]
         if not found:
-            raise UserError(
-                f"Found no {name} under {self.path}; unpack CelebA's aligned images and its lists there."
-            )
+            cure = "unpack CelebA's aligned images and its lists there"
+            raise UserError(f"Found no {name} under {self.path}; {cure}.")
         return found[-1]
 
     def read_list(self, name: str, **options: object) -> "pd.DataFrame":

@@ -20,16 +20,13 @@ def is_image_name(path: str) -> bool:
 
 
 def decode(picture: Any, size: int, name: str) -> UInt8[np.ndarray, "size size 3"]:
-    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and
-    stretched.
-    """
+    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched."""
     try:
         if isinstance(picture, str | os.PathLike | bytes):
             with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as opened:
                 return _square(opened, size)
-        return _square(
-            picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture)), size
-        )
+        image = picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture))
+        return _square(image, size)
     except UnidentifiedImageError as error:
         raise UserError(f"{name} is not an image that can be read.") from error
     except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:

@@ -48,9 +48,8 @@ class Images(ImageData):
         require_range("data", self.shots + 1, images_per_class=self.images_per_class)
 
     def plan(self) -> Plan:
-        familiar, unfamiliar, tuning = map(
-            names_in, (self.domains, self.ood_domains, self.ood_validation_domains)
-        )
+        familiar, unfamiliar = names_in(self.domains), names_in(self.ood_domains)
+        tuning = names_in(self.ood_validation_domains)
         on_disk = not familiar or not all(name.startswith("tfds:") for name in familiar + unfamiliar + tuning)
         found = _domains_in(self.folder()) if on_disk else {}
         if not familiar:
@@ -76,13 +75,11 @@ class Images(ImageData):
                     chosen = {"ood" if name in unfamiliar else "ood_validation": tested}
                 for split, members in chosen.items():
                     self.require_classes(name, len(members), self.ways, f"for its {split} tasks")
-                    parts.setdefault(split, []).append(
-                        Part(name, [store.classes[label] for label in sorted(members)])
-                    )
+                    classes = [store.classes[label] for label in sorted(members)]
+                    parts.setdefault(split, []).append(Part(name, classes))
             if not parts["validation"]:
-                raise UserError(
-                    f"No domain has the {3 * self.ways} classes that validation takes; lower data.ways."
-                )
+                needed = 3 * self.ways
+                raise UserError(f"No domain has the {needed} classes that validation takes; lower data.ways.")
             return parts
 
         return Plan(catalogs, len(familiar), divide)
@@ -101,17 +98,11 @@ class Images(ImageData):
     def usable_classes(self, domain: str, store: Store, warnings: list[str]) -> list[str]:
         small = [label for label, rows in store.classes.items() if len(rows) <= self.shots]
         if small:
-            warnings.append(
-                f"Left out {len(small):,} classes of {domain} with under {self.shots + 1} images: "
-                f"{', '.join(small[:MOST_NAMED])}."
-            )
+            which = f"{domain} with under {self.shots + 1} images"
+            warnings.append(f"Left out {len(small):,} classes of {which}: {', '.join(small[:MOST_NAMED])}.")
         labels = sorted(set(store.classes) - set(small))
-        self.require_classes(
-            domain,
-            len(labels),
-            self.ways,
-            f"for a task{f', and {small[0]} has fewer images' if small else ''}",
-        )
+        example = f", and {small[0]} has fewer images" if small else ""
+        self.require_classes(domain, len(labels), self.ways, f"for a task{example}")
         return labels
 
     def split_classes(
@@ -119,27 +110,22 @@ class Images(ImageData):
     ) -> dict[str, list[str]]:
         """As the data set says, or else 60/20/20, with at least `ways` classes in each part."""
         if own:
-            parts = {
-                split: [label for label in labels if own[label] == split]
-                for split in ("train", "validation", "test")
-            }
+            splits = "train", "validation", "test"
+            parts = {split: [label for label in labels if own[label] == split] for split in splits}
             if len(parts["validation"]) >= self.ways:
                 return parts
             labels, held = parts["train"] + parts["validation"], {"test": parts["test"]}
         else:
-            self.require_classes(
-                domain, len(labels), 2 * self.ways, "to keep training and test classes apart"
-            )
-            held = {}
+            held, purpose = {}, "to keep training and test classes apart"
+            self.require_classes(domain, len(labels), 2 * self.ways, purpose)
         count = max(self.ways, round(HELD_OUT_SHARE * len(labels)))
         for split in ("test", "validation"):
             if split not in held and len(labels) - count >= self.ways:
                 taken, rest = deal(labels, (count / len(labels),), self.split_seed)
                 held[split], labels = list(taken), list(rest)
         if "validation" not in held:
-            warnings.append(
-                f"{domain} has too few classes to calibrate on; its tasks may be flagged more often."
-            )
+            effect = "its tasks may be flagged more often"
+            warnings.append(f"{domain} has too few classes to calibrate on; {effect}.")
         return {"train": labels, **held}
 
     def require_classes(self, domain: str, count: int, fewest: int, purpose: str) -> None:
@@ -154,9 +140,8 @@ def _domains_in(path: Path) -> dict[str, Path]:
     """By their names in lower case. If the folders in `path` are classes, it is itself the one domain."""
 
     def stem(entry: Path) -> str:
-        return next(
-            (entry.name[: -len(end)] for end in ARCHIVES if entry.name.lower().endswith(end)), entry.name
-        ).casefold()
+        endings = (end for end in ARCHIVES if entry.name.lower().endswith(end))
+        return entry.name.casefold().removesuffix(next(endings, ""))
 
     def children(folder: Path) -> list[Path]:
         return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
@@ -165,15 +150,10 @@ def _domains_in(path: Path) -> dict[str, Path]:
         return {stem(path): path}
     entries = children(path)
     folders = [entry for entry in entries if entry.is_dir()]
-    nested = [
-        folder
-        for folder in folders
-        if (folder / SPECIFICATION).exists() or any(map(Path.is_dir, children(folder)))
-    ]
+    nested = [f for f in folders if (f / SPECIFICATION).exists() or any(map(Path.is_dir, children(f)))]
     flat = [f for f in folders if f not in nested and any(is_image_name(each.name) for each in children(f))]
-    found = {stem(entry): entry for entry in entries if entry.name.lower().endswith(ARCHIVES)} | {
-        stem(f): f for f in nested
-    }
+    archives = [entry for entry in entries if entry.name.lower().endswith(ARCHIVES)]
+    found = {stem(entry): entry for entry in archives + nested}
     if not found or len(flat) > len(nested) or set(found) <= set(SPLIT_FOLDERS):
         return {stem(path.resolve()): path}
     return dict(sorted(found.items()))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from ebml_jax.data.base import Source, static
-from ebml_jax.data.rows import draw_rows
+from ebml_jax.data.rows import draw_rows, extents
 from ebml_jax.task import Key, Points, Task
 
 
@@ -44,12 +44,10 @@ class Episodes(Source):
     ) -> "Episodes":
         """Copies at most `most` images of each class, picked by `seed`, into memory."""
         generator = np.random.default_rng(seed)
-        chosen = [
-            (pool.images, generator.permutation(rows)[:most]) for pool in pools for rows in pool.classes
-        ]
-        lengths = np.array([len(rows) for _, rows in chosen], np.int32)
-        counts = np.array([len(pool.classes) for pool in pools], np.int32)
-        starts, pool_starts = (np.cumsum(each, dtype=np.int32) - each for each in (lengths, counts))
+        classes = [(pool.images, rows) for pool in pools for rows in pool.classes]
+        chosen = [(images, generator.permutation(rows)[:most]) for images, rows in classes]
+        starts, lengths = extents(rows for _, rows in chosen)
+        pool_starts, counts = extents(pool.classes for pool in pools)
         x = np.empty((lengths.sum(), *pools[0].images.shape[1:]), pools[0].images.dtype)
         for start, (images, rows) in zip(starts, chosen, strict=True):
             x[start : start + len(rows)] = images[rows]
@@ -59,31 +57,26 @@ class Episodes(Source):
     def sample(self, key: Key) -> Task:
         pool_key, class_key, image_key = jax.random.split(key, 3)
         pool = jax.random.randint(pool_key, (), 0, len(self.families))
-        first, count, family = (
-            jnp.asarray(part)[pool] for part in (self.pool_starts, self.pool_lengths, self.families)
-        )
+        first, count = jnp.asarray(self.pool_starts)[pool], jnp.asarray(self.pool_lengths)[pool]
         classes = first + _distinct(class_key, self.ways, count)
         starts, lengths = jnp.asarray(self.starts)[classes], jnp.asarray(self.lengths)[classes]
-        places = jax.vmap(lambda key, length: draw_rows(key, length, self.shots, self.queries, self.shots))(
-            jax.random.split(image_key, self.ways), lengths
-        )
+        draw = jax.vmap(lambda key, length: draw_rows(key, length, self.shots, self.queries, self.shots))
+        places = draw(jax.random.split(image_key, self.ways), lengths)
         x = jnp.asarray(self.x)[(starts + places.T).ravel()]
         if self.augment:
             x = _augmented(jax.random.fold_in(key, 0), x, self.ways)
         rounds = self.shots + self.queries
-        points = Points(
-            x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), (jnp.arange(rounds)[:, None] < lengths).ravel()
-        )
-        cut = self.ways * self.shots
+        real = (jnp.arange(rounds)[:, None] < lengths).ravel()
+        points = Points(x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), real)
+        cut, family = self.ways * self.shots, jnp.asarray(self.families)[pool]
         return Task(points.take(slice(cut)), points.take(slice(cut, None)), family, -1, classes)
 
 
 def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
     """How many images of each class fit in `budget` bytes, but at least `fewest`."""
     lengths = np.array([len(rows) for pool in pools for rows in pool.classes])
-    totals = (
-        np.cumsum([(lengths > count).sum() for count in range(lengths.max())]) * pools[0].images[0].nbytes
-    )
+    images = np.cumsum([(lengths > count).sum() for count in range(lengths.max())])
+    totals = images * pools[0].images[0].nbytes
     return max(int((totals <= budget).sum()), fewest)
 
 

@@ -64,20 +64,18 @@ def tfds_builder(name: str, folder: str, features: tuple[str, ...]) -> Any:
     require_extra("tensorflow_datasets", "tfds", "Reading TFDS")
     import tensorflow_datasets as tfds
 
-    versions = sorted(
-        (Path(folder or "~/tensorflow_datasets").expanduser() / name).glob("*/dataset_info.json")
-    )
+    folder = folder or "~/tensorflow_datasets"
+    versions = sorted((Path(folder).expanduser() / name).glob("*/dataset_info.json"))
     if not versions:
         raise UserError(
-            f"The TFDS data set {name!r} is not prepared under {folder or '~/tensorflow_datasets'}; run "
+            f"The TFDS data set {name!r} is not prepared under {folder}; run "
             f"`tfds build {name} --file_format=array_record`, or set data.path to TFDS's data directory."
         )
     builder = tfds.builder_from_directory(versions[-1].parent)
     lacking = [feature for feature in features if feature not in builder.info.features]
     if lacking or builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
-        raise UserError(
-            f"{versions[-1].parent} must be built as array_record, and have {' and '.join(features)}."
-        )
+        wanted = " and ".join(features)
+        raise UserError(f"{versions[-1].parent} must be built as array_record, and have {wanted}.")
     return builder
 
 

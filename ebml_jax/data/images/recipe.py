@@ -97,9 +97,8 @@ class ImageData(Data):
         @functools.cache
         def store(domain: str, held_out: bool) -> Store:
             as_pixels = self.pixels == "all" or (held_out and self.pixels == "held_out")
-            return open_store(
-                domain, plan.catalogs[domain], self.size, None if as_pixels else extractor, cache
-            )
+            encoder = None if as_pixels else extractor
+            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache)
 
         stores = {name: store(name, held_out=index >= plan.familiar) for index, name in enumerate(names)}
         if broken := [message for each in stores.values() for message in each.broken]:
@@ -109,9 +108,7 @@ class ImageData(Data):
         def episodes(split: str, seed: int = 0) -> Episodes:
             held_out = split not in ("train", "calibration")
             chosen = parts["validation" if split == "calibration" else split]
-            pools = [
-                Pool(store(domain, held_out).rows, classes, names.index(domain)) for domain, classes in chosen
-            ]
+            pools = [Pool(store(name, held_out).rows, classes, names.index(name)) for name, classes in chosen]
             queries = self.test_queries if held_out else self.queries
             most = most_per_class(pools, self.memory_gb * 2**30, self.shots + queries)
             source = Episodes.gather(pools, self.ways, self.shots, queries, most, seed)
@@ -119,17 +116,11 @@ class ImageData(Data):
 
         sources = {split: episodes(split) for split in (*parts, "calibration")}
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
-        content = [stores[name].digest for name in names[: plan.familiar]] + [
-            extractor.digest if extractor else ""
-        ]
+        content = [stores[name].digest for name in names[: plan.familiar]]
+        content.append(extractor.digest if extractor else "")
+        cached = bool(extractor) and self.pixels == "none"
         picture = Picture(
-            "image",
-            self.size,
-            self.backbone,
-            self.channels,
-            self.strided,
-            bool(extractor) and self.pixels == "none",
-            plan.familiar,
+            "image", self.size, self.backbone, self.channels, self.strided, cached, plan.familiar
         )
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(

@@ -60,15 +60,13 @@ def open_store(name: str, catalog: Catalog, size: int, extractor: Extractor | No
 def _build(name: str, catalog: Catalog, size: int, extractor: Extractor | None, path: Path) -> dict:
     found: list[tuple[str, str, str]] = []
     broken: list[str] = []
+    entries = tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2)
     with replacing(path) as partial, partial.open("wb") as file:
-        for batch in _decoded(
-            tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2), size
-        ):
+        for batch in _decoded(entries, size):
             broken += [str(pixels) for _, pixels in batch if isinstance(pixels, UserError)]
             good = [(entry, pixels) for entry, pixels in batch if isinstance(pixels, np.ndarray)]
-            found += [
-                (entry.label, entry.name, hashlib.sha256(pixels.data).hexdigest()) for entry, pixels in good
-            ]
+            for entry, pixels in good:
+                found.append((entry.label, entry.name, hashlib.sha256(pixels.data).hexdigest()))
             if good:
                 stacked = np.stack([pixels for _, pixels in good])
                 file.write((extractor(stacked) if extractor else stacked).tobytes())

@@ -84,26 +84,18 @@ def _read_rows(path: Path, header: Header) -> Sheet:
         misshapen.append(row)
         return "error" if row.text.strip(f' \t"{separator}') else "skip"
 
+    reading = pyarrow.csv.ReadOptions(column_names=names, skip_rows=above, use_threads=False)
+    parsing = pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False)
+    parsing.invalid_row_handler = skip_if_empty
+    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
-        cells = pyarrow.csv.read_csv(
-            path,
-            pyarrow.csv.ReadOptions(column_names=names, skip_rows=above, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=skip_if_empty,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
+        cells = pyarrow.csv.read_csv(path, reading, parsing, as_text)
     except pa.ArrowInvalid as error:
         if "Expected" not in str(error) or not misshapen:
             raise
         row = misshapen[-1]
-        raise UserError(
-            f"{path}, line {row.number}: {row.actual_columns} values under a header of {len(names)}; "
-            "complete or remove that line."
-        ) from error
+        problem = f"{row.actual_columns} values under a header of {len(names)}"
+        raise UserError(f"{path}, line {row.number}: {problem}; complete or remove that line.") from error
     lines = above + np.arange(1, len(cells) + len(misshapen) + 1)
     lines = np.setdiff1d(lines, [row.number for row in misshapen], assume_unique=True)
     return Sheet.of(cells[1:], lines[1:], str(path), "line")  # The first row is the header itself.

@@ -10,6 +10,7 @@ from ebml_jax.data.tables.writing import write_table
 from ebml_jax.errors import UserError
 
 CROPS = {"wheat": 0.0, "barley": -0.8, "maize": 1.5}
+NEW_FARMS = ("901", "902", "903")
 KNOWN_PLOTS = 12
 
 
@@ -37,9 +38,7 @@ def write_example(folder: str | os.PathLike[str]) -> tuple[Path, Path]:
     """Writes `farms.csv` to train on, and `new_farms.csv`, in which farm 903 is unlike all the others."""
     generator = np.random.default_rng(0)
     known = [farm(f"{number:03}", int(generator.integers(15, 60)), generator) for number in range(1, 301)]
-    new = [
-        farm(name, KNOWN_PLOTS + 4, generator, waterlogged=name == "903") for name in ("901", "902", "903")
-    ]
+    new = [farm(name, KNOWN_PLOTS + 4, generator, waterlogged=name == "903") for name in NEW_FARMS]
     for rows in new:
         rows.loc[KNOWN_PLOTS:, "yield"] = np.nan
     paths = Path(folder, "farms.csv"), Path(folder, "new_farms.csv")

@@ -78,10 +78,8 @@ class LabelledRows:
         """The usable rows of each task that has enough of them."""
         sets = rows_by_task(tasks, np.flatnonzero(self.usable), min_rows)
         if small := set(range(len(names))) - {number for number, _ in sets}:
-            self.warnings.append(
-                f"Left out {len(small):,} of the tasks, such as {names[min(small)]!r}, which have fewer than "
-                f"{min_rows} labelled rows."
-            )
+            which = f"such as {names[min(small)]!r}, which have fewer than {min_rows} labelled rows"
+            self.warnings.append(f"Left out {len(small):,} of the tasks, {which}.")
         return sets
 
     def encode(self, training: Sets) -> tuple[Schema, np.ndarray, np.ndarray]:
@@ -115,10 +113,8 @@ class LabelledRows:
         kind = Categorical if name in map(self.sheet.find, self.categorical) else kind_of(self.sheet, name)
         fitted = fit_input(self.sheet, name, kind, rows, tasks)
         if fitted and kind is Categorical and (rare := fitted[1] < 0).any():
-            self.warnings.append(
-                f"{name} has a rare category, counted as none, in {rare.sum():,} of the rows, such as "
-                f"{self.sheet.where(int(rare.argmax()))}."
-            )
+            where = f"in {rare.sum():,} of the rows, such as {self.sheet.where(int(rare.argmax()))}"
+            self.warnings.append(f"{name} has a rare category, counted as none, {where}.")
         return fitted
 
 

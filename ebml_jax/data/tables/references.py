@@ -25,13 +25,9 @@ Kernel = Callable[..., np.ndarray]
 
 def table_references(train: RowTasks, validation: RowTasks) -> dict[str, Reference]:
     """Each is fitted or tuned when it is first called: on the training rows, or on validation tasks."""
-    tuning = functools.cache(
-        lambda: jax.device_get(
-            jax.jit(jax.vmap(type(validation).sample, (None, 0)))(
-                validation, jax.random.split(new_key(0), TUNING_TASKS)
-            )
-        )
-    )
+    sample = jax.jit(jax.vmap(type(validation).sample, (None, 0)))
+    keys = jax.random.split(new_key(0), TUNING_TASKS)
+    tuning = functools.cache(lambda: jax.device_get(sample(validation, keys)))
     boosting = functools.cache(lambda: _fit_boosting(train))
     smooth = [functools.partial(_rbf, length=length) for length in LENGTH_SCALES]
     gp = {"tanimoto_gp": [functools.partial(tanimoto, bits=train.bits)]} if train.bits else {"gp": smooth}
@@ -77,11 +73,9 @@ def _level(tasks: Task, values: np.ndarray | jax.Array) -> np.ndarray:
 def _tuned(kernels: Sequence[Kernel], tuning: Callable[[], Task]) -> Reference:
     @functools.cache
     def best() -> tuple[Kernel, float]:
-        query = tuning().query
+        _, y, mask = tuning().query
         means = (mean for kernel in kernels for mean in kernel_regression(tuning(), kernel, RIDGES))
-        errors = [
-            np.mean((mean - query.y) ** 2, axis=1, where=query.mask[..., None]).mean() for mean in means
-        ]
+        errors = [np.mean((mean - y) ** 2, axis=1, where=mask[..., None]).mean() for mean in means]
         return list(itertools.product(kernels, RIDGES))[int(np.argmin(errors))]
 
     return lambda tasks: Guess(kernel_regression(tasks, best()[0], best()[1:])[0])

@@ -19,12 +19,8 @@ CLOCK = (
     r"\s*(?:z|utc|gmt|[+-]\d\d:?\d*)?$"
 )
 DATE_FORMATS = (
-    *(
-        mark.join(order)
-        for mark in "-/."
-        for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))
-    ),
-    *(mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))),
+    *(order.replace(" ", mark) for mark in "-/." for order in ("%Y %m %d", "%d %m %Y", "%m %d %Y")),
+    *(order.replace(" ", mark) for mark in "/.-" for order in ("%d %m %y", "%m %d %y")),
     "%y-%m-%d",
     *(f"%d{mark}%{month}{mark}%{year}" for mark in " -" for month in "bB" for year in "Yy"),
     *(f"%{month} %d{comma} %Y" for month in "bB" for comma in (",", "")),
