@@ -155,10 +155,8 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     names = stored["data"]["name"], stored["learner"]["name"]
     config, settings = new_config(*names), _effective(flatten(stored), *names)
     if unknown := settings.keys() - flatten(config).keys():
-        raise UserError(
-            f"This work directory has the key {min(unknown)}, which is unknown here. Newer code wrote it; "
-            "upgrade ebml-jax, or the file that defines your own learner or data."
-        )
+        cure = "Newer code wrote it; upgrade ebml-jax, or the file that defines your own learner or data."
+        raise UserError(f"This work directory has the key {min(unknown)}, which is unknown here. {cure}")
     return update(config, settings)
 
 
@@ -244,10 +242,10 @@ def _defaults(settings: Any, prefix: str = "", unread: tuple[str, ...] = ()) -> 
     derived = derived_names(settings) | {"likelihood"}
     names = [field.name for field in dataclasses.fields(settings) if field.name not in derived]
     values = {name: getattr(settings, name) for name in names if prefix + name not in unread}
-    return {
-        name: _defaults(value, f"{prefix}{name}.", unread) if dataclasses.is_dataclass(value) else value
-        for name, value in values.items()
-    }
+    for name, value in values.items():
+        if dataclasses.is_dataclass(value):
+            values[name] = _defaults(value, f"{prefix}{name}.", unread)
+    return values
 
 
 def _tuples(value: Any) -> Any:

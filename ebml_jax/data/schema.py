@@ -227,12 +227,10 @@ class Schema:
         return y * self.target_scale + np.array([column.center for column in self.targets])
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            role: [
-                {"kind": type(column).__name__.lower(), **dataclasses.asdict(column)} for column in columns
-            ]
-            for role, columns in (("inputs", self.inputs), ("targets", self.targets))
-        }
+        def described(column: Column) -> dict[str, Any]:
+            return {"kind": type(column).__name__.lower(), **dataclasses.asdict(column)}
+
+        return {"inputs": list(map(described, self.inputs)), "targets": list(map(described, self.targets))}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Schema":
@@ -252,10 +250,8 @@ def require_usable(columns: tuple[Column, ...], values: Features, name: str) -> 
     unusable = np.isinf(values) | (np.isnan(values) & ~optional)
     if unusable.any():
         where = np.argwhere(unusable)[0]
-        raise UserError(
-            f"{name}{where.tolist()} is {values[tuple(where)]}; column {columns[where[-1]].name!r} "
-            "needs a finite number in every row."
-        )
+        rule = f"column {columns[where[-1]].name!r} needs a finite number in every row"
+        raise UserError(f"{name}{where.tolist()} is {values[tuple(where)]}; {rule}.")
 
 
 def encode_each(columns: tuple[Column, ...], values: Features) -> list[Features]:

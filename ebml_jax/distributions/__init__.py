@@ -7,15 +7,5 @@ from ebml_jax.distributions.gaussian import HALF_LOG_TWO_PI, Gaussian
 
 Distribution = Gaussian | Bernoulli | Categorical
 
-__all__ = [
-    "HALF_LOG_TWO_PI",
-    "LIKELIHOODS",
-    "Bernoulli",
-    "Categorical",
-    "Distribution",
-    "Gaussian",
-    "Likelihood",
-    "mixture_nll",
-    "mixture_std",
-    "scale_gradient",
-]
+__all__ = ["Bernoulli", "Categorical", "Distribution", "Gaussian", "Likelihood"]
+__all__ += ["HALF_LOG_TWO_PI", "LIKELIHOODS", "mixture_nll", "mixture_std", "scale_gradient"]

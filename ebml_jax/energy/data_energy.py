@@ -22,13 +22,14 @@ FREE_START_RANGE = 3.0
 Inputs = Float[Array, "points inputs"]
 Targets = Float[Array, "points targets"]
 Energies = Float[Array, " points"]
+Parts = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class DataEnergy(abc.ABC):
     """The energy of one labelled point given its task (config section `energy.data`): a base, plus f(u, φ).
 
-    u is (x, y) in the coordinates in which the chains move. `predicted` is the learner's distribution of y.
+    u is (x, y) in the coordinates in which the chains move. `head` is the learner's distribution of y.
 
     Attributes:
         form: "residual" corrects the learner's own density, and "free" is the paper's f alone.
@@ -54,15 +55,11 @@ class DataEnergy(abc.ABC):
     input_weight: NonNegative = 1.0
 
     @abc.abstractmethod
-    def __call__(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Energies:
+    def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:
         """E_ω at each point."""
 
     @abc.abstractmethod
-    def coordinates(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> tuple[Array, Array]:
+    def coordinates(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Parts:
         """u in two parts: that which a conditional energy holds fixed, and the targets'."""
 
     @abc.abstractmethod
@@ -76,10 +73,10 @@ class DataEnergy(abc.ABC):
         """The base's term in x."""
         return jnp.zeros(len(x))
 
-    def init(self, key: Key, latent: Array, predicted: Distribution, points: Points) -> PyTree:
+    def init(self, key: Key, latent: Array, head: Distribution, points: Points) -> PyTree:
         network_key, base_key = jax.random.split(key)
         params = self.init_base(base_key, latent, points.x.shape[-1])
-        u = jnp.hstack(self.coordinates(params, latent, predicted, points.x, points.y))
+        u = jnp.hstack(self.coordinates(params, latent, head, points.x, points.y))
         return params | {"network": initialize(energy_network(self.hidden), network_key, u, latent)}
 
     def learned(self, params: PyTree, latent: Array, u: Array) -> Energies:
@@ -93,12 +90,10 @@ class DataEnergy(abc.ABC):
         moved = self.sample(key, lambda u: self.learned(params, latent, jnp.hstack([held, u])), moving)
         return jnp.hstack([held, moved])
 
-    def loss(
-        self, params: PyTree, key: Key, latent: Array, predicted: Distribution, points: Points
-    ) -> Scalar:
+    def loss(self, params: PyTree, key: Key, latent: Array, head: Distribution, points: Points) -> Scalar:
         """The first line of Eq. 8, negated, per point. The base is trained by its own exact likelihood."""
         chex.assert_rank([points.x, points.y], 2)
-        of_inputs, of_targets = self.coordinates(params, latent, predicted, points.x, points.y)
+        of_inputs, of_targets = self.coordinates(params, latent, head, points.x, points.y)
         real = jax.lax.stop_gradient(jnp.hstack([of_inputs, of_targets]))
         sampled = self.negatives(params, key, latent, real, 0 if self.joint else of_inputs.shape[-1])
         real_energy, sampled_energy = self.learned(params, latent, jnp.stack([real, sampled]))
@@ -112,14 +107,10 @@ class FreeDataEnergy(DataEnergy):
 
     form: Literal["free"] = "free"
 
-    def __call__(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Energies:
+    def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:
         return self.learned(params, latent, jnp.hstack([x, y]))
 
-    def coordinates(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> tuple[Array, Array]:
+    def coordinates(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Parts:
         return x, y
 
     def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
@@ -136,11 +127,9 @@ class ResidualDataEnergy(DataEnergy):
     Where x stays fixed, f also reads the width of the learner's prediction, which whitening hides.
     """
 
-    def __call__(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Energies:
-        u = jnp.hstack(self.coordinates(params, latent, predicted, x, y))
-        return self.learned(params, latent, u) + predicted.nll(y) + self.input_nll(params, latent, x)
+    def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:
+        u = jnp.hstack(self.coordinates(params, latent, head, x, y))
+        return self.learned(params, latent, u) + head.nll(y) + self.input_nll(params, latent, x)
 
     def input_network(self, inputs: int) -> MLP:
         return MLP(self.hidden[:1], 2 * inputs, output_gain=0.1)
@@ -157,12 +146,10 @@ class ResidualDataEnergy(DataEnergy):
             return super().input_nll(params, latent, x)
         return self.input_weight * self.input_density(params, latent, x.shape[-1]).nll(x)
 
-    def coordinates(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> tuple[Array, Array]:
+    def coordinates(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Parts:
         if self.joint:
-            return self.input_density(params, latent, x.shape[-1]).whiten(x), predicted.whiten(y)
-        return jnp.hstack([jnp.log(predicted.std + 1e-6), x]), predicted.whiten(y)
+            return self.input_density(params, latent, x.shape[-1]).whiten(x), head.whiten(y)
+        return jnp.hstack([jnp.log(head.std + 1e-6), x]), head.whiten(y)
 
     def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         start_key, chain_key = jax.random.split(key)

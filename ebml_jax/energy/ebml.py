@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, scale_gradient
 from ebml_jax.energy.data_energy import DataEnergy, ResidualDataEnergy
-from ebml_jax.energy.prior import Prior
+from ebml_jax.energy.prior import Chain, Prior
 from ebml_jax.energy.vector_priors import ResidualPrior
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.networks.mlp import MLP, apply, initialize
@@ -99,13 +99,7 @@ class EBML:
         return learner.predict_left_out(params.learner, state, x, places)
 
     def objective(
-        self,
-        learner: Learner,
-        params: Params,
-        key: Key,
-        task: Task,
-        state: TaskState,
-        chain: Array | None = None,
+        self, learner: Learner, params: Params, key: Key, task: Task, state: TaskState, chain: Chain = None
     ) -> tuple[dict[str, Scalar], Array]:
         """The terms of Eq. 8 for φ ~ q(φ | support), and the prior chain's new position.
 

@@ -1,6 +1,6 @@
 """Prediction from the data energy: its minimum over y (EBML Eq. 10), and its normalised density."""
 
-import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,7 @@ DESCENT_STEPS = 12
 Targets = Float[Array, "points targets"]
 
 
-@dataclasses.dataclass(frozen=True)
-class EnergyPredictor:
+class EnergyPredictor(NamedTuple):
     """The data energy as a function of y, at the inputs `x` of one task. It needs continuous targets."""
 
     learner: Learner

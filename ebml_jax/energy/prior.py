@@ -13,6 +13,8 @@ from ebml_jax.energy.sgld import SGLD, contrast
 from ebml_jax.settings import Layers, Natural, NonNegative, Share
 from ebml_jax.task import Key, PyTree, Scalar
 
+Chain = Array | None
+"""The position of a persistent chain, if the prior keeps any."""
 Contrast = tuple[Scalar, Array]
 
 
@@ -56,7 +58,7 @@ class Prior(abc.ABC):
     def learned(self, params: PyTree, u: Array) -> Scalar:
         """f(u)."""
 
-    def loss(self, params: PyTree, key: Key, latent: Array, chain: Array | None = None) -> Contrast:
+    def loss(self, params: PyTree, key: Key, latent: Array, chain: Chain = None) -> Contrast:
         """E_λ(φ) − E_λ(φ′) of Eq. 8, and the chain's new position φ′."""
         jitter_key, chain_key = jax.random.split(key)
         real = self.jittered(jitter_key, self.coordinates(params, latent))
@@ -86,11 +88,11 @@ class Prior(abc.ABC):
         """Figures that the report follows along the path of adaptation."""
         return {}
 
-    def contrastive_loss(self, params: PyTree, key: Key, real: Array, chain: Array | None) -> Contrast:
+    def contrastive_loss(self, params: PyTree, key: Key, real: Array, chain: Chain) -> Contrast:
         sampled = self.negative(params, key, real, chain)
         return contrast(self.learned(params, real), self.learned(params, sampled), self.penalty), sampled
 
-    def negative(self, params: PyTree, key: Key, real: Array, chain: Array | None) -> Array:
+    def negative(self, params: PyTree, key: Key, real: Array, chain: Chain) -> Array:
         """A sample from p_λ, which continues `chain` unless that is None or NaN (not yet started)."""
         params, real = jax.lax.stop_gradient((params, real))
         start_key, restart_key, chain_key = jax.random.split(key, 3)

@@ -114,10 +114,8 @@ class SetPrior(Prior):
 
     def diagnostics(self, params: PyTree, latent: Prototypes) -> dict[str, Scalar]:
         distances = jnp.linalg.norm(unit(latent)[:, None] - unit(latent), axis=-1)
-        return {
-            "prior's nuisance term": self.nuisance(params, latent),
-            "distance between unit prototypes": distances.sum() / (distances.size - len(distances)),
-        }
+        spread, nuisance = distances.sum() / (distances.size - len(distances)), self.nuisance(params, latent)
+        return {"prior's nuisance term": nuisance, "distance between unit prototypes": spread}
 
     def nuisance(self, params: PyTree, latent: Prototypes) -> Scalar:
         """The share of the differences between prototypes that lies along variation within classes."""

@@ -42,12 +42,9 @@ class ResidualPrior(Prior):
     """
 
     def init(self, key: Key, latent: Latent) -> PyTree:
-        return {
-            "network": initialize(energy_network(self.hidden), key, latent),
-            "mean": latent,
-            "log_scale": jnp.zeros(len(latent)),
-            "shear": jnp.zeros((len(latent), len(latent))),
-        }
+        network, size = initialize(energy_network(self.hidden), key, latent), len(latent)
+        gaussian = {"mean": latent, "log_scale": jnp.zeros(size), "shear": jnp.zeros((size, size))}
+        return {"network": network, **gaussian}
 
     def __call__(self, params: PyTree, latent: Latent) -> Scalar:
         return self.gaussian_nll(params, latent) + self.learned(params, self.whiten(params, latent))

@@ -87,10 +87,8 @@ class FeatureDetectors:
         nll = []
         for mean, whitener in self.gaussians:
             nll.append(0.5 * (((rows - mean) @ whitener) ** 2).sum(-1) - np.log(whitener.diagonal()).sum())
-        scores = {
-            "mahalanobis": per_task(np.concatenate(nearest))[:, 0],
-            "domain_gaussian": per_task(np.stack(nll, -1)).min(-1),
-        }
+        scores = {"mahalanobis": per_task(np.concatenate(nearest))[:, 0]}
+        scores["domain_gaussian"] = per_task(np.stack(nll, -1)).min(-1)
         if self.classifier is not None:
             probabilities = self.classifier.predict_proba(self.scaler.transform(rows).astype(float))
             scores["domain_classifier"] = -per_task(probabilities).max(-1)

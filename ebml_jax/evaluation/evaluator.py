@@ -1,7 +1,7 @@
 """Runs the measures over many held-out tasks, on all devices."""
 
-import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,8 +26,7 @@ STREAMS = ("validation", "ood_validation", "test", "ood", "calibration")
 """Each split draws from its own stream of keys, so generated validation and test tasks differ."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Results:
+class Results(NamedTuple):
     """One set of tasks and all that was measured on them, as NumPy arrays with a leading task axis."""
 
     tasks: Task
@@ -142,7 +141,7 @@ class Evaluator:
                 auto = self._auto(model, tasks, doubtful)
             errors[f"{name}_auto"][doubtful] = auto.errors[name]
             errors["auto_adapts"][doubtful] = auto.adapted
-        return dataclasses.replace(results, adapted=always)
+        return results._replace(adapted=always)
 
 
 def coverage(calibration: Calibration, tasks: Task, fit: Fit, level: float = LEVEL) -> np.ndarray:

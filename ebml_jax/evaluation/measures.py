@@ -104,7 +104,5 @@ class Measures:
         """The NLL under the energy's own density, and the error of its minimum (Eq. 10)."""
         solution = self.method.solve(trained.params, key, task.support)
         predictor = cast(EnergyMethod, self.method).energy_predictor(trained.params, solution, task.query.x)
-        return {
-            "nll": self.nll(predictor.nll(task.query.y), task.query),
-            "mse_energy_minimum": self.error(predictor.minimum(), task.query),
-        }
+        nll = self.nll(predictor.nll(task.query.y), task.query)
+        return {"nll": nll, "mse_energy_minimum": self.error(predictor.minimum(), task.query)}

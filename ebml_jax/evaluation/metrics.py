@@ -39,11 +39,8 @@ def detection(familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray 
     weights = np.ones(len(familiar) + len(unfamiliar)) if weights is None else weights
     false, true = roc(familiar, unfamiliar, weights)
     caught, mistaken = true[1:] * weights[len(familiar) :].sum(), false[1:] * weights[: len(familiar)].sum()
-    return Detection(
-        auroc=float(np.trapezoid(true, false)),
-        aupr=float(np.diff(true) @ (caught / (caught + mistaken))),
-        fpr95=float(false[np.argmax(true >= CAUGHT - 1e-12)]),
-    )
+    auroc, aupr = np.trapezoid(true, false), np.diff(true) @ (caught / (caught + mistaken))
+    return Detection(float(auroc), float(aupr), fpr95=float(false[np.argmax(true >= CAUGHT - 1e-12)]))
 
 
 def half_width(statistic: Callable[[np.ndarray], float | Detection], *groups: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
 from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
+from ebml_jax.energy.prior import Chain
 from ebml_jax.learners import Learner
 from ebml_jax.task import Key, Points, Scalar, Task, traced_once
 
@@ -51,9 +52,7 @@ class Method:
     def init(self, key: Key, task: Task) -> Params:
         return Params(self.learner.init(jax.random.split(key)[0], task), {}, {})
 
-    def losses(
-        self, params: Params, key: Key, task: Task, chain: Array | None = None
-    ) -> tuple[Losses, Array | None]:
+    def losses(self, params: Params, key: Key, task: Task, chain: Chain = None) -> tuple[Losses, Chain]:
         """The terms whose sum meta-training minimises, and the next position of a persistent `chain`."""
         return {"learner": self.learner.loss(params.learner, jax.random.split(key)[0], task)[0]}, None
 
@@ -114,10 +113,8 @@ class Method:
         """OOD scores of a task from its support set: the higher, the less familiar."""
         solution = self.infer(trained.params, key, support)
         predicted = solution.predict_support(self.learner, trained.params, support)
-        return {
-            "std": support.mean(mixture_std(predicted).mean(-1)),
-            "snll": support.mean(predicted.nll(support.y).mean(0)),
-        }
+        std, nll = mixture_std(predicted).mean(-1), predicted.nll(support.y).mean(0)
+        return {"std": support.mean(std), "snll": support.mean(nll)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,9 +136,7 @@ class EnergyMethod(Method):
         learner_key, energy_key = jax.random.split(key)
         return self.ebml.init(energy_key, self.learner, self.learner.init(learner_key, task), task)
 
-    def losses(
-        self, params: Params, key: Key, task: Task, chain: Array | None = None
-    ) -> tuple[Losses, Array | None]:
+    def losses(self, params: Params, key: Key, task: Task, chain: Chain = None) -> tuple[Losses, Chain]:
         learner_key, energy_key = jax.random.split(key)
         loss, state = self.learner.loss(params.learner, learner_key, task)
         terms, moved = self.ebml.objective(self.learner, params, energy_key, task, state, chain)

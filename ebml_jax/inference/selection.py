@@ -97,9 +97,6 @@ class Selection:
         left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
         mean, whole = left_out.mean.mean(0), jax.tree.map(lambda part: part[-1], solutions)
         squares = (((support.y - mean) / mixture_std(left_out)) ** 2).mean(-1)
-        return Trial(
-            error=support.mean(learner.likelihood.error_of_mean(mean, support.y)),
-            residual=jnp.sqrt(support.mean(squares)),
-            nll=support.sum(method.support_nll(trained.params, whole, support)),
-            solution=whole,
-        )
+        error = support.mean(learner.likelihood.error_of_mean(mean, support.y))
+        nll = support.sum(method.support_nll(trained.params, whole, support))
+        return Trial(error=error, residual=jnp.sqrt(support.mean(squares)), nll=nll, solution=whole)

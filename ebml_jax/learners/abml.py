@@ -30,9 +30,7 @@ class ABML(MAML):
     kl_weight: NonNegative = 1e-4
     hyperprior_weight: NonNegative = 1e-6
 
-    @property
-    def stochastic(self) -> bool:
-        return True
+    stochastic = True
 
     def init(self, key: Key, task: Task) -> PyTree:
         start_key, std_key = jax.random.split(key)

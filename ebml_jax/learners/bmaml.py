@@ -51,9 +51,7 @@ class BMAML(MAML):
     def __post_init__(self) -> None:
         require_range("learner.inner", 1e-9, rate=self.inner.rate)
 
-    @property
-    def stochastic(self) -> bool:
-        return True
+    stochastic = True
 
     @property
     def traits(self) -> Traits:

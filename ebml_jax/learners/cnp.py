@@ -42,12 +42,10 @@ class CNP(Learner):
 
     def init(self, key: Key, task: Task) -> PyTree:
         encoder_key, decoder_key = jax.random.split(key)
-        x, y, mask = task.support
-        latent = jnp.zeros(self.latent_size)
-        return {
-            "encoder": initialize(self.encoder, encoder_key, self.network_inputs(x), y, mask),
-            "decoder": initialize(self.decoder, decoder_key, self.network_inputs(x), latent),
-        }
+        (_, y, mask), x = task.support, self.network_inputs(task.support.x)
+        encoder = initialize(self.encoder, encoder_key, x, y, mask)
+        decoder = initialize(self.decoder, decoder_key, x, jnp.zeros(self.latent_size))
+        return {"encoder": encoder, "decoder": decoder}
 
     def network_inputs(self, x: Array) -> Array:
         return fourier_features(x, self.octaves)

@@ -102,13 +102,9 @@ class DeepKernel(CNP):
         ends = [targets, 2 * targets, 2 * targets + self.feature_size]
         mean, noise, linear, smooth = jnp.split(outputs, ends, -1)
         weighted = dense * jnp.exp(RELEVANCE_SPEED * params["relevance"][:, None]) / dense.shape[-1] ** 0.5
-        return Rows(
-            mean,
-            (self.likelihood.min_std + jax.nn.softplus(noise - 1)) ** 2,
-            jnp.concatenate([linear, weighted[0]], axis=-1),
-            jnp.concatenate([smooth, weighted[1]], axis=-1),
-            x[:, dense.shape[-1] :] * jnp.exp(params.get("bit_relevance", 0.0)),
-        )
+        noise = (self.likelihood.min_std + jax.nn.softplus(noise - 1)) ** 2
+        bits = x[:, dense.shape[-1] :] * jnp.exp(params.get("bit_relevance", 0.0))
+        return Rows(mean, noise, jnp.hstack([linear, weighted[0]]), jnp.hstack([smooth, weighted[1]]), bits)
 
     def mix(self, params: PyTree, latent: Array, dots: Array, squares: Array, overlap: Array) -> Array:
         """The kernel of each target, from dot products, squared distances and Tanimoto similarities."""

@@ -11,7 +11,7 @@ from ebml_jax.learners.base import Offsets, TaskState, fit_loss
 from ebml_jax.learners.maml import ConditionedMAML
 from ebml_jax.networks.cluster_tree import ClusterTree
 from ebml_jax.networks.mlp import Dense, apply, initialize
-from ebml_jax.networks.recurrent import GRUAutoencoder
+from ebml_jax.networks.sets import GRUAutoencoder
 from ebml_jax.settings import Layers, NonNegative
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.numerics.linear_systems import product, solve_definite
 from ebml_jax.settings import Natural, NonNegative, Range
-from ebml_jax.task import Points, PyTree, Scalar
+from ebml_jax.task import Points, PyTree
 
 LONGEST_UNROLLED = 5
 """Short loops run faster unrolled; long ones would take too long to compile."""
@@ -41,15 +41,11 @@ class InnerLoop:
     def length(self, training: bool) -> int:
         return self.steps if training or self.test_steps < 0 else self.test_steps
 
-    def descend(
-        self, loss: Callable[[PyTree], Scalar], weights: PyTree, steps: int, rates: PyTree = None
-    ) -> PyTree:
-        """Takes `steps` steps down `loss`. `rates`, shaped like `weights`, replaces the shared rate."""
+    def descend(self, loss: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
+        """Takes `steps` steps down `loss(weights)`. `rates`, shaped like them, replaces the shared rate."""
         return self.follow(jax.grad(loss), weights, steps, rates)
 
-    def follow(
-        self, gradient: Callable[[PyTree], PyTree], weights: PyTree, steps: int, rates: PyTree = None
-    ) -> PyTree:
+    def follow(self, gradient: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
         """`descend` along any vector field, such as SVGD's."""
         if rates is None:
             rates = jax.tree.map(lambda _: self.rate, weights)

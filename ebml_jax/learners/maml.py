@@ -76,10 +76,9 @@ class MAML(Learner):
         body_key, head_key = jax.random.split(key)
         x = task.support.x
         weights = self.backbone.init(jax.random.fold_in(key, 0), x) if self.backbone else {}
-        return weights | {
-            "body": initialize(self.body, body_key, self.body_inputs(weights, x), context),
-            "head": initialize(self.head, head_key, jnp.zeros(self.hidden[-1])),
-        }
+        body = initialize(self.body, body_key, self.body_inputs(weights, x), context)
+        head = initialize(self.head, head_key, jnp.zeros(self.hidden[-1]))
+        return weights | {"body": body, "head": head}
 
     def last_hidden(self, weights: PyTree, x: Array) -> Array:
         inputs = self.body_inputs(weights, x)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.maml import ConditionedMAML
 from ebml_jax.networks.mlp import Dense, Film, apply, initialize
-from ebml_jax.networks.recurrent import LSTMEncoder
+from ebml_jax.networks.sets import LSTMEncoder
 from ebml_jax.settings import Layers
 from ebml_jax.task import Key, Points, PyTree, Task
 

@@ -25,9 +25,7 @@ class NP(CNP):
     kl_weight: NonNegative = 1.0
     latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
 
-    @property
-    def stochastic(self) -> bool:
-        return True
+    stochastic = True
 
     @property
     def encoder(self) -> SetEncoder:

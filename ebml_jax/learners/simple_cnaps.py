@@ -70,11 +70,10 @@ class SimpleCNAPs(NearestPrototype):
         base_key, encoder_key, generator_key = jax.random.split(key, 3)
         x = task.support.x
         encoder = initialize(self.encoder(x), encoder_key, x)
-        return super().init(base_key, task) | {
-            "encoder": encoder,
-            "generator": initialize(self.generator(x), generator_key, apply(self.encoder(x), encoder, x)[0]),
-            "reach": jnp.full(2 * sum(self.backbone.film_widths(x)), FIRST_MODULATION),
-        }
+        generator = initialize(self.generator(x), generator_key, apply(self.encoder(x), encoder, x)[0])
+        modulation = jnp.full(2 * sum(self.backbone.film_widths(x)), FIRST_MODULATION)
+        own = {"encoder": encoder, "generator": generator, "reach": modulation}
+        return super().init(base_key, task) | own
 
     def film(self, params: PyTree, support: Points) -> Film:
         embedding = masked_mean(apply(self.encoder(support.x), params["encoder"], support.x), support.mask)

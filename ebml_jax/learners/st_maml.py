@@ -112,22 +112,16 @@ class STMAML(ConditionedMAML):
         return weights
 
     def solve_from(
-        self,
-        params: PyTree,
-        key: Key,
-        variable: Gaussian,
-        support: Points,
-        offsets: Offsets | None,
-        training: bool,
+        self, params: PyTree, key: Key, q: Gaussian, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
-        """Draws z, then runs the inner loop over θ and h (Eq. 18)."""
-        z = variable.sample(key) if self.stochastic else variable.mean
+        """Draws z from q, then runs the inner loop over θ and h (Eq. 18)."""
+        z = q.sample(key) if self.stochastic else q.mean
         if offsets is not None:
             z += offsets.latent
         weights = self.fine_tune(self.initial_weights(params, z), support, training)
         if offsets is not None:
             weights = {**weights, "film": offsets.weights}
-        return TaskState(z, weights, variable.entropy() if self.stochastic else 0.0)
+        return TaskState(z, weights, q.entropy() if self.stochastic else 0.0)
 
     def solve(
         self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool

@@ -10,7 +10,8 @@ from ebml_jax.networks.mlp import Film, apply, initialize
 from ebml_jax.networks.resnet import CONVOLUTIONS, Weights, resnet_features
 from ebml_jax.task import Key, PyTree, are_pixels
 
-Adapters = list[Array] | None
+Kernels = list[Array] | None
+"""Of adapters: a 1 × 1 convolution beside each 3 × 3 one."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,9 +22,7 @@ class Backbone:
         """What it adds to the learner's parameters."""
         return {}
 
-    def __call__(
-        self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
-    ) -> Array:
+    def __call__(self, params: PyTree, x: Array, adapters: Kernels = None, film: Film | None = None) -> Array:
         x = x.astype(jnp.float32)
         return x if film is None else x * (1 + film[0][0]) + film[0][1]
 
@@ -31,7 +30,7 @@ class Backbone:
         """The layers that a FiLM may scale and shift."""
         return [x.shape[-1]]
 
-    def zero_adapters(self, x: Array) -> Adapters:
+    def zero_adapters(self, x: Array) -> Kernels:
         return None
 
 
@@ -44,9 +43,7 @@ class TrainedConv4(Backbone):
     def init(self, key: Key, x: Array) -> PyTree:
         return {"backbone": initialize(self.conv, key, x)}
 
-    def __call__(
-        self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
-    ) -> Array:
+    def __call__(self, params: PyTree, x: Array, adapters: Kernels = None, film: Film | None = None) -> Array:
         return apply(self.conv, params["backbone"], x, film)
 
     def film_widths(self, x: Array) -> list[int]:
@@ -59,9 +56,7 @@ class FrozenResNet(Backbone):
 
     weights: Weights
 
-    def __call__(
-        self, params: PyTree, x: Array, adapters: Adapters = None, film: Film | None = None
-    ) -> Array:
+    def __call__(self, params: PyTree, x: Array, adapters: Kernels = None, film: Film | None = None) -> Array:
         if are_pixels(x):
             return resnet_features(self.weights, x, adapters, film)
         return super().__call__(params, x, adapters, film)
@@ -69,6 +64,5 @@ class FrozenResNet(Backbone):
     def film_widths(self, x: Array) -> list[int]:
         return [outputs for _, _, outputs in CONVOLUTIONS] if are_pixels(x) else super().film_widths(x)
 
-    def zero_adapters(self, x: Array) -> Adapters:
-        """A 1 × 1 convolution beside each 3 × 3 one."""
+    def zero_adapters(self, x: Array) -> Kernels:
         return [jnp.zeros(channels) for _, *channels in CONVOLUTIONS] if are_pixels(x) else None

@@ -83,10 +83,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x: Float[Array, "*rows inputs"],
-        context: Float[Array, " context"] | None = None,
-        film: Film | None = None,
+        self, x: Float[Array, "*rows inputs"], context: Array | None = None, film: Film | None = None
     ) -> Float[Array, "*rows outputs"]:
         for index, width in enumerate(self.hidden):
             x = Dense(width, gain=1.5, name=f"layer_{index}")(x)

@@ -1,15 +1,20 @@
-"""Permutation-invariant networks of padded sets, after Zaheer et al., 2017."""
+"""Networks of the rows of a padded set: invariant to their order (Zaheer et al., 2017), or recurrent."""
 
 from collections.abc import Sequence
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.networks.mlp import MLP, Dense
 
+Rows = Float[Array, "rows features"]
+Mask = Bool[Array, " rows"]
 
-def masked_mean(rows: Float[Array, "rows features"], mask: Bool[Array, " rows"]) -> Float[Array, " features"]:
+
+def masked_mean(rows: Rows, mask: Mask) -> Float[Array, " features"]:
     return jnp.where(mask[:, None], rows, 0).sum(0) / jnp.maximum(mask.sum(), 1)
 
 
@@ -25,12 +30,7 @@ class SetEncoder(nn.Module):
     outputs: int
 
     @nn.compact
-    def __call__(
-        self,
-        x: Float[Array, "rows inputs"],
-        y: Float[Array, "rows targets"],
-        subsets: Bool[Array, "*subsets rows"],
-    ) -> Float[Array, "*subsets outputs"]:
+    def __call__(self, x: Rows, y: Rows, subsets: Bool[Array, "*sets rows"]) -> Float[Array, "*sets outputs"]:
         pairs = jnp.concatenate([x, y], axis=-1)
         features = MLP(self.point_hidden, name="point")(pairs)
         features *= 1 + Dense(features.shape[-1], name="product")(y)
@@ -48,10 +48,47 @@ class SetFunction(nn.Module):
     attention: bool = False
 
     @nn.compact
-    def __call__(
-        self, members: Float[Array, "members features"], mask: Bool[Array, " members"]
-    ) -> Float[Array, ""]:
+    def __call__(self, members: Rows, mask: Mask) -> Float[Array, ""]:
         each = MLP(self.hidden[:1], name="member")(members)
         if self.attention:
             each += nn.MultiHeadDotProductAttention(num_heads=1)(each, mask=mask[None, None])
         return MLP(self.hidden[1:], 1, output_gain=0.1, name="set")(masked_mean(each, mask))[0]
+
+
+def run_cell(cell: nn.RNNCellBase, rows: Rows, mask: Mask, reverse: bool = False) -> Rows:
+    """The cell's output at each row. A masked row leaves its memory as it was."""
+
+    def step(cell: nn.RNNCellBase, memory: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, real = item
+        moved, output = cell(memory, row)
+        return optax.tree.where(real, moved, memory), output
+
+    scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, reverse=reverse)
+    return scan(cell, cell.initialize_carry(jax.random.key(0), rows.shape[1:]), (rows, mask))[1]
+
+
+class LSTMEncoder(nn.Module):
+    """Layers of bidirectional LSTMs, averaged over the rows and mapped to `outputs` numbers."""
+
+    hidden: tuple[int, ...]
+    outputs: int
+
+    @nn.compact
+    def __call__(self, rows: Rows, mask: Mask) -> Float[Array, " outputs"]:
+        for width in self.hidden:
+            both_ways = [run_cell(nn.OptimizedLSTMCell(width), rows, mask, back) for back in (False, True)]
+            rows = jnp.concatenate(both_ways, axis=-1)
+        return Dense(self.outputs)(masked_mean(rows, mask))
+
+
+class GRUAutoencoder(nn.Module):
+    """Embeds the rows with one GRU, and recalls them from that embedding, last first, with another."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, rows: Rows, mask: Mask) -> tuple[Float[Array, " width"], Rows]:
+        embedding = masked_mean(run_cell(nn.GRUCell(self.width), rows, mask), mask)
+        repeated = jnp.broadcast_to(embedding, (len(rows), self.width))
+        recalled = run_cell(nn.GRUCell(self.width), repeated, mask, reverse=True)
+        return embedding, Dense(rows.shape[-1])(recalled)

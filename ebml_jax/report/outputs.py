@@ -56,14 +56,11 @@ def text_summary(findings: Findings) -> str:
 
 def report_html(findings: Findings) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ebml_jax.report", "."), autoescape=True)
-    return environment.get_template("report.html.jinja").render(
-        title=f"{findings.settings['learner.name']} on {findings.settings['data.name']}",
-        facts=[*_facts(findings), *findings.splits.notes, *findings.splits.warnings],
-        tables=tables(findings),
-        plots=list(draw_all(findings)),
-        settings=findings.settings,
-        version=__version__,
-    )
+    template, settings = environment.get_template("report.html.jinja"), findings.settings
+    title = f"{settings['learner.name']} on {settings['data.name']}"
+    facts = [*_facts(findings), *findings.splits.notes, *findings.splits.warnings]
+    content = {"facts": facts, "tables": tables(findings), "plots": list(draw_all(findings))}
+    return template.render(content, title=title, settings=settings, version=__version__)
 
 
 def _facts(findings: Findings) -> list[str]:
@@ -72,15 +69,12 @@ def _facts(findings: Findings) -> list[str]:
     facts = [f"Step {step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."]
     if settings["train.keep"] == "best":
         facts.append("The model is the one that did best on validation tasks.")
-    if (independent := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
-        facts.append(
-            f"There are only {independent} calibration tasks, too few to flag any task at α = {ALPHA}, which "
-            f"takes {round(1 / ALPHA) - 1}. The intervals are rough too."
-        )
+    if (count := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
+        too_few = f"too few to flag any task at α = {ALPHA}, which takes {round(1 / ALPHA) - 1}"
+        facts.append(f"There are only {count} calibration tasks, {too_few}. The intervals are rough too.")
     if (most := findings.calibration.sizes[-1]) < findings.shots:
-        facts.append(
-            f"The calibration tasks are small, so alarms read a task's support rows {most} at a time."
-        )
+        effect = f"alarms read a task's support rows {most} at a time"
+        facts.append(f"The calibration tasks are small, so {effect}.")
     if skipped := findings.history and findings.history[-1]["skipped"]:
         facts.append(f"{skipped:,} updates were not finite and were skipped.")
     return [*facts, "± gives 95% intervals."]

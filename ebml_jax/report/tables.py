@@ -124,10 +124,9 @@ def _comparison(findings: Findings) -> Table | None:
     gain, interval = metrics.mean_metric("gain", gains, familiar.groups).values()
     clear_outcome = "helped" if gain > 0 else "did not help"
     outcome = clear_outcome if abs(gain) > interval else "made no clear difference"
-    verdict = (
-        f"Meta-learning {outcome}: on ID tasks its error is {abs(gain):.1%} ± {interval:.1%} "
-        f"{'below' if gain > 0 else 'above'} that of the best simple model, {best}."
-    )
+    amount, side = f"{abs(gain):.1%} ± {interval:.1%}", "below" if gain > 0 else "above"
+    evidence = f"on ID tasks its error is {amount} {side} that of the best simple model, {best}"
+    verdict = f"Meta-learning {outcome}: {evidence}."
     if len(np.unique(familiar.groups)) < 5 and familiar.groups.min() >= 0:
         verdict = f"There are too few held-out tasks for a verdict. The best simple model is {best}."
     meanings = ["This model", *(MEANINGS.get(name, REFERENCE) for name in names)]

@@ -1,11 +1,10 @@
 """Several work directories as one table and one plot, with the seeds of a run taken together."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -29,8 +28,7 @@ HEADLINES = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     path: str
     settings: dict[str, Any]
     metrics: dict[str, float]
@@ -84,19 +82,15 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
             axes.remove()
         plot.savefig(partial, dpi=110)
     shown = seeds.assign(**{key: [figure(each, key) for each in found.values()] for key in keys})
-    return (
-        f"{shown.to_string(index=False)}\n\n± gives 95% intervals: over seeds, or one seed's tasks. "
-        f"AUROC is in percent.\nAll metrics, and a plot: {output}"
-    )
+    note = "± gives 95% intervals: over seeds, or one seed's tasks. AUROC is in percent."
+    return f"{shown.to_string(index=False)}\n\n{note}\nAll metrics, and a plot: {output}"
 
 
 def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """By learner, and by the settings in which runs of one learner differ."""
     if outlier := next((run for run in runs if not run.met_the_tasks_of(runs[0])), None):
-        raise UserError(
-            f"{outlier.path} and {runs[0].path} were tested on different tasks; they need the same data, "
-            "data.shots, eval.tasks, eval.split and eval.seed."
-        )
+        cure = "they need the same data, data.shots, eval.tasks, eval.split and eval.seed"
+        raise UserError(f"{outlier.path} and {runs[0].path} were tested on different tasks; {cure}.")
     groups: dict[str, list[Run]] = {}
     for run in runs:
         name = run.settings["learner.name"]

@@ -15,11 +15,10 @@ from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.evaluator import Evaluator
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.evaluation.summary import summarise, summarise_domains
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.report.findings import Findings
+from ebml_jax.report.findings import Findings, summarise, summarise_domains
 from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, Description, Workdir
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop

@@ -1,13 +1,12 @@
 """A work directory: its description in config.json, and safe writing to it."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import os
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -40,8 +39,7 @@ ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROW
 OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
 
 
-@dataclasses.dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     """What config.json says."""
 
     config: ConfigDict
@@ -66,10 +64,8 @@ class Workdir:
         with self._reading():
             stored = json.loads(file.read_text())
             if stored["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has format version {stored['format_version']}, and this release reads "
-                    f"up to {FORMAT_VERSION}; upgrade ebml-jax."
-                )
+                versions = f"{stored['format_version']}, and this release reads up to {FORMAT_VERSION}"
+                raise UserError(f"{self.path} has format version {versions}; upgrade ebml-jax.")
             return stored
 
     def read(self) -> Description:
@@ -111,23 +107,18 @@ class Workdir:
         changed = [key for key in new if not key.startswith(FREE_KEYS) and old.get(key) != new[key]]
         if changed:
             key, more = changed[0], f", and {len(changed) - 1} more keys differ" if changed[1:] else ""
-            raise UserError(
-                f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here"
-                f"{more}. Use a new --workdir."
-            )
+            difference = f"{key} is {old.get(key)!r} there and {new[key]!r} here{more}"
+            raise UserError(f"{self.path} holds another run: {difference}. Use a new --workdir.")
         reached = max(Checkpoints(self.path / "checkpoints").steps(), default=0)
         if new["train.steps"] < reached:
-            raise UserError(
-                f"{self.path} holds a run of {reached} steps; train.steps can be raised but not lowered "
-                "below that. Pass that number, or use a new --workdir."
-            )
+            rule = "train.steps can be raised but not lowered below that"
+            cure = "Pass that number, or use a new --workdir"
+            raise UserError(f"{self.path} holds a run of {reached} steps; {rule}. {cure}.")
 
     def require_same_data(self, fingerprint: str) -> None:
         if (self.path / "config.json").exists() and self.read().fingerprint != fingerprint:
-            raise UserError(
-                f"The training data differ from those that {self.path} was trained on; point "
-                "--config.data.path at the same files, or train in a new --workdir."
-            )
+            cure = "point --config.data.path at the same files, or train in a new --workdir"
+            raise UserError(f"The training data differ from those that {self.path} was trained on; {cure}.")
 
     def describe(self, description: Description) -> None:
         versions = {"ebml-jax": __version__, **{name: importlib.metadata.version(name) for name in LIBRARIES}}

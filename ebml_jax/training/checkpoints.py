@@ -59,10 +59,9 @@ class Checkpoints:
             with self._manager(max_to_keep=KEPT, cleanup_tmp_directories=True) as manager:
                 manager.save(step, args=items, force=True)
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot write a checkpoint to {self.folder} ({_first_line(error)}). Earlier ones are "
-                "intact; free some space, and run the same command to resume."
-            ) from error
+            cure = "Earlier ones are intact; free some space, and run the same command to resume."
+            problem = f"Cannot write a checkpoint to {self.folder} ({_first_line(error)})"
+            raise UserError(f"{problem}. {cure}") from error
 
     def restore(self, template: TrainState) -> Checkpoint | None:
         """The newest checkpoint that can be read, or None if there is none yet."""

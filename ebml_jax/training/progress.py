@@ -4,7 +4,6 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
@@ -24,20 +23,11 @@ class Progress:
     """Does nothing in any process but the leader."""
 
     def __init__(self, folder: epath.Path, start: int, steps: int) -> None:
-        self._bar = tqdm(
-            desc="Training",
-            initial=start,
-            total=steps,
-            unit="step",
-            disable=not is_leader(),
-            dynamic_ncols=True,
-            mininterval=0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES,
-        )
+        interval = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
+        style = {"desc": "Training", "unit": "step", "dynamic_ncols": True, "mininterval": interval}
+        self._bar = tqdm(initial=start, total=steps, disable=not is_leader(), **style)
+        self._folder, self._writes = str(folder / "events"), is_leader()
         self._events: EventsWriter | None = None
-        if is_leader():
-            with self._unless_unwritable():
-                # `SummaryWriter` would write in a thread, where nothing can catch a full disk.
-                self._events = EventsWriter(str(folder / "events"))
         # This mark hides what a killed run logged after its last checkpoint.
         self._write(step=start + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -53,25 +43,19 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-        self._close_events()
+        if self._events is not None:
+            with contextlib.suppress(OSError):
+                self._events.close()
 
     def _write(self, **fields: Any) -> None:
-        if self._events is not None:
-            with self._unless_unwritable():
-                self._events.write_event(Event(wall_time=time.time(), **fields))
-                self._events.flush()
-
-    def _close_events(self) -> None:
-        events, self._events = self._events, None
-        if events is not None:
-            with contextlib.suppress(OSError):
-                events.close()
-
-    @contextlib.contextmanager
-    def _unless_unwritable(self) -> Iterator[None]:
-        """Training goes on without its events."""
+        """After an error, training goes on without its events."""
+        if not self._writes:
+            return
         try:
-            yield
+            # `SummaryWriter` would write in a thread, where nothing can catch a full disk.
+            self._events = self._events or EventsWriter(self._folder)
+            self._events.write_event(Event(wall_time=time.time(), **fields))
+            self._events.flush()
         except OSError as error:
-            self._close_events()
+            self._writes = False
             _log.warning("Warning: cannot write TensorBoard's events (%s).", error.strerror or error)

@@ -1,7 +1,7 @@
 """The settings of meta-training, and the optimizers that they describe."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -37,18 +37,13 @@ class Optimizer:
 
     def build(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()
+        decay = self.weight_decay
         if self.kind == "muon":
-            muon = optax.contrib.muon(
-                self.rate,
-                ns_steps=NEWTON_SCHULZ_STEPS,
-                weight_decay=self.weight_decay,
-                consistent_rms=0.2,
-                muon_weight_dimension_numbers=_wide_matrices,
-            )
+            rule: Any = {"consistent_rms": 0.2, "muon_weight_dimension_numbers": _wide_matrices}
+            muon = optax.contrib.muon(self.rate, ns_steps=NEWTON_SCHULZ_STEPS, weight_decay=decay, **rule)
             return optax.chain(clip, muon)
         # One flat vector costs a few operations per step, and a tree a few per array.
-        adam = optax.adamw(self.rate, b2=0.99, weight_decay=self.weight_decay)
-        return optax.flatten(optax.chain(clip, adam))
+        return optax.flatten(optax.chain(clip, optax.adamw(self.rate, b2=0.99, weight_decay=decay)))
 
 
 def _wide_matrices(params: PyTree) -> PyTree:

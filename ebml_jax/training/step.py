@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
 from ebml_jax.numerics.keys import from_words
 from ebml_jax.task import Key, PyTree, Scalar
@@ -26,6 +27,8 @@ PATIENCE = 50
 """Training has diverged once bad steps outnumber good ones by this many."""
 
 Count = Int[Array, ""]
+Sums = tuple[Params, Losses, Chain]
+"""Over tasks: the gradient, the losses and the new chains."""
 
 
 class TrainState(NamedTuple):
@@ -75,17 +78,13 @@ class Trainer:
         compiled = jax.jit(init, compiler_options={"xla_backend_optimization_level": 0})
         return jax.device_get(compiled(*place(self.mesh, (jax.random.key_data(key), source))))
 
-    def task_losses(
-        self, params: Params, source: Source, key: Key, chain: Array | None
-    ) -> tuple[Losses, Array | None]:
+    def task_losses(self, params: Params, source: Source, key: Key, chain: Chain) -> tuple[Losses, Chain]:
         task_key, loss_key = jax.random.split(key)
         # Without the barrier XLA draws the task again for each hidden unit that reads it.
         task = jax.lax.optimization_barrier(source.sample(task_key))
         return self.method.losses(params, loss_key, task, chain)
 
-    def partial_gradient(
-        self, params: Params, source: Source, key: Key, chains: Array | None, tasks: Array
-    ) -> tuple[Params, Losses, Array | None]:
+    def partial_gradient(self, params: Params, source: Source, key: Key, chains: Chain, tasks: Array) -> Sums:
         """What the tasks with these numbers add to the batch's gradient, losses and new chains."""
         batch_size = self.settings.batch_size
         real = tasks < batch_size
@@ -103,9 +102,7 @@ class Trainer:
         new_chains = None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
         return gradient, losses, new_chains
 
-    def gradient(
-        self, params: Params, source: Source, key: Key, chains: Array | None
-    ) -> tuple[Params, Losses, Array | None]:
+    def gradient(self, params: Params, source: Source, key: Key, chains: Chain) -> Sums:
         """Sums `partial_gradient` over this device's micro-batches, then over devices."""
         share = -(-self.settings.batch_size // self.mesh.size)
         rounds = -(-share // self.runtime.tasks_at_once())
@@ -148,13 +145,10 @@ class Trainer:
         finite = jnp.isfinite(loss + jnp.square(ravel_pytree(gradient)[0]).sum())
 
         def updated() -> TrainState:
-            params, optimizer_states = self.update(state, gradient, steps)
-            return state._replace(
-                params=params,
-                optimizer_states=optimizer_states,
-                chains=None if state.chains is None else state.chains.at[slot].set(chains),
-                loss_sums=optax.tree.add(state.loss_sums, {**losses, "updates": 1.0}),
-            )
+            params, states = self.update(state, gradient, steps)
+            moved = None if state.chains is None else state.chains.at[slot].set(chains)
+            sums = optax.tree.add(state.loss_sums, {**losses, "updates": 1.0})
+            return state._replace(params=params, optimizer_states=states, chains=moved, loss_sums=sums)
 
         trouble = jnp.maximum(state.trouble + jnp.where(finite & (loss < EXPLODED_LOSS), -1, 1), 0)
         new = jax.lax.cond(finite, updated, lambda: state)
@@ -165,11 +159,10 @@ class Trainer:
         """(state, source, until, steps) → the state at `until`, or where it diverged, in one dispatch."""
 
         def run(state: TrainState, source: Source, until: Count, steps: Count) -> TrainState:
-            return jax.lax.while_loop(
-                lambda state: (state.step < until) & (state.trouble < PATIENCE),
-                lambda state: self.step(state, source, steps),
-                state,
-            )
+            def goes_on(state: TrainState) -> Array:
+                return (state.step < until) & (state.trouble < PATIENCE)
+
+            return jax.lax.while_loop(goes_on, lambda state: self.step(state, source, steps), state)
 
         # With check_vma, JAX would sum each inner-loop gradient over devices, and tasks would mix.
         whole = PartitionSpec()

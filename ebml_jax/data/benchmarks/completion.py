@@ -114,7 +114,7 @@ class Completion(FewShotData):
         shapes = sorted({part.shape[1:] for parts in sets.values() for part in parts})
         if len(shapes) > 1:
             raise UserError(f"The images have different sizes, {shapes}; choose data.sets of one size.")
-        height, width = shapes.pop()
+        height, width = shape = shapes.pop()
         require_range("data", 1, height * width, shots=self.shots)
 
         def tasks(parts: tuple[Images, ...], training: bool) -> PixelTasks:
@@ -122,14 +122,8 @@ class Completion(FewShotData):
             starts, lengths = extents(parts)
             return PixelTasks(np.concatenate(parts), starts, lengths, sizes, not training, shift)
 
-        train, validation, test = zip(*sets.values(), strict=True)
+        train, validation, test = map(tasks, zip(*sets.values(), strict=True), (True, False, False))
         counts = "{}: {:,} training, {:,} validation and {:,} test images."
-        return Splits(
-            train=tasks(train, training=True),
-            validation=tasks(validation, training=False),
-            test=tasks(test, training=False),
-            schema=Schema((_axis("row", height), _axis("column", width)), (Numeric("brightness"),)),
-            families=tuple(sets),
-            notes=tuple(counts.format(name, *map(len, parts)) for name, parts in sets.items()),
-            image_shape=(height, width),
-        )
+        notes = tuple(counts.format(name, *map(len, parts)) for name, parts in sets.items())
+        schema = Schema((_axis("row", height), _axis("column", width)), (Numeric("brightness"),))
+        return Splits(train, validation, test, schema, families=tuple(sets), notes=notes, image_shape=shape)

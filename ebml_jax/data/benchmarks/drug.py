@@ -16,13 +16,8 @@ from ebml_jax.errors import UserError, as_user_error
 if TYPE_CHECKING:
     from ebml_jax.data.tables.sheet import Sheet
 
-PARTS = {
-    "train": "train",
-    "iid_val": "validation",
-    "iid_test": "test",
-    "ood_val": "ood_validation",
-    "ood_test": "ood",
-}
+FAMILIAR_PARTS = {"train": "train", "iid_val": "validation", "iid_test": "test"}
+PARTS = FAMILIAR_PARTS | {"ood_val": "ood_validation", "ood_test": "ood"}
 """DrugOOD's names of the splits, and ours."""
 CUTS = (0.6, 0.8)
 USUAL_TARGETS = ("reg_label", "pchembl_value", "y [pEC50/pKi]", "LogRegressionProperty")
@@ -66,9 +61,8 @@ class Drug(Table):
         from ebml_jax.data.tables.labelled_rows import rows_by_task
 
         if not self.path:
-            raise UserError(
-                "Pass --config.data.path: DrugOOD's JSON file, or tables of SMILES and activities."
-            )
+            wanted = "DrugOOD's JSON file, or tables of SMILES and activities"
+            raise UserError(f"Pass --config.data.path: {wanted}.")
         path = Path(self.path).expanduser()
         has_split = path.suffix.lower() == ".json"
         sheet, smiles, target = self.read_json(path) if has_split else self.read_tables(path)

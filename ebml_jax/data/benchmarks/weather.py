@@ -102,7 +102,6 @@ class Weather(FewShotData):
 
     def require_stations(self, count: int, fewest: int, where: str) -> None:
         if count < fewest:
-            raise UserError(
-                f"{self.path} has {count} stations{where} with {self.shots + self.test_queries} days in a "
-                f"year, and at least {fewest} are needed; add files, or lower data.test_queries."
-            )
+            found = f"{count} stations{where} with {self.shots + self.test_queries} days in a year"
+            cure = "add files, or lower data.test_queries"
+            raise UserError(f"{self.path} has {found}, and at least {fewest} are needed; {cure}.")

@@ -44,10 +44,9 @@ def _download(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, WEIGHTS_FILE))
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
-        raise UserError(
-            f"Cannot fetch {name} from the Hugging Face hub ({str(error).partition(chr(10))[0][:120]}); "
-            f"check the name, or set data.weights to a local {WEIGHTS_FILE}."
-        ) from error
+        reason = str(error).partition("\n")[0][:120]
+        cure = f"check the name, or set data.weights to a local {WEIGHTS_FILE}"
+        raise UserError(f"Cannot fetch {name} from the Hugging Face hub ({reason}); {cure}.") from error
 
 
 def to_bytes(backbone: FrozenResNet) -> bytes:

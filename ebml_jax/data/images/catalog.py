@@ -1,7 +1,6 @@
 """What a domain holds, in any format: a tree or archive of class folders, TFDS, or Meta-Dataset."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import json
@@ -37,8 +36,7 @@ class Entry(NamedTuple):
     picture: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class Catalog:
+class Catalog(NamedTuple):
     """The images of one domain.
 
     Attributes:
@@ -49,7 +47,7 @@ class Catalog:
 
     entries: Callable[[], Iterable[Entry]]
     signature: str
-    splits: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    splits: Mapping[str, str] = {}
 
 
 def sample_of(items: Iterable[Item], most: int) -> list[Item]:
@@ -76,6 +74,35 @@ def image_paths(folder: Path) -> list[str]:
     if len(paths) > MOST_FILES:
         raise UserError(f"{folder} holds more than the limit of {MOST_FILES:,} images.")
     return paths
+
+
+def domains_in(path: Path) -> dict[str, Path]:
+    """By their names in lower case. If the folders in `path` are classes, it is itself the one domain."""
+
+    def stem(entry: Path) -> str:
+        endings = (end for end in ARCHIVES if entry.name.lower().endswith(end))
+        return entry.name.casefold().removesuffix(next(endings, ""))
+
+    def children(folder: Path) -> list[Path]:
+        return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
+
+    if path.is_file() or (path / SPECIFICATION).exists():
+        return {stem(path): path}
+    entries = children(path)
+    folders = [entry for entry in entries if entry.is_dir()]
+    nested = [f for f in folders if (f / SPECIFICATION).exists() or any(map(Path.is_dir, children(f)))]
+    flat = [f for f in folders if f not in nested and any(is_image_name(each.name) for each in children(f))]
+    archives = [entry for entry in entries if entry.name.lower().endswith(ARCHIVES)]
+    found = {stem(entry): entry for entry in archives + nested}
+    if not found or len(flat) > len(nested) or set(found) <= set(SPLIT_FOLDERS):
+        return {stem(path.resolve()): path}
+    return dict(sorted(found.items()))
+
+
+def path_catalog(path: Path, most_per_class: int) -> Catalog:
+    if path.is_file():
+        return archive_catalog(path, most_per_class)
+    return (meta_dataset_catalog if (path / SPECIFICATION).exists() else folder_catalog)(path, most_per_class)
 
 
 def folder_catalog(folder: Path, most_per_class: int) -> Catalog:

@@ -4,17 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from ebml_jax.data.base import names_in
-from ebml_jax.data.images.catalog import (
-    ARCHIVES,
-    SPECIFICATION,
-    SPLIT_FOLDERS,
-    Catalog,
-    archive_catalog,
-    folder_catalog,
-    meta_dataset_catalog,
-    tfds_catalog,
-)
-from ebml_jax.data.images.decoding import is_image_name
+from ebml_jax.data.images.catalog import Catalog, domains_in, path_catalog, tfds_catalog
 from ebml_jax.data.images.recipe import MOST_NAMED, ImageData, Part, Plan
 from ebml_jax.data.images.store import Store
 from ebml_jax.data.rows import deal
@@ -51,7 +41,7 @@ class Images(ImageData):
         familiar, unfamiliar = names_in(self.domains), names_in(self.ood_domains)
         tuning = names_in(self.ood_validation_domains)
         on_disk = not familiar or not all(name.startswith("tfds:") for name in familiar + unfamiliar + tuning)
-        found = _domains_in(self.folder()) if on_disk else {}
+        found = domains_in(self.folder()) if on_disk else {}
         if not familiar:
             unfamiliar = unfamiliar or (list(USUAL_OOD) if set(USUAL_OOD) < set(found) else [])
             apart = {name.casefold() for name in unfamiliar + tuning}
@@ -59,10 +49,8 @@ class Images(ImageData):
         names = familiar + unfamiliar + tuning
         catalogs = {name: self.catalog(name, found) for name in names}
         if len({name.casefold() for name in names}) < len(names) or not 0 < len(familiar) <= MOST_DOMAINS:
-            raise UserError(
-                f"Name from 1 to {MOST_DOMAINS} data.domains, and none that is also out of distribution; "
-                f"now there are {len(familiar)}."
-            )
+            wanted = f"from 1 to {MOST_DOMAINS} data.domains, and none that is also out of distribution"
+            raise UserError(f"Name {wanted}; now there are {len(familiar)}.")
 
         def divide(stores: dict[str, Store], warnings: list[str]) -> dict[str, list[Part]]:
             parts: dict[str, list[Part]] = {"train": [], "validation": [], "test": []}
@@ -90,10 +78,7 @@ class Images(ImageData):
         path = found.get(name.casefold())
         if path is None:
             raise UserError(f"{self.path} has no domain {name!r}; it has {', '.join(list(found)[:20])}.")
-        if path.is_file():
-            return archive_catalog(path, self.images_per_class)
-        read = meta_dataset_catalog if (path / SPECIFICATION).exists() else folder_catalog
-        return read(path, self.images_per_class)
+        return path_catalog(path, self.images_per_class)
 
     def usable_classes(self, domain: str, store: Store, warnings: list[str]) -> list[str]:
         small = [label for label, rows in store.classes.items() if len(rows) <= self.shots]
@@ -130,30 +115,5 @@ class Images(ImageData):
 
     def require_classes(self, domain: str, count: int, fewest: int, purpose: str) -> None:
         if count < fewest:
-            raise UserError(
-                f"{domain} has {count} classes of {self.shots + 1}+ images, and needs {fewest} {purpose}; "
-                "add some, or lower data.ways or data.shots."
-            )
-
-
-def _domains_in(path: Path) -> dict[str, Path]:
-    """By their names in lower case. If the folders in `path` are classes, it is itself the one domain."""
-
-    def stem(entry: Path) -> str:
-        endings = (end for end in ARCHIVES if entry.name.lower().endswith(end))
-        return entry.name.casefold().removesuffix(next(endings, ""))
-
-    def children(folder: Path) -> list[Path]:
-        return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
-
-    if path.is_file() or (path / SPECIFICATION).exists():
-        return {stem(path): path}
-    entries = children(path)
-    folders = [entry for entry in entries if entry.is_dir()]
-    nested = [f for f in folders if (f / SPECIFICATION).exists() or any(map(Path.is_dir, children(f)))]
-    flat = [f for f in folders if f not in nested and any(is_image_name(each.name) for each in children(f))]
-    archives = [entry for entry in entries if entry.name.lower().endswith(ARCHIVES)]
-    found = {stem(entry): entry for entry in archives + nested}
-    if not found or len(flat) > len(nested) or set(found) <= set(SPLIT_FOLDERS):
-        return {stem(path.resolve()): path}
-    return dict(sorted(found.items()))
+            problem = f"has {count} classes of {self.shots + 1}+ images, and needs {fewest} {purpose}"
+            raise UserError(f"{domain} {problem}; add some, or lower data.ways or data.shots.")

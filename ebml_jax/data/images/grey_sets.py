@@ -37,10 +37,9 @@ def read_image_set(name: str, folder: str) -> tuple[Images | None, Images | None
             if any(files):
                 first, second = (read_idx(path) if path else None for path in files)
                 return first, second
-    raise UserError(
-        f"Found no train-images-idx3-ubyte or t10k-images-idx3-ubyte (or .gz) in {Path(folder) / name}; "
-        "point --config.data.path at the folder above the sets, or change data.sets."
-    )
+    files_wanted = "train-images-idx3-ubyte or t10k-images-idx3-ubyte (or .gz)"
+    cure = "point --config.data.path at the folder above the sets, or change data.sets"
+    raise UserError(f"Found no {files_wanted} in {Path(folder) / name}; {cure}.")
 
 
 def read_idx(path: Path) -> Images:
@@ -67,10 +66,9 @@ def tfds_builder(name: str, folder: str, features: tuple[str, ...]) -> Any:
     folder = folder or "~/tensorflow_datasets"
     versions = sorted((Path(folder).expanduser() / name).glob("*/dataset_info.json"))
     if not versions:
-        raise UserError(
-            f"The TFDS data set {name!r} is not prepared under {folder}; run "
-            f"`tfds build {name} --file_format=array_record`, or set data.path to TFDS's data directory."
-        )
+        command = f"tfds build {name} --file_format=array_record"
+        cure = f"run `{command}`, or set data.path to TFDS's data directory"
+        raise UserError(f"The TFDS data set {name!r} is not prepared under {folder}; {cure}.")
     builder = tfds.builder_from_directory(versions[-1].parent)
     lacking = [feature for feature in features if feature not in builder.info.features]
     if lacking or builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:

@@ -118,10 +118,8 @@ class ImageData(Data):
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
         content = [stores[name].digest for name in names[: plan.familiar]]
         content.append(extractor.digest if extractor else "")
-        cached = bool(extractor) and self.pixels == "none"
-        picture = Picture(
-            "image", self.size, self.backbone, self.channels, self.strided, cached, plan.familiar
-        )
+        cached, domains = bool(extractor) and self.pixels == "none", plan.familiar
+        picture = Picture("image", self.size, self.backbone, self.channels, self.strided, cached, domains)
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(
             **sources,  # type: ignore[arg-type]

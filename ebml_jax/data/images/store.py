@@ -1,12 +1,12 @@
 """A domain's images, decoded once into a file of pixels or features that is read from disk as needed."""
 
 import concurrent.futures
-import dataclasses
 import hashlib
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -23,8 +23,7 @@ VERSION = 1
 IMAGES_AT_ONCE = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     """
     Attributes:
         rows: A memory map, with one row for each image that could be read.

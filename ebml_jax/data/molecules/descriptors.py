@@ -8,16 +8,8 @@ from ebml_jax.errors import require_extra
 
 BITS = 1024
 RADIUS = 2
-DESCRIPTORS = (
-    "CalcNumHeavyAtoms",
-    "CalcNumHeteroatoms",
-    "CalcNumRings",
-    "CalcNumAromaticRings",
-    "CalcNumRotatableBonds",
-    "CalcNumLipinskiHBD",
-    "CalcTPSA",
-    "CalcFractionCSP3",
-)
+COUNTED = ("HeavyAtoms", "Heteroatoms", "Rings", "AromaticRings", "RotatableBonds", "LipinskiHBD")
+DESCRIPTORS = (*(f"CalcNum{name}" for name in COUNTED), "CalcTPSA", "CalcFractionCSP3")
 """Functions of `rdMolDescriptors`. Each is stored as log(1 + value), and Crippen's logP follows them."""
 WIDTH = len(DESCRIPTORS) + 1
 LONGEST_SMILES = 5_000

@@ -26,13 +26,8 @@ LOOKS_LIKE_DATE = (
     r"^(\d{4}-\d\d$|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[ -]\pL{3,9}[ -]\d{2,4}|\pL{3,9} \d\d?,? \d{4})"
     r"([T ,]|$))"
 )
-NINES = sorted(
-    float(f"{sign}{'9' * whole}.{'9' * part}")
-    for sign in "+-"
-    for whole in range(2, 8)
-    for part in range(3)
-    if 3 <= whole + part <= 7
-)
+_DIGITS = [(whole, part) for whole in range(2, 8) for part in range(3) if 3 <= whole + part <= 7]
+NINES = sorted(float(f"{sign}{'9' * whole}.{'9' * part}") for sign in "+-" for whole, part in _DIGITS)
 MOST_LEVELS = 48
 FEWEST_TASKS_WITH_LEVEL = 2
 LEAST_COVERAGE = 0.2

@@ -93,10 +93,8 @@ class Table(Data):
             raise UserError("Name the column to predict, with --config.data.target=COLUMN.")
         sheet = read_table(table, [*filter(None, [self.task]), *targets])
         if not self.task and len(sheet.sources) == 1:
-            raise UserError(
-                "Name the column that says which task a row belongs to, with --config.data.task=COLUMN, "
-                "or give a folder with one file for each task."
-            )
+            ways = "with --config.data.task=COLUMN, or give a folder with one file for each task"
+            raise UserError(f"Name the column that says which task a row belongs to, {ways}.")
         rows = self.labelled_rows(sheet)
         tasks, names = task_names(sheet, self.task)
         sets = rows.sets(tasks, self.min_rows, names)
@@ -132,10 +130,9 @@ class Table(Data):
             raise UserError(f"data.ood_tasks names {min(unknown)!r}, and the table has no such task.")
         familiar = set(keys.values()) - apart
         if len(familiar) < FEWEST_TASKS:
-            raise UserError(
-                f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows, and "
-                f"{FEWEST_TASKS} are needed; check that {self.task or 'a file'} is the task."
-            )
+            problem = f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows"
+            cure = f"check that {self.task or 'a file'} is the task"
+            raise UserError(f"{problem}, and {FEWEST_TASKS} are needed; {cure}.")
         calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
         dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)
         parts = dict(zip(("test", "calibration", "validation", "train"), dealt, strict=True))
@@ -168,16 +165,10 @@ class Table(Data):
         references = table_references(sources["train"], sources["validation"].replace(sizes=tested))
         train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
         counts = ", ".join(f"{len(part):,} {split.replace('_', ' ')}" for split, part in sorted(sets.items()))
-        return Splits(
-            train=train,
-            **sources,
-            schema=schema,
-            families=("familiar", "held apart") if "ood" in sets else ("task",),
-            group_names=names,
-            references=references,
-            notes=(*rows.notes, f"Tasks: {counts}."),
-            warnings=tuple(rows.warnings),
-        )
+        splits = Splits(train, **sources, schema=schema, group_names=names, references=references)
+        families = ("familiar", "held apart") if "ood" in sets else ("task",)
+        notes = (*rows.notes, f"Tasks: {counts}.")
+        return dataclasses.replace(splits, families=families, notes=notes, warnings=tuple(rows.warnings))
 
 
 def _trade(calibration: set[str], train: set[str], large: set[str]) -> set[str]:
