@@ -116,9 +116,8 @@ class MAML(Learner):
     def solve(
         self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
-        """`infer`, with the training or test number of inner steps, at Meta-SGD's rates if there are any."""
-        weights = self.fine_tune(params["start"], support, training, params.get("rates"))
-        return self.head_state(weights, offsets)
+        """`infer`, with the training or the test number of inner steps. Relatives override this."""
+        return self.head_state(self.fine_tune(params["start"], support, training), offsets)
 
     def head_state(self, weights: PyTree, offsets: Offsets | None) -> TaskState:
         """The state whose φ is the head of `weights`."""

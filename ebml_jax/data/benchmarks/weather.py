@@ -62,8 +62,8 @@ class Weather(FewShotData):
 
         names = [*MEASURES, *gsod.FLAGS]
         training = days[days["STATION"].isin(stations["train"])]
-        inputs = DAY, *(self.input_column(name, training, days) for name in names)
-        schema = Schema(inputs, (Numeric.fit("TEMP", training["TEMP"].to_numpy(), target=True),))
+        measures = (self.input_column(name, training, days) for name in names)
+        schema = Schema((DAY, *measures), (Numeric.fit("TEMP", training["TEMP"].to_numpy(), target=True),))
         x = schema.encode_inputs(days[[DAY.name, *names]].to_numpy(float))
         y = schema.encode_targets(days[["TEMP"]].to_numpy())
         years = days.groupby(["STATION", "YEAR"]).indices

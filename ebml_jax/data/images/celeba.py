@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 
@@ -29,15 +29,15 @@ class CelebA(ImageData):
 
     ways: Annotated[int, Range(2, 2)] = 2
     shots: int = 5
-    backbone: str = "conv4"
+    backbone: Literal["resnet18", "conv4"] = "conv4"
 
     def plan(self) -> Plan:
         attributes = self.read_list("list_attr_celeba.txt", skiprows=1)
         partitions = self.read_list("list_eval_partition.txt", header=None, index_col=0).iloc[:, 0]
         images = self.find("img_align_celeba")
         names = [str(name) for name in attributes.index.intersection(partitions.index)]
-        entries = [Entry(name, str(images / name), images / name) for name in names]
-        catalog = Catalog(lambda: entries, f"{stamp([images])} {names}")
+        signature = f"{stamp([images])} {names}"
+        catalog = Catalog(lambda: (Entry(n, str(images / n), images / n) for n in names), signature)
 
         def divide(stores: dict[str, Store], warnings: list[str]) -> dict[str, list[Part]]:
             read = stores["celeba"].classes

@@ -25,9 +25,7 @@ Kernel = Callable[..., np.ndarray]
 
 def table_references(train: RowTasks, validation: RowTasks) -> dict[str, Reference]:
     """Each is fitted or tuned when it is first called: on the training rows, or on validation tasks."""
-    sample = jax.jit(jax.vmap(type(validation).sample, (None, 0)))
-    keys = jax.random.split(new_key(0), TUNING_TASKS)
-    tuning = functools.cache(lambda: jax.device_get(sample(validation, keys)))
+    tuning = functools.cache(lambda: _tuning_tasks(validation))
     boosting = functools.cache(lambda: _fit_boosting(train))
     smooth = [functools.partial(_rbf, length=length) for length in LENGTH_SCALES]
     gp = {"tanimoto_gp": [functools.partial(tanimoto, bits=train.bits)]} if train.bits else {"gp": smooth}
@@ -54,6 +52,11 @@ def tanimoto(first: np.ndarray, second: np.ndarray, bits: int) -> np.ndarray:
     first, second = first[..., -bits:], second[..., -bits:]
     shared = first @ second.mT
     return shared / np.maximum(first.sum(-1)[..., None] + second.sum(-1)[..., None, :] - shared, 1)
+
+
+def _tuning_tasks(source: RowTasks) -> Task:
+    sample = jax.jit(jax.vmap(type(source).sample, (None, 0)))
+    return jax.device_get(sample(source, jax.random.split(new_key(0), TUNING_TASKS)))
 
 
 def _linear(first: np.ndarray, second: np.ndarray) -> np.ndarray:
