@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -17,7 +17,7 @@ from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
 from ebml_jax.energy.set_prior import FreeSetPrior, SetPrior
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
-from ebml_jax.errors import UserError, require_choice
+from ebml_jax.errors import UserError, as_user_error, require_choice
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Inference
 from ebml_jax.inference.method import EnergyMethod, Method
@@ -26,7 +26,7 @@ from ebml_jax.learners import LEARNERS, Learner
 from ebml_jax.learners.embedding import on_images
 from ebml_jax.networks.backbone import FrozenResNet, TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.settings import derived_names, given
+from ebml_jax.settings import Settings, check_values, derived_names, given
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 
@@ -43,16 +43,12 @@ IMAGE_KEYS = ("learner.adapt_backbone",)
 PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
 """They say where a run works, and leave its results as they are. The data's fingerprint guards the paths."""
 
-Settings = TypeVar("Settings")
-
 
 def new_config(data: str, learner: str) -> ConfigDict:
     """The defaults for a kind of data and a learner. The prefix `ebml_` adds the section `energy`."""
     require_choice("The data's name", data, DATA)
-    unread = _unread_keys(data, learner)
-    sections = {
-        name: _defaults(each, f"{name}.", unread) for name, each in default_sections(data, learner).items()
-    }
+    unread, defaults = _unread_keys(data, learner), default_sections(data, learner)
+    sections = {name: _defaults(each, f"{name}.", unread) for name, each in defaults.items()}
     sections["data"]["name"], sections["learner"]["name"] = data, learner
     return ConfigDict({"seed": 0, **sections, "paper": ()}).lock()
 
@@ -82,15 +78,11 @@ def tuned_config(
     but not the paper's figures for `x`.
     """
     config = new_config(data, learner)
-    known = flatten(config)
-    others = [
-        {"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))}
-        for kind in LEARNERS.values()
-    ]
-    elsewhere = {key for section in others for key in flatten(section)} - known.keys()
-    shared = {
-        key: value for key, value in _effective(settings, data, learner).items() if key not in elsewhere
-    }
+    optional: dict[str, Any] = {}
+    for kind in LEARNERS.values():
+        optional |= flatten({"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))})
+    elsewhere = optional.keys() - flatten(config).keys()
+    shared = {key: settings[key] for key in _effective(settings, data, learner) if key not in elsewhere}
     inherited = {**by_learner.get(base_learner(learner), {}), "paper": ()}
     return update(config, shared | inherited | dict(by_learner.get(learner, {})))
 
@@ -105,16 +97,12 @@ def read_config(argument: str) -> ConfigDict:
     name, colon, learner = argument.rpartition(":")
     if not colon or Path(argument).is_file():
         name, learner = argument, ""
-    path = (
-        Path(name)
-        if Path(name).is_file()
-        else bundled_configs().get(name.removeprefix("configs/").removesuffix(".py"))
-    )
+    bundled = bundled_configs()
+    stem = name.removeprefix("configs/").removesuffix(".py")
+    path = Path(name) if Path(name).is_file() else bundled.get(stem)
     spec = importlib.util.spec_from_file_location("ebml_jax_config", path) if path else None
     if spec is None or spec.loader is None:
-        raise UserError(
-            f"Found no config {name!r}; give a .py file, or one of: {', '.join(bundled_configs())}."
-        )
+        raise UserError(f"Found no config {name!r}; give a .py file, or one of: {', '.join(bundled)}.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # A dataclass looks its module up there.
     spec.loader.exec_module(module)
@@ -148,10 +136,8 @@ def update(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
         require_key(key, known)
         *sections, name = key.split(".")
         section = config[".".join(sections)] if sections else config
-        try:
+        with as_user_error(f"{key} is {value!r}; it must be like its default, {known[key]!r}.", TypeError):
             section[name] = _tuples(value)
-        except TypeError as error:
-            raise UserError(f"{key} is {value!r}; it must be like its default, {known[key]!r}.") from error
     return config
 
 
@@ -159,9 +145,8 @@ def require_key(key: str, known: Iterable[str]) -> None:
     if key not in known:
         near = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")][:3]
         near = near or difflib.get_close_matches(key, list(known), n=2)
-        hint = (
-            f"did you mean {' or '.join(near)}?" if near else "`ebml-jax show --config=...` lists the keys."
-        )
+        listing = "`ebml-jax show --config=...` lists the keys."
+        hint = f"did you mean {' or '.join(near)}?" if near else listing
         raise UserError(f"This config has no key {key!r}; {hint}")
 
 
@@ -170,30 +155,28 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     names = stored["data"]["name"], stored["learner"]["name"]
     config, settings = new_config(*names), _effective(flatten(stored), *names)
     if unknown := settings.keys() - flatten(config).keys():
-        raise UserError(
-            f"This work directory has the key {min(unknown)}, which is unknown here. Newer code wrote it; "
-            "upgrade ebml-jax, or the file that defines your own learner or data."
-        )
+        cure = "Newer code wrote it; upgrade ebml-jax, or the file that defines your own learner or data."
+        raise UserError(f"This work directory has the key {min(unknown)}, which is unknown here. {cure}")
     return update(config, settings)
 
 
-def build(default: Settings, section: ConfigDict) -> Settings:
-    """A checked settings object like `default`, with the values of a config section."""
-    values = {
-        name: build(getattr(default, name), value) if isinstance(value, ConfigDict) else value
-        for name, value in section.items()
-        if name != "name"
-    }
+def build(default: Settings, section: ConfigDict, key: str = "config") -> Settings:
+    """A checked settings object like `default`, with the values of the config section `key`."""
+    values = {name: value for name, value in section.items() if name != "name"}
+    for name, value in values.items():
+        if isinstance(value, ConfigDict):
+            values[name] = build(getattr(default, name), value, f"{key}.{name}")
+    check_values(type(default), values, key)
     kind = FREE_FORMS.get(type(default)) if values.get("form") == "free" else None
     return kind(**values) if kind else dataclasses.replace(default, **values)  # type: ignore[type-var]
 
 
 def build_data(config: ConfigDict) -> Data:
-    return build(DATA[config.data.name](), config.data)
+    return build(DATA[config.data.name](), config.data, "data")
 
 
 def build_inference(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Inference:
-    return Inference(build_method(config, schema, backbone), build(Selection(), config.auto))
+    return Inference(build_method(config, schema, backbone), build(Selection(), config.auto, "auto"))
 
 
 def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Method:
@@ -201,21 +184,19 @@ def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | No
     likelihood = Likelihood(**config.likelihood, targets=len(schema.targets))
     if kind().traits.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
-    require_choice(
-        f"For {config.data.name}, likelihood.kind", likelihood.kind, DATA[config.data.name].likelihoods
-    )
-    learner = given(
-        dataclasses.replace(build(kind(), config.learner), likelihood=likelihood), bits=schema.bits
-    )
+    data = config.data.name
+    require_choice(f"For {data}, likelihood.kind", likelihood.kind, DATA[data].likelihoods)
+    learner = dataclasses.replace(build(kind(), config.learner, "learner"), likelihood=likelihood)
+    learner = given(learner, bits=schema.bits)
     # A learner that is told of the fingerprint leaves it out of its own `view`.
     unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
     if picture:
         conv = Conv4(picture.channels, picture.strided)
         learner = on_images(given(learner, frozen=backbone, conv=conv), backbone or TrainedConv4(conv))
-    parts = learner, build(Adaptation(), config.adapt), config.eval.samples
+    parts = learner, build(Adaptation(), config.adapt, "adapt"), config.eval.samples
     if "energy" not in config:
         return Method(*parts)
-    ebml = build(_default_energies(kind), config.energy)
+    ebml = build(_default_energies(kind), config.energy, "energy")
     prior = given(ebml.prior, domains=picture.domains if picture else 1)
     return EnergyMethod(*parts, ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled))
 
@@ -261,10 +242,10 @@ def _defaults(settings: Any, prefix: str = "", unread: tuple[str, ...] = ()) -> 
     derived = derived_names(settings) | {"likelihood"}
     names = [field.name for field in dataclasses.fields(settings) if field.name not in derived]
     values = {name: getattr(settings, name) for name in names if prefix + name not in unread}
-    return {
-        name: _defaults(value, f"{prefix}{name}.", unread) if dataclasses.is_dataclass(value) else value
-        for name, value in values.items()
-    }
+    for name, value in values.items():
+        if dataclasses.is_dataclass(value):
+            values[name] = _defaults(value, f"{prefix}{name}.", unread)
+    return values
 
 
 def _tuples(value: Any) -> Any:

@@ -1,10 +1,11 @@
 """Errors that a user can cure, and checks of settings that raise them."""
 
+import contextlib
 import importlib.util
 import math
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class UserError(ValueError):
@@ -19,9 +20,20 @@ class Stopped(Exception):
         self.signal_number = signal_number
 
 
+@contextlib.contextmanager
+def as_user_error(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns these kinds of exception into a `UserError`. One that is raised inside keeps its own words."""
+    try:
+        yield
+    except UserError:
+        raise
+    except kinds as error:
+        raise UserError(message) from error
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise UserError(f"{name} is {value!r}; choose one of: {', '.join(choices)}.")
+        raise UserError(f"{name} is {value!r}; choose one of: {', '.join(map(str, choices))}.")
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

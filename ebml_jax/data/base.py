@@ -5,18 +5,19 @@ import csv
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from ebml_jax.data.schema import Schema
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError
 from ebml_jax.networks.backbone import FrozenResNet
-from ebml_jax.task import MOST_POINTS, Points, Task
+from ebml_jax.settings import Range
+from ebml_jax.task import MOST_POINTS, Key, Points, Task
 
 
 class Guess(NamedTuple):
@@ -27,8 +28,7 @@ class Guess(NamedTuple):
 
 
 Reference = Callable[[Task], Guess]
-"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target.
-"""
+"""A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target."""
 
 
 def names_in(text: str) -> list[str]:
@@ -44,7 +44,7 @@ def static(**options: Any) -> Any:
 class Source(struct.PyTreeNode):
     """A distribution of tasks. As a pytree, it carries its arrays to the devices that draw from it."""
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         """One task, in the schema's encoded units. It must be traceable, with the same shapes for any key."""
         raise NotImplementedError
 
@@ -131,20 +131,15 @@ class FewShotData(Data):
         test_queries: Query points of a validation or test task.
     """
 
-    shots: int = 10
+    shots: Annotated[int, Range(1, MOST_POINTS)] = 10
     min_shots: int = 0
-    full_share: float = 0.0
-    queries: int = 40
-    test_queries: int = 100
+    full_share: Annotated[float, Range(0, 0.99)] = 0.0
+    queries: Annotated[int, Range(1, MOST_POINTS)] = 40
+    test_queries: Annotated[int, Range(1, MOST_POINTS)] = 100
 
     def __post_init__(self) -> None:
-        require_range("data", 1, MOST_POINTS, shots=self.shots, queries=self.queries)
-        require_range("data", 1, MOST_POINTS, test_queries=self.test_queries)
-        require_range("data", 0, 0.99, full_share=self.full_share)
-        if not 0 <= self.min_shots <= self.shots:
-            raise UserError(
-                f"data.min_shots is {self.min_shots}; it must be from 0 to data.shots, {self.shots}."
-            )
+        if not 0 <= (fewest := self.min_shots) <= self.shots:
+            raise UserError(f"data.min_shots is {fewest}; it must be from 0 to data.shots, {self.shots}.")
 
     def sizes(self, training: bool) -> "Sizes":
         if training:
@@ -172,7 +167,7 @@ class Sizes:
     def points(self) -> int:
         return self.shots + self.queries
 
-    def support_mask(self, key: PRNGKeyArray) -> Bool[Array, " shots"]:
+    def support_mask(self, key: Key) -> Bool[Array, " shots"]:
         if self.min_shots == self.shots:
             return jnp.ones(self.shots, bool)
         if self.log_uniform:
@@ -182,9 +177,7 @@ class Sizes:
         choices = (self.shots - self.min_shots + 1) / (1 - self.full_share)
         return jnp.arange(self.shots) < self.min_shots + jnp.floor(choices * jax.random.uniform(key))
 
-    def task(
-        self, key: PRNGKeyArray, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1
-    ) -> Task:
+    def task(self, key: Key, x: Array, y: Array, family: Array | int = 0, group: Array | int = -1) -> Task:
         """Makes the first `shots` rows the support set, and the others the queries."""
         support = Points(x[: self.shots], y[: self.shots], self.support_mask(key))
         query = Points(x[self.shots :], y[self.shots :], jnp.ones(len(x) - self.shots, bool))

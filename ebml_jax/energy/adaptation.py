@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.ebml import Params
-from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners import Learner, Offsets, TaskState
-from ebml_jax.task import Points, PyTree, Scalar
+from ebml_jax.settings import Count, Natural, NonNegative
+from ebml_jax.task import Key, Points, PyTree, Scalar
 
 OPTIMIZERS: dict[str, Callable[[float, int], optax.GradientTransformation]] = {
     "adam": lambda rate, steps: optax.adam(optax.cosine_decay_schedule(rate, max(steps, 1)), b2=0.9),
@@ -50,9 +50,8 @@ class Warp(NamedTuple):
 
     def within(self, outer: "Warp") -> "Warp":
         """One warp of the targets for both, where this one was fitted to what `outer` gave."""
-        return self._replace(
-            y_log_scale=self.y_log_scale + outer.y_log_scale, y_shift=outer.restore(self.y_shift)
-        )
+        y_log_scale = self.y_log_scale + outer.y_log_scale
+        return self._replace(y_log_scale=y_log_scale, y_shift=outer.restore(self.y_shift))
 
     def restore_distribution(self, predicted: Distribution) -> Distribution:
         if not isinstance(predicted, Gaussian):
@@ -103,49 +102,31 @@ class Adaptation:
         samples: Draws of φ for the expectation, if the learner is stochastic.
     """
 
-    optimizer: str = "adam"
-    steps: int = 100
-    rate: float = 0.1
-    keep: str = "best"
-    decay: float = 1.0
-    latent_scale: float = 1.0
-    weight_scale: float = 0.05
-    input_scale: float = 0.1
-    target_scale: float = 0.3
-    prior_weight: float = 1.0
-    data_term: str = "head"
-    samples: int = 2
-
-    def __post_init__(self) -> None:
-        require_choice("adapt.data_term", self.data_term, ("head", "energy"))
-        require_choice("adapt.optimizer", self.optimizer, OPTIMIZERS)
-        require_range("adapt", 1, samples=self.samples)
-        require_choice("adapt.keep", self.keep, ("best", "last"))
-        require_range("adapt", 0, decay=self.decay)
-        require_range("adapt", 0, steps=self.steps, rate=self.rate, prior_weight=self.prior_weight)
-        require_range("adapt", 0, latent_scale=self.latent_scale, weight_scale=self.weight_scale)
-        require_range("adapt", 0, input_scale=self.input_scale, target_scale=self.target_scale)
+    optimizer: Literal["adam", "sgd", "adadelta"] = "adam"
+    steps: Natural = 100
+    rate: NonNegative = 0.1
+    keep: Literal["best", "last"] = "best"
+    decay: NonNegative = 1.0
+    latent_scale: NonNegative = 1.0
+    weight_scale: NonNegative = 0.05
+    input_scale: NonNegative = 0.1
+    target_scale: NonNegative = 0.3
+    prior_weight: NonNegative = 1.0
+    data_term: Literal["head", "energy"] = "head"
+    samples: Count = 2
 
     def latent_only(self, steps: int) -> "Adaptation":
         """The rule that lowers the Energy Sum itself, by moving φ alone."""
-        return Adaptation(
-            optimizer=self.optimizer,
-            steps=steps,
-            rate=self.rate,
-            latent_scale=self.latent_scale,
-            weight_scale=0.0,
-            input_scale=0.0,
-            target_scale=0.0,
-            prior_weight=self.prior_weight,
-            data_term="energy",
-        )
+        frozen: Any = {"weight_scale": 0.0, "input_scale": 0.0, "target_scale": 0.0}
+        kept: Any = {"latent_scale": self.latent_scale, "prior_weight": self.prior_weight}
+        return Adaptation(self.optimizer, steps, self.rate, data_term="energy", **kept, **frozen)
 
     def fit(
         self,
         learner: Learner,
         params: PyTree,
-        objective: Callable[[Solution], Scalar],
-        key: PRNGKeyArray,
+        objective: Callable[[Solution, Points], Scalar],
+        key: Key,
         support: Points,
         watch: Callable[[Solution], PyTree] = lambda _: None,
     ) -> tuple[tuple[Offsets, Warp], PyTree]:
@@ -154,7 +135,7 @@ class Adaptation:
         def loss(variables: tuple[Offsets, Warp]) -> tuple[Scalar, PyTree]:
             offsets, warp = self.scaled(variables, learner.likelihood.continuous)
             states = learner.solutions(params, key, warp.points(support), self.samples, offsets)
-            energy = objective(Solution(states, warp))
+            energy = objective(Solution(states, warp), support)
             distance = optax.tree.norm(variables, squared=True)
             return energy + 0.5 * self.decay * distance, watch(Solution(states, warp))
 
@@ -170,9 +151,8 @@ class Adaptation:
         latent = optax.tree.scale(self.latent_scale, offsets.latent)
         weights = optax.tree.scale(self.weight_scale, offsets.weights)
         # Plain zeros spare the backward pass to the inputs.
-        parts = (
-            scale * part if scale else jnp.zeros_like(part) for scale, part in zip(scales, warp, strict=True)
-        )
+        pairs = zip(scales, warp, strict=True)
+        parts = (scale * part if scale else jnp.zeros_like(part) for scale, part in pairs)
         return Offsets(latent, weights), Warp(*parts)
 
 
@@ -189,13 +169,11 @@ def minimise(
     def step(carry: PyTree, _: None) -> PyTree:
         point, optimizer_state, best, lowest = carry
         (value, watched), slope = jax.value_and_grad(loss, has_aux=True)(point)
-        best, lowest = optax.tree.where(
-            value < (lowest if keep_best else jnp.inf), (point, value), (best, lowest)
-        )
+        accepted = value < (lowest if keep_best else jnp.inf)
+        best, lowest = optax.tree.where(accepted, (point, value), (best, lowest))
         updates, optimizer_state = optimizer.update(slope, optimizer_state, point)
         return (optax.apply_updates(point, updates), optimizer_state, best, lowest), watched
 
-    (_, _, best, _), path = jax.lax.scan(
-        step, (start, optimizer.init(start), start, jnp.inf), length=steps + 1
-    )
+    first = start, optimizer.init(start), start, jnp.inf
+    (_, _, best, _), path = jax.lax.scan(step, first, length=steps + 1)
     return best, path

@@ -3,17 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from typing import Literal
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
 from ebml_jax.energy.sgld import SGLD, contrast
-from ebml_jax.errors import require_choice, require_layers, require_range
 from ebml_jax.networks.mlp import MLP, apply, energy_network, initialize
-from ebml_jax.task import Points, PyTree, Scalar
+from ebml_jax.settings import Count, Layers, NonNegative
+from ebml_jax.task import Key, Points, PyTree, Scalar
 
 FREE_START_RANGE = 3.0
 """Free-form chains start uniformly within this many standard deviations of the data's mean."""
@@ -21,13 +22,14 @@ FREE_START_RANGE = 3.0
 Inputs = Float[Array, "points inputs"]
 Targets = Float[Array, "points targets"]
 Energies = Float[Array, " points"]
+Parts = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class DataEnergy(abc.ABC):
     """The energy of one labelled point given its task (config section `energy.data`): a base, plus f(u, φ).
 
-    u is (x, y) in the coordinates in which the chains move. `predicted` is the learner's distribution of y.
+    u is (x, y) in the coordinates in which the chains move. `head` is the learner's distribution of y.
 
     Attributes:
         form: "residual" corrects the learner's own density, and "free" is the paper's f alone.
@@ -42,69 +44,56 @@ class DataEnergy(abc.ABC):
         input_weight: The weight of that Gaussian's NLL. Below 1, many inputs cannot drown one target.
     """
 
-    form: str = "residual"
+    form: Literal["residual", "free"] = "residual"
     joint: bool = True
-    hidden: tuple[int, ...] = (32, 32)
+    hidden: Layers = (32, 32)
     sgld: SGLD = SGLD()
-    candidates: int = 1
-    penalty: float = 0.1
-    points: int = 16
-    input_min_std: float = 0.1
-    input_weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_choice("energy.data.form", self.form, ("residual", "free"))
-        require_layers("energy.data", hidden=self.hidden)
-        require_range("energy.data", 0, penalty=self.penalty, input_min_std=self.input_min_std)
-        require_range("energy.data", 0, input_weight=self.input_weight)
-        require_range("energy.data", 1, points=self.points, candidates=self.candidates)
+    candidates: Count = 1
+    penalty: NonNegative = 0.1
+    points: Count = 16
+    input_min_std: NonNegative = 0.1
+    input_weight: NonNegative = 1.0
 
     @abc.abstractmethod
-    def __call__(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Energies:
+    def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:
         """E_ω at each point."""
 
     @abc.abstractmethod
-    def coordinates(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> tuple[Array, Array]:
+    def coordinates(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Parts:
         """u in two parts: that which a conditional energy holds fixed, and the targets'."""
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         """The end of one chain for each of the real points."""
 
-    def init_base(self, key: PRNGKeyArray, latent: Array, inputs: int) -> PyTree:
+    def init_base(self, key: Key, latent: Array, inputs: int) -> PyTree:
         return {}
 
     def input_nll(self, params: PyTree, latent: Array, x: Inputs) -> Energies:
         """The base's term in x."""
         return jnp.zeros(len(x))
 
-    def init(self, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points) -> PyTree:
+    def init(self, key: Key, latent: Array, head: Distribution, points: Points) -> PyTree:
         network_key, base_key = jax.random.split(key)
         params = self.init_base(base_key, latent, points.x.shape[-1])
-        u = jnp.hstack(self.coordinates(params, latent, predicted, points.x, points.y))
+        u = jnp.hstack(self.coordinates(params, latent, head, points.x, points.y))
         return params | {"network": initialize(energy_network(self.hidden), network_key, u, latent)}
 
     def learned(self, params: PyTree, latent: Array, u: Array) -> Energies:
         """f(u, φ)."""
         return apply(energy_network(self.hidden), params["network"], u, latent)[..., 0]
 
-    def negatives(self, params: PyTree, key: PRNGKeyArray, latent: Array, real: Array, fixed: int) -> Array:
+    def negatives(self, params: PyTree, key: Key, latent: Array, real: Array, fixed: int) -> Array:
         """A sample from p_ω(· | φ) for each real point, whose first `fixed` coordinates it shares."""
         params, latent = jax.lax.stop_gradient((params, latent))
         held, moving = jnp.split(real, [fixed], axis=-1)
         moved = self.sample(key, lambda u: self.learned(params, latent, jnp.hstack([held, u])), moving)
         return jnp.hstack([held, moved])
 
-    def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Array, predicted: Distribution, points: Points
-    ) -> Scalar:
+    def loss(self, params: PyTree, key: Key, latent: Array, head: Distribution, points: Points) -> Scalar:
         """The first line of Eq. 8, negated, per point. The base is trained by its own exact likelihood."""
         chex.assert_rank([points.x, points.y], 2)
-        of_inputs, of_targets = self.coordinates(params, latent, predicted, points.x, points.y)
+        of_inputs, of_targets = self.coordinates(params, latent, head, points.x, points.y)
         real = jax.lax.stop_gradient(jnp.hstack([of_inputs, of_targets]))
         sampled = self.negatives(params, key, latent, real, 0 if self.joint else of_inputs.shape[-1])
         real_energy, sampled_energy = self.learned(params, latent, jnp.stack([real, sampled]))
@@ -116,19 +105,15 @@ class DataEnergy(abc.ABC):
 class FreeDataEnergy(DataEnergy):
     """The paper's form: E_ω = f(x, y, φ), with chains that start from uniform noise."""
 
-    form: str = "free"
+    form: Literal["free"] = "free"
 
-    def __call__(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Energies:
+    def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:
         return self.learned(params, latent, jnp.hstack([x, y]))
 
-    def coordinates(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> tuple[Array, Array]:
+    def coordinates(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Parts:
         return x, y
 
-    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         start_key, chain_key = jax.random.split(key)
         start = FREE_START_RANGE * jax.random.uniform(start_key, real.shape, minval=-1)
         return self.sgld.sample(chain_key, learned, start)
@@ -142,16 +127,14 @@ class ResidualDataEnergy(DataEnergy):
     Where x stays fixed, f also reads the width of the learner's prediction, which whitening hides.
     """
 
-    def __call__(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> Energies:
-        u = jnp.hstack(self.coordinates(params, latent, predicted, x, y))
-        return self.learned(params, latent, u) + predicted.nll(y) + self.input_nll(params, latent, x)
+    def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:
+        u = jnp.hstack(self.coordinates(params, latent, head, x, y))
+        return self.learned(params, latent, u) + head.nll(y) + self.input_nll(params, latent, x)
 
     def input_network(self, inputs: int) -> MLP:
         return MLP(self.hidden[:1], 2 * inputs, output_gain=0.1)
 
-    def init_base(self, key: PRNGKeyArray, latent: Array, inputs: int) -> PyTree:
+    def init_base(self, key: Key, latent: Array, inputs: int) -> PyTree:
         return {"input": initialize(self.input_network(inputs), key, latent)} if self.joint else {}
 
     def input_density(self, params: PyTree, latent: Array, inputs: int) -> Gaussian:
@@ -163,19 +146,17 @@ class ResidualDataEnergy(DataEnergy):
             return super().input_nll(params, latent, x)
         return self.input_weight * self.input_density(params, latent, x.shape[-1]).nll(x)
 
-    def coordinates(
-        self, params: PyTree, latent: Array, predicted: Distribution, x: Inputs, y: Targets
-    ) -> tuple[Array, Array]:
+    def coordinates(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Parts:
         if self.joint:
-            return self.input_density(params, latent, x.shape[-1]).whiten(x), predicted.whiten(y)
-        return jnp.hstack([jnp.log(predicted.std + 1e-6), x]), predicted.whiten(y)
+            return self.input_density(params, latent, x.shape[-1]).whiten(x), head.whiten(y)
+        return jnp.hstack([jnp.log(head.std + 1e-6), x]), head.whiten(y)
 
-    def sample(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def sample(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         start_key, chain_key = jax.random.split(key)
         start = self.start(start_key, learned, real)
         return self.sgld.sample(chain_key, lambda u: learned(u) + 0.5 * (u**2).sum(-1), start)
 
-    def start(self, key: PRNGKeyArray, learned: Callable[[Array], Energies], real: Array) -> Array:
+    def start(self, key: Key, learned: Callable[[Array], Energies], real: Array) -> Array:
         if self.candidates == 1:
             return jax.random.normal(key, real.shape)
         draw_key, pick_key = jax.random.split(key)

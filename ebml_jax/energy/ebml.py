@@ -6,17 +6,16 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, scale_gradient
 from ebml_jax.energy.data_energy import DataEnergy, ResidualDataEnergy
-from ebml_jax.energy.prior import Prior
+from ebml_jax.energy.prior import Chain, Prior
 from ebml_jax.energy.vector_priors import ResidualPrior
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.networks.mlp import MLP, apply, initialize
-from ebml_jax.settings import derived
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.settings import LayerWidth, Natural, NonNegative, Share, derived
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 class Params(NamedTuple):
@@ -55,20 +54,14 @@ class EBML:
 
     data: DataEnergy = ResidualDataEnergy()
     prior: Prior = ResidualPrior()
-    coupling: float = 0.0
-    prior_weight: float = 1.0
-    refine_steps: int = 0
-    own_head: tuple[int, ...] = ()
+    coupling: Share = 0.0
+    prior_weight: NonNegative = 1.0
+    refine_steps: Natural = 0
+    own_head: tuple[LayerWidth, ...] = ()
     unmodelled: int = derived(0)
     """Inputs at the end of x that E_ω leaves out: a fingerprint, whose density favours small molecules."""
 
-    def __post_init__(self) -> None:
-        require_range("energy", 0, 1, coupling=self.coupling)
-        require_range("energy", 0, prior_weight=self.prior_weight, refine_steps=self.refine_steps)
-        if self.own_head:
-            require_layers("energy", own_head=self.own_head)
-
-    def init(self, key: PRNGKeyArray, learner: Learner, learner_params: PyTree, task: Task) -> Params:
+    def init(self, key: Key, learner: Learner, learner_params: PyTree, task: Task) -> Params:
         infer_key, data_key, prior_key = jax.random.split(key, 3)
         state = learner.infer(learner_params, infer_key, task.support)
         predicted = learner.predict(learner_params, state, task.support.x)
@@ -77,9 +70,8 @@ class EBML:
         context = self.prior.context(prior_params, state.latent)
         data_params = self.data.init(data_key, context, predicted, viewed)
         if self.own_head:
-            data_params["head"] = initialize(
-                self.head(learner), jax.random.fold_in(data_key, 0), viewed.x, context
-            )
+            head_key = jax.random.fold_in(data_key, 0)
+            data_params["head"] = initialize(self.head(learner), head_key, viewed.x, context)
         return Params(learner_params, data_params, prior_params)
 
     def head(self, learner: Learner) -> MLP:
@@ -99,22 +91,15 @@ class EBML:
     ) -> Distribution:
         """The distribution of y that a residual data energy corrects. See `predict_left_out`."""
         if self.own_head:
-            outputs = apply(
-                self.head(learner), params.data_energy["head"], *self.inputs(learner, params, state, x)
-            )
+            viewed, context = self.inputs(learner, params, state, x)
+            outputs = apply(self.head(learner), params.data_energy["head"], viewed, context)
             return learner.likelihood.distribution(outputs)
         if places is None:
             return learner.predict(params.learner, state, x)
         return learner.predict_left_out(params.learner, state, x, places)
 
     def objective(
-        self,
-        learner: Learner,
-        params: Params,
-        key: PRNGKeyArray,
-        task: Task,
-        state: TaskState,
-        chain: Array | None = None,
+        self, learner: Learner, params: Params, key: Key, task: Task, state: TaskState, chain: Chain = None
     ) -> tuple[dict[str, Scalar], Array]:
         """The terms of Eq. 8 for φ ~ q(φ | support), and the prior chain's new position.
 

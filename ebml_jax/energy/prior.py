@@ -3,15 +3,19 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.energy.sgld import SGLD, contrast
-from ebml_jax.errors import require_choice, require_layers, require_range
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.settings import Layers, Natural, NonNegative, Share
+from ebml_jax.task import Key, PyTree, Scalar
+
+Chain = Array | None
+"""The position of a persistent chain, if the prior keeps any."""
+Contrast = tuple[Scalar, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,23 +37,17 @@ class Prior(abc.ABC):
         restart: The chance that a persistent chain starts anew.
     """
 
-    form: str = "residual"
-    hidden: tuple[int, ...] = (64, 64)
+    form: Literal["residual", "free", "gaussian"] = "residual"
+    hidden: Layers = (64, 64)
     sgld: SGLD = SGLD(steps=10, step_size=0.2)
-    penalty: float = 0.02
-    jitter: float = 0.02
-    near_share: float = 0.5
-    persistent: int = 0
-    restart: float = 0.05
-
-    def __post_init__(self) -> None:
-        require_choice("energy.prior.form", self.form, ("residual", "free", "gaussian"))
-        require_layers("energy.prior", hidden=self.hidden)
-        require_range("energy.prior", 0, penalty=self.penalty, jitter=self.jitter, persistent=self.persistent)
-        require_range("energy.prior", 0, 1, near_share=self.near_share, restart=self.restart)
+    penalty: NonNegative = 0.02
+    jitter: NonNegative = 0.02
+    near_share: Share = 0.5
+    persistent: Natural = 0
+    restart: Share = 0.05
 
     @abc.abstractmethod
-    def init(self, key: PRNGKeyArray, latent: Array) -> PyTree:
+    def init(self, key: Key, latent: Array) -> PyTree:
         """λ."""
 
     @abc.abstractmethod
@@ -60,11 +58,15 @@ class Prior(abc.ABC):
     def learned(self, params: PyTree, u: Array) -> Scalar:
         """f(u)."""
 
-    @abc.abstractmethod
-    def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Array, chain: Array | None = None
-    ) -> tuple[Scalar, Array]:
+    def loss(self, params: PyTree, key: Key, latent: Array, chain: Chain = None) -> Contrast:
         """E_λ(φ) − E_λ(φ′) of Eq. 8, and the chain's new position φ′."""
+        jitter_key, chain_key = jax.random.split(key)
+        real = self.jittered(jitter_key, self.coordinates(params, latent))
+        return self.contrastive_loss(params, chain_key, real, chain)
+
+    def coordinates(self, params: PyTree, latent: Array) -> Array:
+        """u."""
+        return latent
 
     def base_in_chains(self, u: Array) -> Scalar:
         """The base's energy, which is a standard normal's in u."""
@@ -86,13 +88,11 @@ class Prior(abc.ABC):
         """Figures that the report follows along the path of adaptation."""
         return {}
 
-    def contrastive_loss(
-        self, params: PyTree, key: PRNGKeyArray, real: Array, chain: Array | None
-    ) -> tuple[Scalar, Array]:
+    def contrastive_loss(self, params: PyTree, key: Key, real: Array, chain: Chain) -> Contrast:
         sampled = self.negative(params, key, real, chain)
         return contrast(self.learned(params, real), self.learned(params, sampled), self.penalty), sampled
 
-    def negative(self, params: PyTree, key: PRNGKeyArray, real: Array, chain: Array | None) -> Array:
+    def negative(self, params: PyTree, key: Key, real: Array, chain: Chain) -> Array:
         """A sample from p_λ, which continues `chain` unless that is None or NaN (not yet started)."""
         params, real = jax.lax.stop_gradient((params, real))
         start_key, restart_key, chain_key = jax.random.split(key, 3)
@@ -102,12 +102,12 @@ class Prior(abc.ABC):
             start = jnp.where(restart, start, chain)
         return self.sgld.sample(chain_key, lambda u: self.learned(params, u) + self.base_in_chains(u), start)
 
-    def new_chain(self, key: PRNGKeyArray, real: Array) -> Array:
+    def new_chain(self, key: Key, real: Array) -> Array:
         """Starts from a standard normal, or near `real`, at a distance of 0.1 to 2 in each coordinate."""
         noise_key, choice_key = jax.random.split(key)
         noise = jax.random.normal(noise_key, real.shape)
         choice, scale = jax.random.uniform(choice_key, (2,))
         return jnp.where(choice < self.near_share, real + 0.1 * 20**scale * noise, noise)
 
-    def jittered(self, key: PRNGKeyArray, latent: Array) -> Array:
+    def jittered(self, key: Key, latent: Array) -> Array:
         return latent + self.jitter * jax.random.normal(key, latent.shape)

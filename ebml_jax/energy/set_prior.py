@@ -2,21 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.energy.prior import Prior
-from ebml_jax.errors import require_choice, require_range
 from ebml_jax.learners.prototypes import Prototypes, present, unit
 from ebml_jax.networks.mlp import apply, initialize
-from ebml_jax.networks.pooling import masked_mean
-from ebml_jax.networks.set_function import SetFunction
-from ebml_jax.settings import derived
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.networks.sets import SetFunction, masked_mean
+from ebml_jax.settings import Count, NonNegative, derived
+from ebml_jax.task import Key, PyTree, Scalar
 
 SHRINKAGE = 0.1
 """Added to each standardised variance, because a domain may have fewer images than features."""
@@ -53,22 +51,16 @@ class SetPrior(Prior):
         nuisance_weight: The weight of the second term.
     """
 
-    pooling: str = "deep_sets"
-    rank: int = 64
-    nuisance_weight: float = 100.0
+    pooling: Literal["deep_sets", "attention"] = "deep_sets"
+    rank: Count = 64
+    nuisance_weight: NonNegative = 100.0
     domains: int = derived(1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("energy.prior.pooling", self.pooling, ("deep_sets", "attention"))
-        require_range("energy.prior", 1, rank=self.rank)
-        require_range("energy.prior", 0, nuisance_weight=self.nuisance_weight)
 
     @property
     def set_function(self) -> SetFunction:
         return SetFunction(self.hidden, self.pooling == "attention")
 
-    def init(self, key: PRNGKeyArray, latent: Prototypes) -> PyTree:
+    def init(self, key: Key, latent: Prototypes) -> PyTree:
         size = latent.shape[-1]
         rank = min(self.rank, size - 1)
         statistics = {
@@ -78,10 +70,8 @@ class SetPrior(Prior):
             "log_volume": jnp.zeros(self.domains),
             "nuisance": jnp.zeros((min(2 * rank, size), size)),
         }
-        return {
-            "network": initialize(self.set_function, key, latent, present(latent)),
-            "statistics": statistics,
-        }
+        network = initialize(self.set_function, key, latent, present(latent))
+        return {"network": network, "statistics": statistics}
 
     def refit(self, params: PyTree, draw_features: Callable[[int], Sample]) -> PyTree:
         """With the statistics of a new sample. No gradient reaches them."""
@@ -89,16 +79,14 @@ class SetPrior(Prior):
         old, real = params["statistics"], sample.labels.any(-1)
         # A domain that the sample happens to miss takes the statistics of all.
         members = [(sample.domains == domain)[:, None] & real for domain in range(self.domains)]
-        gaussians = [
-            _gaussian(sample.features[own if own.any() else real], old["axes"].shape[1]) for own in members
-        ]
+        rank = old["axes"].shape[1]
+        gaussians = [_gaussian(sample.features[own if own.any() else real], rank) for own in members]
         means = sample.labels.mT @ sample.features / np.maximum(sample.labels.sum(1), 1)[..., None]
         residuals = sample.features - sample.labels @ means
         scatters = [(rows := residuals[own]).T @ rows for own in members]
         within = np.mean([scatter / max(np.trace(scatter), 1e-12) for scatter in scatters], axis=0)
-        variances, axes = (
-            part[..., -len(old["nuisance"]) :] for part in np.linalg.eigh(within * len(within))
-        )
+        largest = slice(-len(old["nuisance"]), None)
+        variances, axes = (part[..., largest] for part in np.linalg.eigh(within * len(within)))
         nuisance = (axes * np.sqrt(variances.clip(0) / (variances + NUISANCE_KNEE))).T
         statistics = jax.tree.map(lambda *each: np.stack(each), *gaussians) | {"nuisance": nuisance}
         return params | {"statistics": jax.tree.map(np.float32, statistics)}
@@ -124,20 +112,10 @@ class SetPrior(Prior):
         base = 0.5 * mask.sum() * (masked_mean(u, mask) ** 2).sum()
         return base + self.learned(params, u) + self.nuisance_weight * self.nuisance(params, latent)
 
-    def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Prototypes, chain: Array | None = None
-    ) -> tuple[Scalar, Array]:
-        """Only f is trained by gradient."""
-        jitter_key, chain_key = jax.random.split(key)
-        real = self.jittered(jitter_key, self.coordinates(params, latent))
-        return self.contrastive_loss(params, chain_key, real, chain)
-
     def diagnostics(self, params: PyTree, latent: Prototypes) -> dict[str, Scalar]:
         distances = jnp.linalg.norm(unit(latent)[:, None] - unit(latent), axis=-1)
-        return {
-            "prior's nuisance term": self.nuisance(params, latent),
-            "distance between unit prototypes": distances.sum() / (distances.size - len(distances)),
-        }
+        spread, nuisance = distances.sum() / (distances.size - len(distances)), self.nuisance(params, latent)
+        return {"prior's nuisance term": nuisance, "distance between unit prototypes": spread}
 
     def nuisance(self, params: PyTree, latent: Prototypes) -> Scalar:
         """The share of the differences between prototypes that lies along variation within classes."""
@@ -154,7 +132,7 @@ class SetPrior(Prior):
 class FreeSetPrior(SetPrior):
     """The paper's form: f of the prototypes as they are."""
 
-    form: str = "free"
+    form: Literal["free"] = "free"
 
     def coordinates(self, params: PyTree, latent: Prototypes) -> Prototypes:
         return latent

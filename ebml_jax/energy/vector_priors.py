@@ -1,15 +1,16 @@
 """The two priors of a φ that is a vector."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import HALF_LOG_TWO_PI
-from ebml_jax.energy.prior import Prior
+from ebml_jax.energy.prior import Contrast, Prior
 from ebml_jax.networks.mlp import apply, energy_network, initialize
-from ebml_jax.task import PyTree, Scalar
+from ebml_jax.task import Key, PyTree, Scalar
 
 Latent = Float[Array, " latent"]
 
@@ -18,9 +19,9 @@ Latent = Float[Array, " latent"]
 class FreePrior(Prior):
     """The paper's form: E_λ(φ) = f(φ)."""
 
-    form: str = "free"
+    form: Literal["free"] = "free"
 
-    def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
+    def init(self, key: Key, latent: Latent) -> PyTree:
         return {"network": initialize(energy_network(self.hidden), key, latent)}
 
     def __call__(self, params: PyTree, latent: Latent) -> Scalar:
@@ -32,12 +33,6 @@ class FreePrior(Prior):
     def base_in_chains(self, u: Latent) -> Scalar:
         return jnp.zeros(())
 
-    def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Latent, chain: Latent | None = None
-    ) -> tuple[Scalar, Latent]:
-        jitter_key, chain_key = jax.random.split(key)
-        return self.contrastive_loss(params, chain_key, self.jittered(jitter_key, latent), chain)
-
 
 @dataclasses.dataclass(frozen=True)
 class ResidualPrior(Prior):
@@ -46,13 +41,10 @@ class ResidualPrior(Prior):
     The Gaussian is fitted by maximum likelihood. The chains move in u, so one step size suits any φ.
     """
 
-    def init(self, key: PRNGKeyArray, latent: Latent) -> PyTree:
-        return {
-            "network": initialize(energy_network(self.hidden), key, latent),
-            "mean": latent,
-            "log_scale": jnp.zeros(len(latent)),
-            "shear": jnp.zeros((len(latent), len(latent))),
-        }
+    def init(self, key: Key, latent: Latent) -> PyTree:
+        network, size = initialize(energy_network(self.hidden), key, latent), len(latent)
+        gaussian = {"mean": latent, "log_scale": jnp.zeros(size), "shear": jnp.zeros((size, size))}
+        return {"network": network, **gaussian}
 
     def __call__(self, params: PyTree, latent: Latent) -> Scalar:
         return self.gaussian_nll(params, latent) + self.learned(params, self.whiten(params, latent))
@@ -70,9 +62,7 @@ class ResidualPrior(Prior):
             return jnp.zeros(())
         return apply(energy_network(self.hidden), params["network"], u)[..., 0]
 
-    def loss(
-        self, params: PyTree, key: PRNGKeyArray, latent: Latent, chain: Latent | None = None
-    ) -> tuple[Scalar, Latent]:
+    def loss(self, params: PyTree, key: Key, latent: Latent, chain: Latent | None = None) -> Contrast:
         jitter_key, chain_key = jax.random.split(key)
         latent = self.jittered(jitter_key, latent)
         # f must not move the Gaussian, which has its own exact likelihood.

@@ -1,13 +1,13 @@
 """Selective adaptation: whether a task adapts, and whether under the prior, decided from its support set."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import mixture_std
 from ebml_jax.energy.adaptation import Solution
@@ -15,7 +15,8 @@ from ebml_jax.errors import require_range
 from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.method import Method, Trained
-from ebml_jax.task import Points, Scalar
+from ebml_jax.settings import NonNegative, Share
+from ebml_jax.task import Key, Points, Scalar
 
 
 class Trial(NamedTuple):
@@ -46,15 +47,13 @@ class Selection:
             one.
     """
 
-    gate: float = 0.05
-    min_gain: float = 2.5
+    gate: Share = 0.05
+    min_gain: NonNegative = 2.5
     folds: int = 5
-    tolerance: float = 3.0
+    tolerance: NonNegative = 3.0
 
     def __post_init__(self) -> None:
-        require_range("auto", 0, 1, gate=self.gate)
         require_range("auto", 2 if self.folds else 0, 64, folds=self.folds)
-        require_range("auto", 0, tolerance=self.tolerance, min_gain=self.min_gain)
 
     @property
     def mode(self) -> str:
@@ -67,7 +66,7 @@ class Selection:
         return jnp.isnan(verdict.p_value) | at_most(verdict.p_value, gate)
 
     def choose(
-        self, method: Method, trained: Trained, key: PRNGKeyArray, support: Points
+        self, method: Method, trained: Trained, key: Key, support: Points
     ) -> tuple[Any, Solution, Any]:
         """For a task that passed the gate: the way, its solution, and its typical residual.
 
@@ -75,19 +74,16 @@ class Selection:
         """
         if self.mode == "always":
             return 1, method.adapt(trained, key, support), 0.0
-        trial = functools.partial(self.trial, method, trained, support)
-        plain = trial(functools.partial(method.solve, trained.params, key, like_adapted=True))
-        adapted = jax.vmap(
-            lambda margin: trial(functools.partial(method.adapt, trained._replace(margin=margin), key))
-        )(jnp.array([*method.margins(trained).values()]))
+        trial = partial(self.trial, method, trained, support)
+        plain = trial(partial(method.solve, trained.params, key, like_adapted=True))
+        margins = jnp.array([*method.margins(trained).values()])
+        adapted = jax.vmap(lambda m: trial(partial(method.adapt, trained._replace(margin=m), key)))(margins)
         can_leave_out = support.size > 1
         gains_enough = plain.nll - adapted.nll.min() > self.min_gain
         errors = jnp.append(self.tolerance * plain.error, adapted.error)
         lowest_error = jnp.nan_to_num(errors, nan=jnp.inf).argmin()
         way = jnp.where(can_leave_out & gains_enough, lowest_error, 0)
-        chosen = jax.tree.map(
-            lambda first, others: jnp.where(way == 0, first, others[way - 1]), plain, adapted
-        )
+        chosen = jax.tree.map(lambda first, rest: jnp.where(way == 0, first, rest[way - 1]), plain, adapted)
         return way, chosen.solution, jnp.where(can_leave_out, chosen.residual, 0)
 
     def trial(
@@ -101,9 +97,6 @@ class Selection:
         left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
         mean, whole = left_out.mean.mean(0), jax.tree.map(lambda part: part[-1], solutions)
         squares = (((support.y - mean) / mixture_std(left_out)) ** 2).mean(-1)
-        return Trial(
-            error=support.mean(learner.likelihood.error_of_mean(mean, support.y)),
-            residual=jnp.sqrt(support.mean(squares)),
-            nll=support.sum(method.support_nll(trained.params, whole, support)),
-            solution=whole,
-        )
+        error = support.mean(learner.likelihood.error_of_mean(mean, support.y))
+        nll = support.sum(method.support_nll(trained.params, whole, support))
+        return Trial(error=error, residual=jnp.sqrt(support.mean(squares)), nll=nll, solution=whole)

@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, Traits
 from ebml_jax.learners.maml import MAML
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.settings import NonNegative, Range
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 def stein_gradient(particles: PyTree, slopes: PyTree, temperature: float) -> PyTree:
@@ -43,50 +45,43 @@ class BMAML(MAML):
         temperature: The particles sample exp(−inner loss / temperature).
     """
 
-    particles: int = 10
-    temperature: float = 0.01
+    particles: Annotated[int, Range(2, 1024)] = 10
+    temperature: NonNegative = 0.01
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 2, 1024, particles=self.particles)
-        require_range("learner", 0, temperature=self.temperature)
         require_range("learner.inner", 1e-9, rate=self.inner.rate)
 
-    @property
-    def stochastic(self) -> bool:
-        return True
+    stochastic = True
 
     @property
     def traits(self) -> Traits:
         return super().traits._replace(unread_keys=("likelihood.beta",))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         keys = jax.random.split(key, self.particles)
         return {"start": jax.vmap(lambda key: self.init_weights(key, task))(keys)}
 
     def move(self, particles: PyTree, points: Points, steps: int) -> PyTree:
         slopes = jax.vmap(jax.grad(lambda weights: self.inner_loss(weights, points)))
-        return self.inner.follow(
-            lambda particles: stein_gradient(particles, slopes(particles), self.temperature), particles, steps
-        )
+        return self.inner.follow(lambda w: stein_gradient(w, slopes(w), self.temperature), particles, steps)
 
     def chase(self, params: PyTree, support: Points, training: bool) -> PyTree:
         moved = self.move(params["start"], support, self.inner.length(training))
         return jax.vmap(lambda weights: self.settle_head(weights, support))(moved)
 
     def solutions(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, count: int, offsets: Offsets | None = None
+        self, params: PyTree, key: Key, support: Points, count: int, offsets: Offsets | None = None
     ) -> TaskState:
         """All the particles, whatever `count` is."""
         particles = self.chase(params, support, training=False)
         return jax.vmap(lambda weights: self.head_state(weights, offsets))(particles)
 
-    def pick(self, key: PRNGKeyArray, particles: PyTree, offsets: Offsets | None) -> TaskState:
+    def pick(self, key: Key, particles: PyTree, offsets: Offsets | None) -> TaskState:
         chosen = jax.random.randint(key, (), 0, self.particles)
         return self.head_state(jax.tree.map(lambda leaf: leaf[chosen], particles), offsets)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         return self.pick(key, self.chase(params, support, training), offsets)
 
@@ -99,7 +94,7 @@ class BMAML(MAML):
         predicted = self.forward({**jax.lax.stop_gradient(weights), "head": weights["head"]}, query.x)
         return query.mean(Gaussian(jax.lax.stop_gradient(predicted.mean), predicted.std).nll(query.y))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """‖chaser − leader‖², where the leader has taken one more step, on all of the task's points."""
         chaser = self.chase(params, task.support, training=True)
         leader = self.move(jax.lax.stop_gradient(chaser), task.points, steps=1)

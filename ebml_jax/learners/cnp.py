@@ -4,14 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, fit_loss
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize, zero_film
-from ebml_jax.networks.set_encoder import SetEncoder
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.networks.sets import SetEncoder
+from ebml_jax.settings import Layers, Octaves, Width
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,17 +26,11 @@ class CNP(Learner):
         octaves: Fourier features of x for both networks; 0 for none.
     """
 
-    latent_size: int = 8
-    point_hidden: tuple[int, ...] = (64, 64)
-    set_hidden: tuple[int, ...] = (64, 64)
-    hidden: tuple[int, ...] = (64, 64)
-    octaves: int = 0
-
-    def __post_init__(self) -> None:
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
-        require_range("learner", 0, 16, octaves=self.octaves)
-        require_layers("learner", point_hidden=self.point_hidden, set_hidden=self.set_hidden)
-        require_layers("learner", hidden=self.hidden)
+    latent_size: Width = 8
+    point_hidden: Layers = (64, 64)
+    set_hidden: Layers = (64, 64)
+    hidden: Layers = (64, 64)
+    octaves: Octaves = 0
 
     @property
     def encoder(self) -> SetEncoder:
@@ -46,14 +40,12 @@ class CNP(Learner):
     def decoder(self) -> MLP:
         return MLP(self.hidden, self.likelihood.outputs, output_gain=0.3)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         encoder_key, decoder_key = jax.random.split(key)
-        x, y, mask = task.support
-        latent = jnp.zeros(self.latent_size)
-        return {
-            "encoder": initialize(self.encoder, encoder_key, self.network_inputs(x), y, mask),
-            "decoder": initialize(self.decoder, decoder_key, self.network_inputs(x), latent),
-        }
+        (_, y, mask), x = task.support, self.network_inputs(task.support.x)
+        encoder = initialize(self.encoder, encoder_key, x, y, mask)
+        decoder = initialize(self.decoder, decoder_key, x, jnp.zeros(self.latent_size))
+        return {"encoder": encoder, "decoder": decoder}
 
     def network_inputs(self, x: Array) -> Array:
         return fourier_features(x, self.octaves)
@@ -61,9 +53,7 @@ class CNP(Learner):
     def encode(self, params: PyTree, points: Points, subsets: Array) -> Array:
         return apply(self.encoder, params["encoder"], self.network_inputs(points.x), points.y, subsets)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         return self.moved(TaskState(self.encode(params, support, support.mask)), offsets)
 
     def moved(self, state: TaskState, offsets: Offsets | None) -> TaskState:
@@ -72,15 +62,14 @@ class CNP(Learner):
         return state._replace(latent=state.latent + offsets.latent, weights=offsets.weights)
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
-        outputs = apply(
-            self.decoder, params["decoder"], self.network_inputs(x), state.latent, film=state.weights
-        )
+        inputs = self.network_inputs(x)
+        outputs = apply(self.decoder, params["decoder"], inputs, state.latent, film=state.weights)
         return self.likelihood.distribution(outputs)
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """φ itself, and a scale and a shift for each of the decoder's hidden units."""
         return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         state = self.infer(params, key, task.support)
         return fit_loss(self, params, state, task.points), state

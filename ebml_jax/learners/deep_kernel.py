@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
-from ebml_jax.settings import derived
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.settings import Share, Width, derived
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 RELEVANCE_SPEED = 3.0
 """A relevance is a single weight, which must travel further than a network's in as many steps."""
@@ -57,15 +56,10 @@ class DeepKernel(CNP):
             overconfident.
     """
 
-    feature_size: int = 8
-    bit_share: float = 0.0
+    feature_size: Width = 8
+    bit_share: Share = 0.0
     bits: int = derived(0)
     """How many inputs, at the end of x, are a molecule's fingerprint."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 1, 4096, feature_size=self.feature_size)
-        require_range("learner", 0, 1, bit_share=self.bit_share)
 
     @property
     def traits(self) -> Traits:
@@ -79,16 +73,14 @@ class DeepKernel(CNP):
     def mixer(self) -> Dense:
         return Dense((6 if self.bits else 4) * self.likelihood.targets, gain=0.1)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         mixer = initialize(self.mixer, jax.random.fold_in(key, 0), jnp.zeros(self.latent_size))
         relevance = jnp.zeros((2, task.support.x.shape[-1] - self.bits))
         bits = {"bit_relevance": jnp.zeros(self.bits)} if self.bits else {}
         params = super().init(key, task) | {"mixer": mixer, "relevance": relevance, **bits}
         if self.bits and self.bit_share:
-            x, latent = task.support.x, jnp.zeros(self.latent_size)
-            params["decoder"] = initialize(
-                self.decoder, jax.random.fold_in(key, 1), self.decoder_inputs(params, x), latent
-            )
+            x, latent = self.decoder_inputs(params, task.support.x), jnp.zeros(self.latent_size)
+            params["decoder"] = initialize(self.decoder, jax.random.fold_in(key, 1), x, latent)
         return params
 
     def decoder_inputs(self, params: PyTree, x: Array) -> Array:
@@ -107,17 +99,12 @@ class DeepKernel(CNP):
     def rows(self, params: PyTree, latent: Array, film: Film | None, x: Array) -> Rows:
         targets, dense = self.likelihood.targets, self.without_bits(x)
         outputs = apply(self.decoder, params["decoder"], self.decoder_inputs(params, x), latent, film=film)
-        mean, noise, linear, smooth = jnp.split(
-            outputs, [targets, 2 * targets, 2 * targets + self.feature_size], -1
-        )
+        ends = [targets, 2 * targets, 2 * targets + self.feature_size]
+        mean, noise, linear, smooth = jnp.split(outputs, ends, -1)
         weighted = dense * jnp.exp(RELEVANCE_SPEED * params["relevance"][:, None]) / dense.shape[-1] ** 0.5
-        return Rows(
-            mean,
-            (self.likelihood.min_std + jax.nn.softplus(noise - 1)) ** 2,
-            jnp.concatenate([linear, weighted[0]], axis=-1),
-            jnp.concatenate([smooth, weighted[1]], axis=-1),
-            x[:, dense.shape[-1] :] * jnp.exp(params.get("bit_relevance", 0.0)),
-        )
+        noise = (self.likelihood.min_std + jax.nn.softplus(noise - 1)) ** 2
+        bits = x[:, dense.shape[-1] :] * jnp.exp(params.get("bit_relevance", 0.0))
+        return Rows(mean, noise, jnp.hstack([linear, weighted[0]]), jnp.hstack([smooth, weighted[1]]), bits)
 
     def mix(self, params: PyTree, latent: Array, dots: Array, squares: Array, overlap: Array) -> Array:
         """The kernel of each target, from dot products, squared distances and Tanimoto similarities."""
@@ -132,23 +119,19 @@ class DeepKernel(CNP):
         dots, squares = product(first.linear, second.linear.T), squared_distances(first.smooth, second.smooth)
         return self.mix(params, latent, dots, squares, shared / jnp.maximum(either, 1e-6))
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         latent, film, _ = super().infer(params, key, support, offsets)
         rows = self.rows(params, latent, film, support.x)
-        posteriors = jax.vmap(Posterior.given, (0, 1, 1, None))(
-            self.kernel(params, latent, rows, rows), rows.noise, support.y - rows.mean, support.mask
-        )
+        kernel, residuals = self.kernel(params, latent, rows, rows), support.y - rows.mean
+        posteriors = jax.vmap(Posterior.given, (0, 1, 1, None))(kernel, rows.noise, residuals, support.mask)
         return TaskState(latent, Fitted(film, rows, support.y, posteriors))
 
     def moments(self, params: PyTree, state: TaskState, x: Array) -> tuple[Array, Array]:
         latent, (film, support, _, posteriors), _ = state
         rows = self.rows(params, latent, film, x)
         own = self.mix(params, latent, (rows.linear**2).sum(-1), jnp.zeros(len(x)), jnp.ones(len(x)))
-        mean, variance = jax.vmap(Posterior.at, out_axes=1)(
-            posteriors, self.kernel(params, latent, rows, support), own
-        )
+        cross = self.kernel(params, latent, rows, support)
+        mean, variance = jax.vmap(Posterior.at, out_axes=1)(posteriors, cross, own)
         return rows.mean + mean, rows.noise + variance
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
@@ -158,10 +141,9 @@ class DeepKernel(CNP):
         _, _, y, posteriors = state.weights
         return self.likelihood.from_moments(*leave_out(posteriors, y, places, self.moments(params, state, x)))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         if self.bits and self.bit_share:
-            params = params | {
-                "kept_bits": jax.random.bernoulli(key, self.bit_share, (self.bits,)) / self.bit_share
-            }
+            kept = jax.random.bernoulli(key, self.bit_share, (self.bits,))
+            params = params | {"kept_bits": kept / self.bit_share}
         state = self.infer(params, key, task.support)
         return fit_loss(self, params, state, task.query), state

@@ -7,20 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
+from ebml_jax.learners import gaussian_process as gp
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
-from ebml_jax.learners.gaussian_process import (
-    MOST_SUPPORT,
-    Posterior,
-    gaussian_kl,
-    leave_out,
-    squared_distances,
-)
+from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, squared_distances
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.settings import Count, Layers, NonNegative, Octaves
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 GRID = np.array(list(itertools.product((-1, 0, 1), repeat=2)), np.float32)
 """Places in the kernel's two features."""
@@ -47,16 +42,10 @@ class FPACOH(Learner):
         tasks: n. Tasks are drawn without end here, so it is a setting.
     """
 
-    hidden: tuple[int, ...] = (32, 32)
-    octaves: int = 0
-    kl_weight: float = 0.1
-    tasks: int = 10_000
-
-    def __post_init__(self) -> None:
-        require_layers("learner", hidden=self.hidden)
-        require_range("learner", 0, 16, octaves=self.octaves)
-        require_range("learner", 0, kl_weight=self.kl_weight)
-        require_range("learner", 1, tasks=self.tasks)
+    hidden: Layers = (32, 32)
+    octaves: Octaves = 0
+    kl_weight: NonNegative = 0.1
+    tasks: Count = 10_000
 
     @property
     def traits(self) -> Traits:
@@ -70,7 +59,7 @@ class FPACOH(Learner):
             "features": MLP(self.hidden, 2, output_gain=0.03),
         }
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         x = fourier_features(task.support.x, self.octaves)
         named = zip(self.networks.items(), jax.random.split(key), strict=True)
         params = {name: initialize(network, key, x) for (name, network), key in named}
@@ -96,16 +85,11 @@ class FPACOH(Learner):
         given = jax.vmap(Posterior.given, (None, None, 1, None))
         return features, given(kernel, noise, points.y - mean, points.mask)
 
-    def process(
-        self, params: PyTree, posteriors: Posterior, support: Array, features: Array
-    ) -> tuple[Array, Array]:
-        cross = self.kernel(params, features, support)
-        own = jnp.full(len(features), jnp.exp(params["log_variance"]))
+    def process(self, params: PyTree, posteriors: Posterior, support: Array, at: Array) -> gp.Moments:
+        cross, own = self.kernel(params, at, support), jnp.full(len(at), jnp.exp(params["log_variance"]))
         return jax.vmap(lambda posterior: posterior.at(cross, own), out_axes=1)(posteriors)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         features, posteriors = self.condition(params, support)
         on_grid, _ = self.process(params, posteriors, features, jnp.asarray(GRID))
         bumps = jnp.zeros_like(on_grid) if offsets is None else offsets.latent
@@ -122,24 +106,23 @@ class FPACOH(Learner):
     def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
         features, y, posteriors, bumps = state.weights
         moved = y + self.kernel(params, features, jnp.asarray(GRID)) @ bumps
-        return self.likelihood.from_moments(
-            *leave_out(posteriors, moved, places, self.moments(params, state.weights, x))
-        )
+        moments = self.moments(params, state.weights, x)
+        return self.likelihood.from_moments(*gp.leave_out(posteriors, moved, places, moments))
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """A bump of the kernel's shape at each place of the grid."""
         return Offsets(jnp.zeros((len(GRID), self.likelihood.targets)))
 
-    def functional_kl(self, params: PyTree, key: PRNGKeyArray, points: Points) -> Scalar:
+    def functional_kl(self, params: PyTree, key: Key, points: Points) -> Scalar:
         """To a zero-mean RBF process, at random inputs of which up to half are the task's."""
         x = MEASURED_RANGE * jax.random.uniform(key, (MEASURED_POINTS, points.x.shape[-1]), minval=-1)
         own = points.take(jnp.argsort(points.ranks())[: MEASURED_POINTS // 2])
         x = x.at[: len(own.x)].set(jnp.where(own.mask[:, None], own.x, x[: len(own.x)]))
         (mean, features), jitter = self.prior(params, x), 1e-2 * jnp.eye(MEASURED_POINTS)
         wide = jnp.exp(-0.5 * squared_distances(x, x) / x.shape[-1])
-        return gaussian_kl(mean, self.kernel(params, features, features) + jitter, wide + jitter)
+        return gp.gaussian_kl(mean, self.kernel(params, features, features) + jitter, wide + jitter)
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         size = task.points.size
         nll = jax.vmap(Posterior.nll)(self.condition(params, task.points)[1]).sum()
         weight = self.kl_weight * (self.tasks**-0.5 + 1 / (self.tasks * size))

@@ -5,19 +5,19 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
-from ebml_jax.learners.maml import MAML
+from ebml_jax.learners.maml import ConditionedMAML
 from ebml_jax.networks.cluster_tree import ClusterTree
-from ebml_jax.networks.mlp import Dense, apply, initialize, zero_film
-from ebml_jax.networks.recurrent import GRUAutoencoder
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.networks.mlp import Dense, apply, initialize
+from ebml_jax.networks.sets import GRUAutoencoder
+from ebml_jax.settings import Layers, NonNegative
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class HSML(MAML):
+class HSML(ConditionedMAML):
     """The inner loop starts from θ ⊙ sigmoid(dense([embedding, root])). φ is the embedding.
 
     Attributes:
@@ -27,16 +27,10 @@ class HSML(MAML):
     """
 
     latent_size: int = 40
-    clusters: tuple[int, ...] = (4, 2)
-    reconstruction_weight: float = 0.01
+    clusters: Layers = (4, 2)
+    reconstruction_weight: NonNegative = 0.01
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
-        require_range("learner", 0, reconstruction_weight=self.reconstruction_weight)
-        require_layers("learner", clusters=self.clusters)
-
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, tree_key, gate_key = jax.random.split(key, 4)
         start, rows = self.init_weights(start_key, task), self.rows(task.support)
         gate = Dense(len(ravel_pytree(start)[0]))
@@ -61,7 +55,7 @@ class HSML(MAML):
         return unflatten(start * jax.nn.sigmoid(gate))
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         embedding, _ = self.autoencode(params, support)
         if offsets is not None:
@@ -69,11 +63,7 @@ class HSML(MAML):
         weights = self.fine_tune(self.initial_weights(params, embedding), support, training)
         return TaskState(embedding, weights if offsets is None else {**weights, "film": offsets.weights})
 
-    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
-        """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
-
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         embedding, reconstruction = self.autoencode(params, task.support)
         weights = self.fine_tune(self.initial_weights(params, embedding), task.support, training=True)
         state = TaskState(embedding, weights)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Annotated
 
 import chex
 import jax
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian
-from ebml_jax.errors import require_range
 from ebml_jax.numerics.linear_systems import product, solve_definite
-from ebml_jax.task import Points, PyTree, Scalar
+from ebml_jax.settings import Natural, NonNegative, Range
+from ebml_jax.task import Points, PyTree
 
 LONGEST_UNROLLED = 5
 """Short loops run faster unrolled; long ones would take too long to compile."""
@@ -30,29 +31,21 @@ class InnerLoop:
         remat: Recompute each step during the backward pass, so that only its weights are kept.
     """
 
-    steps: int = 3
-    test_steps: int = -1
-    rate: float = 0.01
-    clip: float = 10.0
+    steps: Natural = 3
+    test_steps: Annotated[int, Range(-1)] = -1
+    rate: NonNegative = 0.01
+    clip: NonNegative = 10.0
     first_order: bool = False
     remat: bool = False
-
-    def __post_init__(self) -> None:
-        require_range("learner.inner", 0, steps=self.steps, rate=self.rate, clip=self.clip)
-        require_range("learner.inner", -1, test_steps=self.test_steps)
 
     def length(self, training: bool) -> int:
         return self.steps if training or self.test_steps < 0 else self.test_steps
 
-    def descend(
-        self, loss: Callable[[PyTree], Scalar], weights: PyTree, steps: int, rates: PyTree = None
-    ) -> PyTree:
-        """Takes `steps` steps down `loss`. `rates`, shaped like `weights`, replaces the shared rate."""
+    def descend(self, loss: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
+        """Takes `steps` steps down `loss(weights)`. `rates`, shaped like them, replaces the shared rate."""
         return self.follow(jax.grad(loss), weights, steps, rates)
 
-    def follow(
-        self, gradient: Callable[[PyTree], PyTree], weights: PyTree, steps: int, rates: PyTree = None
-    ) -> PyTree:
+    def follow(self, gradient: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
         """`descend` along any vector field, such as SVGD's."""
         if rates is None:
             rates = jax.tree.map(lambda _: self.rate, weights)

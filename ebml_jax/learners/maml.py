@@ -5,16 +5,15 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
-from ebml_jax.settings import derived
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.settings import Layers, NonNegative, Octaves, Width, derived
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 THUMBNAIL = (8, 8, 3)
 
@@ -35,17 +34,12 @@ class MAML(Learner):
         adapt_backbone: On Conv4, whether the inner loop moves it too. If not, a step costs far less.
     """
 
-    hidden: tuple[int, ...] = (40, 40)
-    octaves: int = 0
+    hidden: Layers = (40, 40)
+    octaves: Octaves = 0
     inner: InnerLoop = InnerLoop()
-    head_rate: float = 0.0
+    head_rate: NonNegative = 0.0
     adapt_backbone: bool = True
     backbone: TrainedConv4 | None = derived(None)
-
-    def __post_init__(self) -> None:
-        require_layers("learner", hidden=self.hidden)
-        require_range("learner", 0, 16, octaves=self.octaves)
-        require_range("learner", 0, head_rate=self.head_rate)
 
     @property
     def traits(self) -> Traits:
@@ -75,17 +69,16 @@ class MAML(Learner):
         """Each point as one vector, for an encoder."""
         return jnp.concatenate([self.features(points.x), points.y], axis=-1)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         return {"start": self.init_weights(key, task)}
 
-    def init_weights(self, key: PRNGKeyArray, task: Task, context: Array | None = None) -> PyTree:
+    def init_weights(self, key: Key, task: Task, context: Array | None = None) -> PyTree:
         body_key, head_key = jax.random.split(key)
         x = task.support.x
         weights = self.backbone.init(jax.random.fold_in(key, 0), x) if self.backbone else {}
-        return weights | {
-            "body": initialize(self.body, body_key, self.body_inputs(weights, x), context),
-            "head": initialize(self.head, head_key, jnp.zeros(self.hidden[-1])),
-        }
+        body = initialize(self.body, body_key, self.body_inputs(weights, x), context)
+        head = initialize(self.head, head_key, jnp.zeros(self.hidden[-1]))
+        return weights | {"body": body, "head": head}
 
     def last_hidden(self, weights: PyTree, x: Array) -> Array:
         inputs = self.body_inputs(weights, x)
@@ -121,7 +114,7 @@ class MAML(Learner):
         return self.settle_head(descended, support, film)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         """`infer`, with the training or the test number of inner steps. Relatives override this."""
         return self.head_state(self.fine_tune(params["start"], support, training), offsets)
@@ -135,9 +128,7 @@ class MAML(Learner):
         adapted = jax.tree.map(lambda part: part[..., : self.likelihood.targets], weights["head"])
         return TaskState(ravel_pytree(adapted)[0], weights)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         return self.solve(params, key, support, offsets, training=False)
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
@@ -147,6 +138,17 @@ class MAML(Learner):
         """The head, and a scale and a shift for each hidden unit."""
         return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), zero_film(self.hidden))
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         state = self.solve(params, key, task.support, None, training=True)
         return fit_loss(self, params, state, task.query), state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConditionedMAML(MAML):
+    """A relative whose φ is an embedding of the task, which the inner loop is conditioned on."""
+
+    latent_size: Width = 16
+
+    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
+        """The embedding, and a scale and a shift for each hidden unit."""
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Learner, Offsets, TaskState
 from ebml_jax.networks.mlp import MLP, apply, fourier_features, initialize
-from ebml_jax.task import Points, PyTree, Task
+from ebml_jax.settings import Layers, Octaves, Width
+from ebml_jax.task import Key, Points, PyTree, Task
 
 FIRST_RATE = 0.1
 
@@ -38,39 +38,28 @@ class MetaFun(Learner):
         octaves: Fourier features of x; 0 for none.
     """
 
-    latent_size: int = 16
-    hidden: tuple[int, ...] = (40, 40)
-    iterations: int = 5
-    octaves: int = 0
-
-    def __post_init__(self) -> None:
-        require_layers("learner", hidden=self.hidden)
-        require_range("learner", 1, 4096, latent_size=self.latent_size, iterations=self.iterations)
-        require_range("learner", 0, 16, octaves=self.octaves)
+    latent_size: Width = 16
+    hidden: Layers = (40, 40)
+    iterations: Width = 5
+    octaves: Octaves = 0
 
     @property
     def networks(self) -> dict[str, MLP]:
+        head_size = (self.hidden[-1] + 1) * self.likelihood.outputs
         return {
             "key": MLP(self.hidden),
             "update": MLP(self.hidden, self.latent_size),
             "body": MLP(self.hidden),
-            "generator": MLP(
-                self.hidden[:1], (self.hidden[-1] + 1) * self.likelihood.outputs, output_gain=0.3
-            ),
+            "generator": MLP(self.hidden[:1], head_size, output_gain=0.3),
         }
 
     def run(self, params: PyTree, name: str, *inputs: Array) -> Array:
         return apply(self.networks[name], params[name], jnp.concatenate(inputs, axis=-1))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         x = fourier_features(task.support.x, self.octaves)
         r = jnp.zeros((len(x), self.latent_size))
-        inputs = {
-            "key": x,
-            "update": jnp.concatenate([r, x, task.support.y], axis=-1),
-            "body": x,
-            "generator": r,
-        }
+        inputs = {"key": x, "update": jnp.hstack([r, x, task.support.y]), "body": x, "generator": r}
         named = zip(self.networks.items(), jax.random.split(key, len(inputs)), strict=True)
         params = {name: initialize(network, key, inputs[name]) for (name, network), key in named}
         return params | {"rate": jnp.array(FIRST_RATE)}
@@ -78,9 +67,7 @@ class MetaFun(Learner):
     def attention(self, queries: Array, keys: Array, mask: Array) -> Array:
         return jax.nn.softmax(queries @ keys.T / keys.shape[-1] ** 0.5, where=mask)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         x = fourier_features(support.x, self.octaves)
         keys, values = self.run(params, "key", x), jnp.zeros((len(x), self.latent_size))
         # The attention is the same in every iteration, so the updates can be summed before it.
@@ -88,17 +75,15 @@ class MetaFun(Learner):
         for _ in range(self.iterations):
             values += params["rate"] * self.run(params, "update", attention @ values, x, support.y)
         shift = 0.0 if offsets is None else offsets.latent
-        return TaskState(
-            support.mean(attention @ values) + shift, Representation(keys, values, support.mask, shift)
-        )
+        latent = support.mean(attention @ values) + shift
+        return TaskState(latent, Representation(keys, values, support.mask, shift))
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
         keys, values, mask, shift = state.weights
         x = fourier_features(x, self.octaves)
         r = self.attention(self.run(params, "key", x), keys, mask) @ values + shift
-        hidden = jnp.pad(
-            self.run(params, "body", x) / self.hidden[-1] ** 0.5, ((0, 0), (0, 1)), constant_values=1
-        )
+        hidden = self.run(params, "body", x) / self.hidden[-1] ** 0.5
+        hidden = jnp.pad(hidden, ((0, 0), (0, 1)), constant_values=1)
         weights = self.run(params, "generator", r).reshape(len(x), self.likelihood.outputs, -1)
         return self.likelihood.distribution(jnp.einsum("poh,ph->po", weights, hidden))
 

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
-from ebml_jax.errors import require_layers, require_range
 from ebml_jax.learners.base import Offsets, TaskState
-from ebml_jax.learners.maml import MAML
-from ebml_jax.networks.mlp import Dense, Film, apply, initialize, zero_film
-from ebml_jax.networks.recurrent import LSTMEncoder
-from ebml_jax.task import Points, PyTree, Task
+from ebml_jax.learners.maml import ConditionedMAML
+from ebml_jax.networks.mlp import Dense, Film, apply, initialize
+from ebml_jax.networks.sets import LSTMEncoder
+from ebml_jax.settings import Layers
+from ebml_jax.task import Key, Points, PyTree, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MMAML(MAML):
+class MMAML(ConditionedMAML):
     """A bidirectional LSTM reads the support set and gives each layer a FiLM, which the inner loop keeps.
 
     Attributes:
@@ -25,13 +25,7 @@ class MMAML(MAML):
         encoder_hidden: The LSTM's layers.
     """
 
-    latent_size: int = 16
-    encoder_hidden: tuple[int, ...] = (40, 40)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
-        require_layers("learner", encoder_hidden=self.encoder_hidden)
+    encoder_hidden: Layers = (40, 40)
 
     @property
     def encoder(self) -> LSTMEncoder:
@@ -41,7 +35,7 @@ class MMAML(MAML):
     def modulator(self) -> Dense:
         return Dense(2 * sum(self.hidden), gain=0.3)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, modulator_key = jax.random.split(key, 3)
         return {
             "start": self.init_weights(start_key, task),
@@ -54,7 +48,7 @@ class MMAML(MAML):
         return [(scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.hidden)[:-1], axis=1)]
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         embedding = apply(self.encoder, params["encoder"], self.rows(support), support.mask)
         if offsets is not None:
@@ -64,7 +58,3 @@ class MMAML(MAML):
         if offsets is not None:
             film = optax.tree.add(film, offsets.weights)
         return TaskState(embedding, {**weights, "film": film})
-
-    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
-        """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))

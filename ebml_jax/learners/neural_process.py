@@ -1,16 +1,16 @@
 """Neural processes (Garnelo et al., 2018): a CNP whose φ is a Gaussian variable."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
-from jaxtyping import PRNGKeyArray
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
 from ebml_jax.learners.cnp import CNP
-from ebml_jax.networks.set_encoder import SetEncoder
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.networks.sets import SetEncoder
+from ebml_jax.settings import NonNegative, Range
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,29 +22,20 @@ class NP(CNP):
         latent_min_std: The floor of φ's standard deviation.
     """
 
-    kl_weight: float = 1.0
-    latent_min_std: float = 0.01
+    kl_weight: NonNegative = 1.0
+    latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("learner", 0, kl_weight=self.kl_weight)
-        require_range("learner", 0, 0.99, latent_min_std=self.latent_min_std)
-
-    @property
-    def stochastic(self) -> bool:
-        return True
+    stochastic = True
 
     @property
     def encoder(self) -> SetEncoder:
         return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         prior = latent_gaussian(self.encode(params, support, support.mask), self.latent_min_std)
         return self.moved(_draw(key, prior), offsets)
 
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         prior_key, posterior_key = jax.random.split(key)
         statistics = self.encode(params, task.points, support_and_all(task))
         prior, posterior = (latent_gaussian(row, self.latent_min_std) for row in statistics)
@@ -52,5 +43,5 @@ class NP(CNP):
         return fit + self.kl_weight * posterior.kl(prior) / task.points.size, _draw(prior_key, prior)
 
 
-def _draw(key: PRNGKeyArray, latent: Gaussian) -> TaskState:
+def _draw(key: Key, latent: Gaussian) -> TaskState:
     return TaskState(latent.sample(key), entropy=latent.entropy())

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Categorical
-from ebml_jax.errors import require_range
 from ebml_jax.learners.base import Offsets, TaskState
 from ebml_jax.learners.prototypes import ABSENT_LOGIT, NearestPrototype, Prototypes, class_means, present
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Film, apply, initialize, zero_film
-from ebml_jax.networks.pooling import masked_mean
+from ebml_jax.networks.sets import masked_mean
 from ebml_jax.numerics.linear_systems import whitening
-from ebml_jax.task import Points, PyTree, Task, are_pixels
+from ebml_jax.settings import Width
+from ebml_jax.task import Key, Points, PyTree, Task, are_pixels
 
 FIRST_MODULATION = 0.01
 """r, the size of the FiLM, starts near zero. Checkpoints hold it under "reach"."""
@@ -35,11 +35,8 @@ def inverse_covariance_factors(features: Array, prototypes: Prototypes, support:
     Q − I has a low rank, so Woodbury's identity needs a system no larger than twice the support set.
     """
     features = jnp.where(support.mask[:, None], features, 0)
-    around_task = (
-        (features - support.mean(features))
-        * support.mask[:, None]
-        / jnp.sqrt(jnp.maximum(support.size - 1, 1))
-    )
+    centred = (features - support.mean(features)) * support.mask[:, None]
+    around_task = centred / jnp.sqrt(jnp.maximum(support.size - 1, 1))
 
     def factor(prototype: Array, members: Array) -> Array:
         count = members.sum()
@@ -61,10 +58,7 @@ class SimpleCNAPs(NearestPrototype):
         latent_size: The length of the task's embedding.
     """
 
-    latent_size: int = 32
-
-    def __post_init__(self) -> None:
-        require_range("learner", 1, 4096, latent_size=self.latent_size)
+    latent_size: Width = 32
 
     def encoder(self, x: Array) -> Conv4 | MLP:
         return Conv4(8, strided=True) if are_pixels(x) else MLP((self.latent_size,))
@@ -72,37 +66,32 @@ class SimpleCNAPs(NearestPrototype):
     def generator(self, x: Array) -> MLP:
         return MLP((self.latent_size,), 2 * sum(self.backbone.film_widths(x)))
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         base_key, encoder_key, generator_key = jax.random.split(key, 3)
         x = task.support.x
         encoder = initialize(self.encoder(x), encoder_key, x)
-        return super().init(base_key, task) | {
-            "encoder": encoder,
-            "generator": initialize(self.generator(x), generator_key, apply(self.encoder(x), encoder, x)[0]),
-            "reach": jnp.full(2 * sum(self.backbone.film_widths(x)), FIRST_MODULATION),
-        }
+        generator = initialize(self.generator(x), generator_key, apply(self.encoder(x), encoder, x)[0])
+        modulation = jnp.full(2 * sum(self.backbone.film_widths(x)), FIRST_MODULATION)
+        own = {"encoder": encoder, "generator": generator, "reach": modulation}
+        return super().init(base_key, task) | own
 
     def film(self, params: PyTree, support: Points) -> Film:
         embedding = masked_mean(apply(self.encoder(support.x), params["encoder"], support.x), support.mask)
-        scales, shifts = jnp.split(
-            params["reach"] * apply(self.generator(support.x), params["generator"], embedding), 2
-        )
+        generated = apply(self.generator(support.x), params["generator"], embedding)
+        scales, shifts = jnp.split(params["reach"] * generated, 2)
         layer_ends = np.cumsum(self.backbone.film_widths(support.x))[:-1]
         return list(zip(jnp.split(scales, layer_ends), jnp.split(shifts, layer_ends), strict=True))
 
     def features(self, params: PyTree, weights: Modulated, x: Array) -> Array:
         return self.backbone(params, x, film=weights.film)
 
-    def infer(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None = None
-    ) -> TaskState:
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         film = self.film(params, support)
         film = film if offsets is None else optax.tree.add(film, offsets.latent)
         features = self.features(params, Modulated(film, jnp.zeros(())), support.x)
         prototypes = class_means(features, support)
-        return TaskState(
-            prototypes, Modulated(film, inverse_covariance_factors(features, prototypes, support))
-        )
+        factors = inverse_covariance_factors(features, prototypes, support)
+        return TaskState(prototypes, Modulated(film, factors))
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Categorical:
         """The logit is −(x − μ)ᵀQ⁻¹(x − μ), times a learned scale."""

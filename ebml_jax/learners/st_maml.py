@@ -1,26 +1,28 @@
 """ST-MAML (Wang et al., 2022): MAML that starts from a stochastic task variable z, which is its φ."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.errors import UserError, require_layers, require_range
+from ebml_jax.errors import UserError, require_range
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
-from ebml_jax.learners.maml import MAML
+from ebml_jax.learners.maml import ConditionedMAML
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.networks.mlp import MLP, Dense, apply, initialize, zero_film
-from ebml_jax.networks.set_encoder import SetEncoder
-from ebml_jax.task import Points, PyTree, Scalar, Task
+from ebml_jax.networks.mlp import MLP, Dense, apply, initialize
+from ebml_jax.networks.sets import SetEncoder
+from ebml_jax.settings import Layers, NonNegative, Range, Width
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
 """The first layers of g (Eq. 7) on pixels. Checkpoints hold its weights under "glance"."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class STMAML(MAML):
+class STMAML(ConditionedMAML):
     """Algorithm 1 of the paper.
 
     Attributes:
@@ -38,25 +40,19 @@ class STMAML(MAML):
         deterministic: True takes z = μ(support set), with no posterior and no KL term.
     """
 
-    latent_size: int = 16
-    point_hidden: tuple[int, ...] = (64, 64)
-    set_hidden: tuple[int, ...] = (64, 64)
-    context_size: int = 16
+    point_hidden: Layers = (64, 64)
+    set_hidden: Layers = (64, 64)
+    context_size: Width = 16
     context_layer: int = 0
-    kl_weight: float = 1.0
-    latent_min_std: float = 0.01
+    kl_weight: NonNegative = 1.0
+    latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
     augment: bool = True
     tailor: bool = True
     gate_features: bool = False
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_layers("learner", point_hidden=self.point_hidden, set_hidden=self.set_hidden)
-        require_range("learner", 1, 4096, latent_size=self.latent_size, context_size=self.context_size)
         require_range("learner", 0, len(self.hidden) - 1, context_layer=self.context_layer)
-        require_range("learner", 0, kl_weight=self.kl_weight)
-        require_range("learner", 0, 0.99, latent_min_std=self.latent_min_std)
         if not (self.augment or self.tailor):
             raise UserError("Without learner.augment and learner.tailor z has no effect; use `:maml`.")
 
@@ -72,18 +68,15 @@ class STMAML(MAML):
     def encoder(self) -> SetEncoder:
         return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> PyTree:
+    def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, gate_key, context_key = jax.random.split(key, 4)
         x, y, mask = task.support
         image_key = jax.random.fold_in(key, 0)
         on_pixels = {"glance": initialize(IMAGE_ENCODER, image_key, x)} if self.backbone else {}
         z = jnp.zeros(self.latent_size)
-        params = on_pixels | {
-            "start": self.init_weights(
-                start_key, task, jnp.zeros(self.context_size) if self.augment else None
-            ),
-            "encoder": initialize(self.encoder, encoder_key, self.encoder_inputs(on_pixels, x), y, mask),
-        }
+        context = jnp.zeros(self.context_size) if self.augment else None
+        params = on_pixels | {"start": self.init_weights(start_key, task, context)}
+        params["encoder"] = initialize(self.encoder, encoder_key, self.encoder_inputs(on_pixels, x), y, mask)
         if self.tailor:
             params["gate"] = initialize(Dense(self.hidden[-1]), gate_key, z)
         if self.augment:
@@ -95,9 +88,8 @@ class STMAML(MAML):
 
     def task_variable(self, params: PyTree, points: Points, subsets: Array) -> Gaussian:
         """The distribution of z given each subset of the points (Eqs. 6 to 10)."""
-        statistics = apply(
-            self.encoder, params["encoder"], self.encoder_inputs(params, points.x), points.y, subsets
-        )
+        inputs = self.encoder_inputs(params, points.x)
+        statistics = apply(self.encoder, params["encoder"], inputs, points.y, subsets)
         return latent_gaussian(statistics, self.latent_min_std)
 
     def gate(self, params: PyTree, z: Array) -> Array:
@@ -120,34 +112,24 @@ class STMAML(MAML):
         return weights
 
     def solve_from(
-        self,
-        params: PyTree,
-        key: PRNGKeyArray,
-        variable: Gaussian,
-        support: Points,
-        offsets: Offsets | None,
-        training: bool,
+        self, params: PyTree, key: Key, q: Gaussian, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
-        """Draws z, then runs the inner loop over θ and h (Eq. 18)."""
-        z = variable.sample(key) if self.stochastic else variable.mean
+        """Draws z from q, then runs the inner loop over θ and h (Eq. 18)."""
+        z = q.sample(key) if self.stochastic else q.mean
         if offsets is not None:
             z += offsets.latent
         weights = self.fine_tune(self.initial_weights(params, z), support, training)
         if offsets is not None:
             weights = {**weights, "film": offsets.weights}
-        return TaskState(z, weights, variable.entropy() if self.stochastic else 0.0)
+        return TaskState(z, weights, q.entropy() if self.stochastic else 0.0)
 
     def solve(
-        self, params: PyTree, key: PRNGKeyArray, support: Points, offsets: Offsets | None, training: bool
+        self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
         prior = self.task_variable(params, support, support.mask)
         return self.solve_from(params, key, prior, support, offsets, training)
 
-    def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
-        """z, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
-
-    def loss(self, params: PyTree, key: PRNGKeyArray, task: Task) -> tuple[Scalar, TaskState]:
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """The negative ELBO (Eq. 16), per query point."""
         if self.deterministic:
             return super().loss(params, key, task)

@@ -1,29 +1,27 @@
 """A work directory: its description in config.json, and safe writing to it."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import os
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
-from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
 from etils import epath
 from ml_collections import ConfigDict
 
-from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax import __version__
-from ebml_jax.inference.calibration import Calibration
 from ebml_jax.config import PLACE_KEYS, flatten, from_stored
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
-from ebml_jax.errors import UserError, require_extra
+from ebml_jax.errors import UserError, as_user_error, require_extra
 from ebml_jax.files import replacing
+from ebml_jax.inference.calibration import Calibration
+from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
+from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
 
@@ -41,8 +39,7 @@ ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROW
 OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
 
 
-@dataclasses.dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     """What config.json says."""
 
     config: ConfigDict
@@ -67,18 +64,15 @@ class Workdir:
         with self._reading():
             stored = json.loads(file.read_text())
             if stored["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has format version {stored['format_version']}, and this release reads "
-                    f"up to {FORMAT_VERSION}; upgrade ebml-jax."
-                )
+                versions = f"{stored['format_version']}, and this release reads up to {FORMAT_VERSION}"
+                raise UserError(f"{self.path} has format version {versions}; upgrade ebml-jax.")
             return stored
 
     def read(self) -> Description:
         stored = self.read_stored()
         with self._reading():
-            return Description(
-                from_stored(stored["config"]), Schema.from_json(stored["schema"]), stored["data"]
-            )
+            config, schema = from_stored(stored["config"]), Schema.from_json(stored["schema"])
+            return Description(config, schema, stored["data"])
 
     def read_settings(self) -> dict[str, Any]:
         """The settings behind this folder's results, by their dotted keys."""
@@ -99,12 +93,9 @@ class Workdir:
             return Calibration.absent(len(stored.schema.targets), limits)
 
     def read_backbone(self) -> FrozenResNet:
-        try:
+        cure = "copy it again, or rerun the training command"
+        with as_user_error(f"{self.path / BACKBONE} is missing or damaged; {cure}.", *UNREADABLE):
             return backbone.from_bytes((self.path / BACKBONE).read_bytes())
-        except UNREADABLE as error:
-            raise UserError(
-                f"{self.path / BACKBONE} is missing or damaged; copy it again, or rerun the training command."
-            ) from error
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
@@ -116,23 +107,18 @@ class Workdir:
         changed = [key for key in new if not key.startswith(FREE_KEYS) and old.get(key) != new[key]]
         if changed:
             key, more = changed[0], f", and {len(changed) - 1} more keys differ" if changed[1:] else ""
-            raise UserError(
-                f"{self.path} holds another run: {key} is {old.get(key)!r} there and {new[key]!r} here"
-                f"{more}. Use a new --workdir."
-            )
+            difference = f"{key} is {old.get(key)!r} there and {new[key]!r} here{more}"
+            raise UserError(f"{self.path} holds another run: {difference}. Use a new --workdir.")
         reached = max(Checkpoints(self.path / "checkpoints").steps(), default=0)
         if new["train.steps"] < reached:
-            raise UserError(
-                f"{self.path} holds a run of {reached} steps; train.steps can be raised but not lowered "
-                "below that. Pass that number, or use a new --workdir."
-            )
+            rule = "train.steps can be raised but not lowered below that"
+            cure = "Pass that number, or use a new --workdir"
+            raise UserError(f"{self.path} holds a run of {reached} steps; {rule}. {cure}.")
 
     def require_same_data(self, fingerprint: str) -> None:
         if (self.path / "config.json").exists() and self.read().fingerprint != fingerprint:
-            raise UserError(
-                f"The training data differ from those that {self.path} was trained on; point "
-                "--config.data.path at the same files, or train in a new --workdir."
-            )
+            cure = "point --config.data.path at the same files, or train in a new --workdir"
+            raise UserError(f"The training data differ from those that {self.path} was trained on; {cure}.")
 
     def describe(self, description: Description) -> None:
         versions = {"ebml-jax": __version__, **{name: importlib.metadata.version(name) for name in LIBRARIES}}
@@ -156,31 +142,18 @@ class Workdir:
     def lock(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps other runs out until it is exited, or this process dies. Buckets have no locks."""
         held = contextlib.ExitStack()
-        if not self.remote:
-            with self._writing():
-                try:
-                    held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
-                except filelock.Timeout as error:
-                    raise UserError(
-                        f"Another run is using {self.path}; wait, or use a new --workdir."
-                    ) from error
-        return held
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
-            ) from error
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+        if self.remote:
+            return held
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            yield
+            held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
+        except filelock.Timeout as error:
+            raise UserError(f"Another run is using {self.path}; wait, or use a new --workdir.") from error
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Cure that, and run again."
-            ) from error
+            cure = "Cure that, and run again."
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {cure}") from error
+        return held
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        message = f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
+        return as_user_error(message, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError)

@@ -1,27 +1,29 @@
-"""The loop around the compiled steps: resuming, validating, saving and stopping."""
+"""The loop around the compiled steps: feeding, resuming, validating, saving and stopping."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 
 import jax
 import numpy as np
 from etils import epath
-from jaxtyping import PRNGKeyArray
+from jax.sharding import Mesh
 
 from ebml_jax.data import Source
 from ebml_jax.data.base import Stream
 from ebml_jax.errors import Stopped, UserError
 from ebml_jax.inference.method import Trained
+from ebml_jax.task import Key
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
-from ebml_jax.training.feed import Feed
 from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader, place
 from ebml_jax.training.progress import Progress
+from ebml_jax.training.runtime import deferred_signals
 from ebml_jax.training.sampling import TrainingSample
-from ebml_jax.training.signals import deferred_signals
 from ebml_jax.training.step import PATIENCE, Trainer, TrainState
 
 DISPATCH_SECONDS = 0.5
@@ -36,6 +38,34 @@ Validate = Callable[[Trained], dict[str, float]]
 _log = logging.getLogger(__name__)
 
 
+class Feed:
+    """The training tasks of each step, on the devices. A stream's next part is read while this one trains."""
+
+    def __init__(self, mesh: Mesh, first: Source, stream: Stream | None) -> None:
+        self._mesh, self._stream = mesh, stream
+        self._number, self._source = 0, place(mesh, first)
+        self._reader = concurrent.futures.ThreadPoolExecutor(1)
+        self._ahead: dict[int, concurrent.futures.Future[Source]] = {}
+
+    @property
+    def period(self) -> int:
+        """Steps between changes of the source."""
+        return self._stream.period if self._stream else sys.maxsize
+
+    def at(self, step: int) -> Source:
+        """It depends on the step alone, so a resumed run meets the same tasks."""
+        number = step // self.period
+        if self._stream is None:
+            return self._source
+        if number != self._number:
+            waiting = self._ahead.pop(number, None)
+            part = waiting.result() if waiting else self._stream.part(number)
+            self._number, self._source = number, place(self._mesh, part)
+        if number + 1 not in self._ahead:
+            self._ahead = {number + 1: self._reader.submit(self._stream.part, number + 1)}
+        return self._source
+
+
 @dataclasses.dataclass
 class Loop:
     """One run of meta-training in `folder`. Every process must call `run`."""
@@ -47,17 +77,15 @@ class Loop:
     stream: Stream | None = None
 
     def __post_init__(self) -> None:
-        self.settings = self.trainer.settings
+        trainer, self.settings = self.trainer, self.trainer.settings
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
-        self.feed = Feed(self.trainer.mesh, self.source, self.stream)
-        self.sample = TrainingSample(
-            self.trainer.method, self.trainer.mesh, self.trainer.runtime.tasks_at_once()
-        )
+        self.feed = Feed(trainer.mesh, self.source, self.stream)
+        self.sample = TrainingSample(trainer.method, trainer.mesh, trainer.runtime.tasks_at_once())
         self.history: History = []
         self.best: Trained | None = None
         self.saved_step = 0
 
-    def run(self, key: PRNGKeyArray) -> Checkpoint:
+    def run(self, key: Key) -> Checkpoint:
         """Trains from the last checkpoint, or from `key`, up to `train.steps`."""
         with deferred_signals() as signals:
             state = self.resume(key)
@@ -71,7 +99,7 @@ class Loop:
                 raise Stopped(self.saved_step, stop)
         return Checkpoint(state, self.model(state), self.history)
 
-    def resume(self, key: PRNGKeyArray) -> TrainState:
+    def resume(self, key: Key) -> TrainState:
         template = jax.eval_shape(self.trainer.init, key, self.source)
         found = on_leader(lambda: self.checkpoints.restore(template))
         if not largest_anywhere(found is not None)[0]:
@@ -99,7 +127,7 @@ class Loop:
                 self.profile(state)
                 profile = False
             step = int(state.step)
-            progress.reach(step)
+            progress.advance_to(step)
             self.require_stable(state)
             if step == validation:
                 state = self.record(self.refitted(state), progress)
@@ -114,11 +142,8 @@ class Loop:
         return state
 
     def advance(self, state: TrainState, until: int) -> TrainState:
-        arguments = place(
-            self.trainer.mesh,
-            (state, self.feed.at(int(state.step)), np.int32(until), np.int32(self.settings.steps)),
-        )
-        return jax.block_until_ready(self.trainer.advance(*arguments))
+        arguments = state, self.feed.at(int(state.step)), np.int32(until), np.int32(self.settings.steps)
+        return jax.block_until_ready(self.trainer.advance(*place(self.trainer.mesh, arguments)))
 
     def profile(self, state: TrainState) -> None:
         """Traces a few steps, whose result is dropped."""
@@ -128,9 +153,8 @@ class Loop:
     def require_stable(self, state: TrainState) -> None:
         step, trouble = int(state.step), int(state.trouble)
         # A run that is too short to exhaust the patience has still failed if it ends in trouble.
-        if trouble < PATIENCE and not (
-            step == self.settings.steps and trouble > min(MOST_TROUBLE_SAVED, step // 2)
-        ):
+        ends_in_trouble = step == self.settings.steps and trouble > min(MOST_TROUBLE_SAVED, step // 2)
+        if trouble < PATIENCE and not ends_in_trouble:
             return
         kept = f"The checkpoint of step {self.saved_step:,} is kept. " if self.saved_step else ""
         raise UserError(
@@ -156,9 +180,8 @@ class Loop:
     def since_best(self) -> int:
         """How many validations came after the best one. Only the leader's history is whole."""
         names = [name for name in self.history[-1] if name.startswith("validation/")]
-        name = (
-            "validation/nll" if self.settings.criterion == "nll" and "validation/nll" in names else names[0]
-        )
+        by_nll = self.settings.criterion == "nll" and "validation/nll" in names
+        name = "validation/nll" if by_nll else names[0]
         values = np.nan_to_num([record[name] for record in self.history], nan=np.inf)
         return len(values) - 1 - int(values.argmin())
 

@@ -1,15 +1,20 @@
-"""Where and how a run computes: devices, processes, precision and the compilation cache."""
+"""Where and how a run computes: devices, processes, precision, the compilation cache and signals."""
 
 import contextlib
 import dataclasses
 import os
 import platform
 import re
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import jax
 import platformdirs
 
-from ebml_jax.errors import UserError, require_choice, require_range
+from ebml_jax.errors import UserError, as_user_error, require_range
+from ebml_jax.settings import Count, Natural
 
 MOST_CPU_DEVICES = 8
 """At the configs' batch sizes, more devices would spend longer waiting for each other than working."""
@@ -32,19 +37,16 @@ class Runtime:
         process_id: This process's number among them.
     """
 
-    micro_batch: int = 0
-    precision: str = "float32"
+    micro_batch: Natural = 0
+    precision: Literal["float32", "bfloat16"] = "float32"
     profile: bool = False
     compilation_cache: bool = True
     cluster: bool = False
     coordinator: str = ""
-    processes: int = 1
+    processes: Count = 1
     process_id: int = 0
 
     def __post_init__(self) -> None:
-        require_choice("runtime.precision", self.precision, ("float32", "bfloat16"))
-        require_range("runtime", 0, micro_batch=self.micro_batch)
-        require_range("runtime", 1, processes=self.processes)
         require_range("runtime", 0, self.processes - 1, process_id=self.process_id)
         if (self.processes > 1 or self.coordinator) and not re.fullmatch(r".+:\d+", self.coordinator):
             raise UserError("runtime.processes needs runtime.coordinator to be the host:port of process 0.")
@@ -76,29 +78,34 @@ class Runtime:
     def _join(self) -> None:
         # The service would take over SIGTERM, which the training loop answers itself.
         jax.config.update("jax_enable_preemption_service", False)
-        if self.coordinator:
-            jax.distributed.initialize(
-                self.coordinator,
-                self.processes,
-                self.process_id,
-                cluster_detection_method="deactivate",
-                coordinator_bind_address=self.coordinator,
-            )
-            return
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise UserError("runtime.cluster found no Slurm job or TPU pod; see launch/ for both.") from error
+        if address := self.coordinator:
+            by_hand: Any = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+            jax.distributed.initialize(address, self.processes, self.process_id, **by_hand)
+        else:
+            message = "runtime.cluster found no Slurm job or TPU pod; see launch/ for both."
+            with as_user_error(message, ValueError):
+                jax.distributed.initialize()
 
 
 def describe_devices() -> str:
-    kind = jax.devices()[0].device_kind
-    return (
-        f"{_cores()} {platform.machine()} core{'s' * (_cores() > 1)}"
-        if kind == "cpu"
-        else f"{jax.device_count()} × {kind}"
-    )
+    if (kind := jax.devices()[0].device_kind) != "cpu":
+        return f"{jax.device_count()} × {kind}"
+    return f"{_cores()} {platform.machine()} core{'s' * (_cores() > 1)}"
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGTERM and SIGINT in a list, in place of their usual effect."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
+    earlier = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

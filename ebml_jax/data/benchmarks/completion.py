@@ -5,13 +5,15 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, UInt8
+from jaxtyping import Array, Int, UInt8
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.images.grey_sets import Images, read_image_set
+from ebml_jax.data.rows import extents
 from ebml_jax.data.schema import Numeric, Schema
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.task import Task
+from ebml_jax.settings import Natural
+from ebml_jax.task import Key, Task
 
 FEWEST_IMAGES = 10
 HELD_OUT_SHARE = 0.1
@@ -35,7 +37,7 @@ class PixelTasks(Source):
     """Query every pixel, in order, and not `sizes.queries` at random."""
     max_shift: int = static(default=0)
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         choice_key, support_key, query_key, size_key = jax.random.split(key, 4)
         which_set, which_image, down, across = jax.random.uniform(choice_key, (4,))
         family = (which_set * len(self.starts)).astype(int)
@@ -49,9 +51,7 @@ class PixelTasks(Source):
         else:
             query = (jax.random.uniform(query_key, (self.sizes.queries,)) * height * width).astype(int)
         rows, columns = jnp.divmod(jnp.concatenate([support, query]), width)
-        row_shift, column_shift = (
-            jnp.round((2 * u - 1) * self.max_shift).astype(int) for u in (down, across)
-        )
+        row_shift, column_shift = jnp.round((2 * jnp.stack([down, across]) - 1) * self.max_shift).astype(int)
         source = jnp.clip(rows + row_shift, 0, height - 1), jnp.clip(columns + column_shift, 0, width - 1)
         y = jnp.asarray(self.images)[image, *source][:, None] / 255
         axes = (rows, _axis("row", height)), (columns, _axis("column", width))
@@ -59,7 +59,7 @@ class PixelTasks(Source):
         return self.sizes.task(size_key, x, y, family, image)
 
 
-def _distinct(key: PRNGKeyArray, count: int, limit: int) -> Int[Array, " count"]:
+def _distinct(key: Key, count: int, limit: int) -> Int[Array, " count"]:
     """`count` numbers below `limit`, without replacement."""
     if limit < 8 * count or count > 128:
         return jax.random.permutation(key, limit)[:count]
@@ -87,15 +87,14 @@ class Completion(FewShotData):
     queries: int = 128
     path: str = ""
     sets: tuple[str, ...] = ("mnist", "fashion-mnist", "kmnist")
-    split_seed: int = 0
-    max_shift: int = 0
+    split_seed: Natural = 0
+    max_shift: Natural = 0
 
     likelihoods = ("bernoulli", "gaussian")
     unread_keys = ("data.test_queries",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("data", 0, split_seed=self.split_seed, max_shift=self.max_shift)
         if not self.sets:
             raise UserError("data.sets is empty; name at least one set of images, such as ('mnist',).")
 
@@ -112,30 +111,19 @@ class Completion(FewShotData):
 
     def load(self) -> Splits:
         sets = {name: self.split(name) for name in self.sets}
-        shapes = {part.shape[1:] for parts in sets.values() for part in parts}
+        shapes = sorted({part.shape[1:] for parts in sets.values() for part in parts})
         if len(shapes) > 1:
-            raise UserError(
-                f"The images have different sizes, {sorted(shapes)}; choose data.sets of one size."
-            )
-        height, width = shapes.pop()
+            raise UserError(f"The images have different sizes, {shapes}; choose data.sets of one size.")
+        height, width = shape = shapes.pop()
         require_range("data", 1, height * width, shots=self.shots)
 
         def tasks(parts: tuple[Images, ...], training: bool) -> PixelTasks:
-            lengths = np.array([len(part) for part in parts], np.int32)
-            starts = np.cumsum(lengths, dtype=np.int32) - lengths
-            shift = self.max_shift if training else 0
-            return PixelTasks(
-                np.concatenate(parts), starts, lengths, self.sizes(training), not training, shift
-            )
+            sizes, shift = self.sizes(training), self.max_shift if training else 0
+            starts, lengths = extents(parts)
+            return PixelTasks(np.concatenate(parts), starts, lengths, sizes, not training, shift)
 
-        train, validation, test = zip(*sets.values(), strict=True)
+        train, validation, test = map(tasks, zip(*sets.values(), strict=True), (True, False, False))
         counts = "{}: {:,} training, {:,} validation and {:,} test images."
-        return Splits(
-            train=tasks(train, training=True),
-            validation=tasks(validation, training=False),
-            test=tasks(test, training=False),
-            schema=Schema((_axis("row", height), _axis("column", width)), (Numeric("brightness"),)),
-            families=tuple(sets),
-            notes=tuple(counts.format(name, *map(len, parts)) for name, parts in sets.items()),
-            image_shape=(height, width),
-        )
+        notes = tuple(counts.format(name, *map(len, parts)) for name, parts in sets.items())
+        schema = Schema((_axis("row", height), _axis("column", width)), (Numeric("brightness"),))
+        return Splits(train, validation, test, schema, families=tuple(sets), notes=notes, image_shape=shape)

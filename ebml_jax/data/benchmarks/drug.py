@@ -11,18 +11,13 @@ from ebml_jax.data.base import Splits
 from ebml_jax.data.molecules import atom_counts
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables.table import Table
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, as_user_error
 
 if TYPE_CHECKING:
     from ebml_jax.data.tables.sheet import Sheet
 
-PARTS = {
-    "train": "train",
-    "iid_val": "validation",
-    "iid_test": "test",
-    "ood_val": "ood_validation",
-    "ood_test": "ood",
-}
+FAMILIAR_PARTS = {"train": "train", "iid_val": "validation", "iid_test": "test"}
+PARTS = FAMILIAR_PARTS | {"ood_val": "ood_validation", "ood_test": "ood"}
 """DrugOOD's names of the splits, and ours."""
 CUTS = (0.6, 0.8)
 USUAL_TARGETS = ("reg_label", "pchembl_value", "y [pEC50/pKi]", "LogRegressionProperty")
@@ -66,9 +61,8 @@ class Drug(Table):
         from ebml_jax.data.tables.labelled_rows import rows_by_task
 
         if not self.path:
-            raise UserError(
-                "Pass --config.data.path: DrugOOD's JSON file, or tables of SMILES and activities."
-            )
+            wanted = "DrugOOD's JSON file, or tables of SMILES and activities"
+            raise UserError(f"Pass --config.data.path: {wanted}.")
         path = Path(self.path).expanduser()
         has_split = path.suffix.lower() == ".json"
         sheet, smiles, target = self.read_json(path) if has_split else self.read_tables(path)
@@ -83,10 +77,8 @@ class Drug(Table):
             fewest = self.min_rows if split == "train" else 2 * self.shots
             sets[split] = rows_by_task(atoms, usable[splits == split], fewest)
             if not sets[split]:
-                raise UserError(
-                    f"No size has {fewest} molecules in the {split} split; add data, or lower data.shots "
-                    "and data.min_shots."
-                )
+                cure = "add data, or lower data.shots and data.min_shots"
+                raise UserError(f"No size has {fewest} molecules in the {split} split; {cure}.")
         ranges = ", ".join(f"{split} {part[0][0]} to {part[-1][0]}" for split, part in sets.items())
         rows.notes.append(f"Atoms: {ranges.replace('_', ' ')}.")
         names = tuple(f"{size} atoms" for size in range(atoms.max() + 1))
@@ -102,15 +94,10 @@ class Drug(Table):
 
         from ebml_jax.data.tables.reading import frame_sheet, list_files
 
-        try:
+        message = f"{path} is not a DrugOOD file: it needs `split`, with lists under {', '.join(PARTS)}."
+        with as_user_error(message, OSError, ValueError, KeyError, TypeError):
             stored = json.loads(list_files(path)[0].read_bytes())["split"]
             parts = [pd.DataFrame(stored[theirs]).assign(split=ours) for theirs, ours in PARTS.items()]
-        except UserError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{path} is not a DrugOOD file: it needs `split`, with lists under {', '.join(PARTS)}."
-            ) from error
         return frame_sheet(pd.concat(parts), str(path)), self.smiles or "smiles", self.target or "reg_label"
 
     def read_tables(self, path: Path) -> tuple["Sheet", str, str]:
@@ -122,7 +109,6 @@ class Drug(Table):
         smiles = self.smiles or next((name for name in names if "smiles" in name.casefold()), "smiles")
         target = self.target or next((name for name in USUAL_TARGETS if name.casefold() in known), "")
         if not target:
-            raise UserError(
-                f"Name the column of {path} that holds the activity, with --config.data.target=COLUMN."
-            )
+            flag = "--config.data.target=COLUMN"
+            raise UserError(f"Name the column of {path} that holds the activity, with {flag}.")
         return read_table(path, [smiles, target]), smiles, target

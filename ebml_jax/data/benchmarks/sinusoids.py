@@ -5,12 +5,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
 from ebml_jax.data.schema import Numeric, Schema
-from ebml_jax.errors import require_range
-from ebml_jax.task import Points, Task
+from ebml_jax.settings import NonNegative
+from ebml_jax.task import Key, Points, Task
 
 X_LIMIT = 5.0
 X_SCALE = 2.0
@@ -27,7 +27,7 @@ class SinusoidTasks(Source):
     testing: bool = static(default=False)
     """Test tasks take A and C from their whole ranges, and training tasks only in steps of 0.1."""
 
-    def coefficients(self, key: PRNGKeyArray) -> tuple[Array, Array, Array, Array]:
+    def coefficients(self, key: Key) -> tuple[Array, Array, Array, Array]:
         """A, B, C and the family. An OOD task moves one of the three out of its range."""
         first, second, which, amount = jax.random.uniform(key, (4,))
         if self.testing:
@@ -36,13 +36,12 @@ class SinusoidTasks(Source):
             amplitude, phase = 1 + 0.1 * jnp.floor(31 * first), 0.1 * jnp.floor(16 * second)
         family = (1 + 4 * which).astype(int) if self.ood else jnp.zeros((), int)
         phase = jnp.where(family == 1, math.pi * (0.6 + 0.15 * amount), phase)
-        amplitude = jnp.select(
-            [family == 2, family == 3], [0.1 + 0.7 * amount, 4.2 + 0.8 * amount], amplitude
-        )
+        amplitude = jnp.where(family == 2, 0.1 + 0.7 * amount, amplitude)
+        amplitude = jnp.where(family == 3, 4.2 + 0.8 * amount, amplitude)
         frequency = jnp.where(family == 4, 1.1 + 0.15 * amount, 1.0)
         return amplitude, frequency, phase, family
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         curve_key, x_key, noise_key, size_key = jax.random.split(key, 4)
         amplitude, frequency, phase, family = self.coefficients(curve_key)
         x = jax.random.uniform(x_key, (self.sizes.points, 1), minval=-X_LIMIT, maxval=X_LIMIT)
@@ -78,25 +77,15 @@ class Sinusoids(FewShotData):
     min_shots: int = 2
     queries: int = 10
     test_queries: int = 512
-    noise: float = 0.2
-    test_noise: float = 0.0
+    noise: NonNegative = 0.2
+    test_noise: NonNegative = 0.0
     two_curves: bool = False
 
     likelihoods = ("gaussian",)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("data", 0, noise=self.noise, test_noise=self.test_noise)
-
     def load(self) -> Splits:
         test = SinusoidTasks(self.sizes(training=False), self.test_noise, self.two_curves, testing=True)
         ood = test.replace(ood=True)
-        return Splits(
-            train=SinusoidTasks(self.sizes(training=True), self.noise, self.two_curves),
-            validation=test,
-            test=test,
-            ood=ood,
-            ood_validation=ood,
-            schema=Schema((Numeric("x", scale=X_SCALE),), (Numeric("y", scale=Y_SCALE),)),
-            families=FAMILIES,
-        )
+        train = SinusoidTasks(self.sizes(training=True), self.noise, self.two_curves)
+        schema = Schema((Numeric("x", scale=X_SCALE),), (Numeric("y", scale=Y_SCALE),))
+        return Splits(train, test, test, schema, ood=ood, ood_validation=ood, families=FAMILIES)

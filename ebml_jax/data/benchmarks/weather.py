@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from ebml_jax.data.base import FewShotData, Splits
 from ebml_jax.data.benchmarks.linear_reference import LinearReference
 from ebml_jax.data.rows import RowTasks, deal
 from ebml_jax.data.schema import Cyclic, Numeric, Schema
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError
+from ebml_jax.settings import NonNegative, Range
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,17 +39,12 @@ class Weather(FewShotData):
     path: str = ""
     shift: bool = False
     split_seed: int = 0
-    validation_share: float = 0.1
-    test_share: float = 0.2
-    input_jitter: float = 0.0
-    target_jitter: float = 0.0
+    validation_share: Annotated[float, Range(0, 0.4)] = 0.1
+    test_share: Annotated[float, Range(0, 0.4)] = 0.2
+    input_jitter: NonNegative = 0.0
+    target_jitter: NonNegative = 0.0
 
     likelihoods = ("gaussian",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("data", 0, 0.4, validation_share=self.validation_share, test_share=self.test_share)
-        require_range("data", 0, input_jitter=self.input_jitter, target_jitter=self.target_jitter)
 
     def load(self) -> Splits:
         from ebml_jax.data.benchmarks import gsod  # Imports pandas, which other data can do without.
@@ -66,10 +62,8 @@ class Weather(FewShotData):
 
         names = [*MEASURES, *gsod.FLAGS]
         training = days[days["STATION"].isin(stations["train"])]
-        schema = Schema(
-            (DAY, *(self.input_column(name, training, days) for name in names)),
-            (Numeric.fit("TEMP", training["TEMP"].to_numpy(), target=True),),
-        )
+        measures = (self.input_column(name, training, days) for name in names)
+        schema = Schema((DAY, *measures), (Numeric.fit("TEMP", training["TEMP"].to_numpy(), target=True),))
         x = schema.encode_inputs(days[[DAY.name, *names]].to_numpy(float))
         y = schema.encode_targets(days[["TEMP"]].to_numpy())
         years = days.groupby(["STATION", "YEAR"]).indices
@@ -81,14 +75,9 @@ class Weather(FewShotData):
             tasks = RowTasks.gather(x, y, sets, groups, self.sizes(training=split == "train"))
             sources[split] = tasks.replace(family=int(split.startswith("ood")))
         train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
-        return Splits(
-            train=train,
-            **sources,
-            schema=schema,
-            families=("north", "south") if self.shift else ("station",),
-            references={"seasonal_linear": LinearReference.fit(train, slice(2 * DAY.harmonics))},
-            notes=tuple(notes),
-        )
+        families = ("north", "south") if self.shift else ("station",)
+        linear = {"seasonal_linear": LinearReference.fit(train, slice(2 * DAY.harmonics))}
+        return Splits(train, **sources, schema=schema, families=families, references=linear, notes=(*notes,))
 
     def input_column(self, name: str, training: "pd.DataFrame", days: "pd.DataFrame") -> Numeric:
         """Scaled by the training stations. Any measure may be missing, whether or not it is in those."""
@@ -113,7 +102,6 @@ class Weather(FewShotData):
 
     def require_stations(self, count: int, fewest: int, where: str) -> None:
         if count < fewest:
-            raise UserError(
-                f"{self.path} has {count} stations{where} with {self.shots + self.test_queries} days in a "
-                f"year, and at least {fewest} are needed; add files, or lower data.test_queries."
-            )
+            found = f"{count} stations{where} with {self.shots + self.test_queries} days in a year"
+            cure = "add files, or lower data.test_queries"
+            raise UserError(f"{self.path} has {found}, and at least {fewest} are needed; {cure}.")

@@ -1,8 +1,9 @@
-"""What a domain holds in any format, and the catalog of a tree or archive with a folder per class."""
+"""What a domain holds, in any format: a tree or archive of class folders, TFDS, or Meta-Dataset."""
 
-import dataclasses
+import collections
 import functools
 import itertools
+import json
 import os
 import posixpath
 import tarfile
@@ -14,19 +15,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ebml_jax.data.images.decoding import is_image_name
-from ebml_jax.errors import UserError
+from ebml_jax.data.images.grey_sets import tfds_builder
+from ebml_jax.errors import UserError, require_extra
 
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
-SPLIT_FOLDERS = {
-    "train": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-}
+VALIDATION_FOLDERS = ("val", "valid", "validation")
+SPLIT_FOLDERS = {"train": "train", "test": "test"} | dict.fromkeys(VALIDATION_FOLDERS, "validation")
 MOST_FILES = 20_000_000
 
 Item = TypeVar("Item")
+SPECIFICATION = "dataset_spec.json"
+META_DATASET_SPLITS = {"TRAIN": "train", "VALID": "validation", "TEST": "test"}
+"""In the order of their classes' numbers."""
 
 
 class Entry(NamedTuple):
@@ -36,8 +36,7 @@ class Entry(NamedTuple):
     picture: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class Catalog:
+class Catalog(NamedTuple):
     """The images of one domain.
 
     Attributes:
@@ -48,7 +47,7 @@ class Catalog:
 
     entries: Callable[[], Iterable[Entry]]
     signature: str
-    splits: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    splits: Mapping[str, str] = {}
 
 
 def sample_of(items: Iterable[Item], most: int) -> list[Item]:
@@ -77,6 +76,35 @@ def image_paths(folder: Path) -> list[str]:
     return paths
 
 
+def domains_in(path: Path) -> dict[str, Path]:
+    """By their names in lower case. If the folders in `path` are classes, it is itself the one domain."""
+
+    def stem(entry: Path) -> str:
+        endings = (end for end in ARCHIVES if entry.name.lower().endswith(end))
+        return entry.name.casefold().removesuffix(next(endings, ""))
+
+    def children(folder: Path) -> list[Path]:
+        return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
+
+    if path.is_file() or (path / SPECIFICATION).exists():
+        return {stem(path): path}
+    entries = children(path)
+    folders = [entry for entry in entries if entry.is_dir()]
+    nested = [f for f in folders if (f / SPECIFICATION).exists() or any(map(Path.is_dir, children(f)))]
+    flat = [f for f in folders if f not in nested and any(is_image_name(each.name) for each in children(f))]
+    archives = [entry for entry in entries if entry.name.lower().endswith(ARCHIVES)]
+    found = {stem(entry): entry for entry in archives + nested}
+    if not found or len(flat) > len(nested) or set(found) <= set(SPLIT_FOLDERS):
+        return {stem(path.resolve()): path}
+    return dict(sorted(found.items()))
+
+
+def path_catalog(path: Path, most_per_class: int) -> Catalog:
+    if path.is_file():
+        return archive_catalog(path, most_per_class)
+    return (meta_dataset_catalog if (path / SPECIFICATION).exists() else folder_catalog)(path, most_per_class)
+
+
 def folder_catalog(folder: Path, most_per_class: int) -> Catalog:
     labels, splits = _classes(image_paths(folder), most_per_class, folder)
 
@@ -99,9 +127,8 @@ def archive_catalog(archive: Path, most_per_class: int) -> Catalog:
 
     names = sorted(name for name, _ in members())
     top = posixpath.commonpath([posixpath.dirname(name) for name in names]) if names else ""
-    labels, splits = _classes(
-        [posixpath.relpath(name, top or ".") for name in names], most_per_class, archive
-    )
+    paths = [posixpath.relpath(name, top or ".") for name in names]
+    labels, splits = _classes(paths, most_per_class, archive)
 
     def entries() -> Iterator[Entry]:
         for name, extract in members():
@@ -128,3 +155,69 @@ def _classes(paths: Sequence[str], most: int, source: Path) -> tuple[dict[str, s
     splits = {label: min(found) for label, found in parts.items()} if apart else {}
     labels = {path: label for label, chosen in members.items() for path in sample_of(chosen, most)}
     return labels, splits if {"train", "test"} <= set(splits.values()) else {}
+
+
+def tfds_catalog(name: str, folder: str, most_per_class: int) -> Catalog:
+    """All of its splits together, since they share their classes. TFDS stores records in random order."""
+    builder = tfds_builder(name, folder, ("image", "label"))
+
+    def entries() -> Iterator[Entry]:
+        counts: collections.Counter[str] = collections.Counter()
+        for split in sorted(builder.info.splits):
+            for number, example in enumerate(builder.as_data_source(split)):
+                label = str(example["label"])
+                counts[label] += 1
+                if example["label"] >= 0 and counts[label] <= most_per_class:
+                    yield Entry(label, f"tfds:{name}, {split} record {number}", example["image"])
+
+    return Catalog(entries, f"{stamp(sorted(Path(builder.data_dir).iterdir()))} {most_per_class}")
+
+
+def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:
+    """One file of records for each class, split as its specification says."""
+    try:
+        specification = json.loads((folder / SPECIFICATION).read_bytes())
+        counts = {ours: _count(specification, theirs) for theirs, ours in META_DATASET_SPLITS.items()}
+        order = [split for split, count in counts.items() for _ in range(count)]
+        numbers = [str(number) for number in range(len(order))]
+        labels = [f"{number} {specification['class_names'][number]}" for number in numbers]
+        files = [folder / specification["file_pattern"].replace("{}", number) for number in numbers]
+    except (ValueError, KeyError, TypeError) as error:
+        problem = f"is not a specification of Meta-Dataset ({error!r})"
+        raise UserError(f"{folder / SPECIFICATION} {problem}.") from error
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(f"{missing[0]} is missing; convert that data set again.")
+
+    def entries() -> Iterator[Entry]:
+        for label, file in zip(labels, files, strict=True):
+            for number, picture in sample_of(enumerate(_pictures(file)), most_per_class):
+                yield Entry(label, f"{file}, record {number}", picture)
+
+    splits = dict(zip(labels, order, strict=True))
+    return Catalog(entries, f"{stamp(files)} {labels} {most_per_class}", splits)
+
+
+def _count(specification: dict[str, Any], split: str) -> int:
+    """The classes of a split: ImageNet's are the leaves of a graph, and Omniglot's come in alphabets."""
+    if "split_subgraphs" in specification:
+        return sum(not node["children_ids"] for node in specification["split_subgraphs"][split])
+    if "superclasses_per_split" in specification:
+        counts = [specification["superclasses_per_split"][name] for name in META_DATASET_SPLITS]
+        place = list(META_DATASET_SPLITS).index(split)
+        alphabets = range(sum(counts[:place]), sum(counts[: place + 1]))
+        return sum(specification["classes_per_superclass"][str(alphabet)] for alphabet in alphabets)
+    return specification["classes_per_split"][split]
+
+
+def _pictures(file: Path) -> Iterator[bytes]:
+    for module in ("grain", "tensorflow_datasets"):
+        require_extra(module, "tfds", "Reading Meta-Dataset")
+    from google.protobuf.message import DecodeError
+    from grain.experimental import TFRecordIterDataset
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    try:
+        for record in TFRecordIterDataset(str(file)):
+            yield tf_example_pb2.Example.FromString(record).features.feature["image"].bytes_list.value[0]
+    except (ValueError, IndexError, DecodeError) as error:
+        raise UserError(f"{file} is damaged ({error}); convert that data set again.") from error

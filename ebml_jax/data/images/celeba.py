@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from ebml_jax.data.images.catalog import Catalog, Entry, stamp
 from ebml_jax.data.images.recipe import ImageData, Part, Plan
 from ebml_jax.data.images.store import Store
 from ebml_jax.data.rows import deal
-from ebml_jax.errors import UserError, require_range
+from ebml_jax.errors import UserError
+from ebml_jax.settings import Range
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,23 +27,17 @@ class CelebA(ImageData):
     Faces follow CelebA's own partition, and the pairs of attributes are split 60/20/20.
     """
 
-    ways: int = 2
+    ways: Annotated[int, Range(2, 2)] = 2
     shots: int = 5
-    backbone: str = "conv4"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("data", 2, 2, ways=self.ways)
+    backbone: Literal["resnet18", "conv4"] = "conv4"
 
     def plan(self) -> Plan:
         attributes = self.read_list("list_attr_celeba.txt", skiprows=1)
         partitions = self.read_list("list_eval_partition.txt", header=None, index_col=0).iloc[:, 0]
         images = self.find("img_align_celeba")
         names = [str(name) for name in attributes.index.intersection(partitions.index)]
-        catalog = Catalog(
-            lambda: (Entry(name, str(images / name), images / name) for name in names),
-            f"{stamp([images])} {names}",
-        )
+        signature = f"{stamp([images])} {names}"
+        catalog = Catalog(lambda: (Entry(n, str(images / n), images / n) for n in names), signature)
 
         def divide(stores: dict[str, Store], warnings: list[str]) -> dict[str, list[Part]]:
             read = stores["celeba"].classes
@@ -56,9 +51,8 @@ class CelebA(ImageData):
                 sides = ([rows[inside & (count == wanted)] for wanted in (0, 2)] for count in counts)
                 parts[split] = [Part("celeba", side) for side in sides if min(map(len, side)) > self.shots]
                 if not parts[split]:
-                    raise UserError(
-                        f"No pair of attributes has {self.shots + 1} faces on each side in the {split} split."
-                    )
+                    needed = f"{self.shots + 1} faces on each side"
+                    raise UserError(f"No pair of attributes has {needed} in the {split} split.")
             return parts
 
         return Plan({"celeba": catalog}, 1, divide)
@@ -66,9 +60,8 @@ class CelebA(ImageData):
     def find(self, name: str) -> Path:
         found = [path for depth in range(3) for path in self.folder().glob("*/" * depth + name)]
         if not found:
-            raise UserError(
-                f"Found no {name} under {self.path}; unpack CelebA's aligned images and its lists there."
-            )
+            cure = "unpack CelebA's aligned images and its lists there"
+            raise UserError(f"Found no {name} under {self.path}; {cure}.")
         return found[-1]
 
     def read_list(self, name: str, **options: object) -> "pd.DataFrame":

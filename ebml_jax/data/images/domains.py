@@ -4,10 +4,8 @@ import dataclasses
 from pathlib import Path
 
 from ebml_jax.data.base import names_in
-from ebml_jax.data.images.catalog import ARCHIVES, SPLIT_FOLDERS, Catalog, archive_catalog, folder_catalog
-from ebml_jax.data.images.decoding import is_image_name
+from ebml_jax.data.images.catalog import Catalog, domains_in, path_catalog, tfds_catalog
 from ebml_jax.data.images.recipe import MOST_NAMED, ImageData, Part, Plan
-from ebml_jax.data.images.records import SPECIFICATION, meta_dataset_catalog, tfds_catalog
 from ebml_jax.data.images.store import Store
 from ebml_jax.data.rows import deal
 from ebml_jax.errors import UserError, require_range
@@ -40,11 +38,10 @@ class Images(ImageData):
         require_range("data", self.shots + 1, images_per_class=self.images_per_class)
 
     def plan(self) -> Plan:
-        familiar, unfamiliar, tuning = map(
-            names_in, (self.domains, self.ood_domains, self.ood_validation_domains)
-        )
+        familiar, unfamiliar = names_in(self.domains), names_in(self.ood_domains)
+        tuning = names_in(self.ood_validation_domains)
         on_disk = not familiar or not all(name.startswith("tfds:") for name in familiar + unfamiliar + tuning)
-        found = _domains_in(self.folder()) if on_disk else {}
+        found = domains_in(self.folder()) if on_disk else {}
         if not familiar:
             unfamiliar = unfamiliar or (list(USUAL_OOD) if set(USUAL_OOD) < set(found) else [])
             apart = {name.casefold() for name in unfamiliar + tuning}
@@ -52,10 +49,8 @@ class Images(ImageData):
         names = familiar + unfamiliar + tuning
         catalogs = {name: self.catalog(name, found) for name in names}
         if len({name.casefold() for name in names}) < len(names) or not 0 < len(familiar) <= MOST_DOMAINS:
-            raise UserError(
-                f"Name from 1 to {MOST_DOMAINS} data.domains, and none that is also out of distribution; "
-                f"now there are {len(familiar)}."
-            )
+            wanted = f"from 1 to {MOST_DOMAINS} data.domains, and none that is also out of distribution"
+            raise UserError(f"Name {wanted}; now there are {len(familiar)}.")
 
         def divide(stores: dict[str, Store], warnings: list[str]) -> dict[str, list[Part]]:
             parts: dict[str, list[Part]] = {"train": [], "validation": [], "test": []}
@@ -68,13 +63,11 @@ class Images(ImageData):
                     chosen = {"ood" if name in unfamiliar else "ood_validation": tested}
                 for split, members in chosen.items():
                     self.require_classes(name, len(members), self.ways, f"for its {split} tasks")
-                    parts.setdefault(split, []).append(
-                        Part(name, [store.classes[label] for label in sorted(members)])
-                    )
+                    classes = [store.classes[label] for label in sorted(members)]
+                    parts.setdefault(split, []).append(Part(name, classes))
             if not parts["validation"]:
-                raise UserError(
-                    f"No domain has the {3 * self.ways} classes that validation takes; lower data.ways."
-                )
+                needed = 3 * self.ways
+                raise UserError(f"No domain has the {needed} classes that validation takes; lower data.ways.")
             return parts
 
         return Plan(catalogs, len(familiar), divide)
@@ -85,25 +78,16 @@ class Images(ImageData):
         path = found.get(name.casefold())
         if path is None:
             raise UserError(f"{self.path} has no domain {name!r}; it has {', '.join(list(found)[:20])}.")
-        if path.is_file():
-            return archive_catalog(path, self.images_per_class)
-        read = meta_dataset_catalog if (path / SPECIFICATION).exists() else folder_catalog
-        return read(path, self.images_per_class)
+        return path_catalog(path, self.images_per_class)
 
     def usable_classes(self, domain: str, store: Store, warnings: list[str]) -> list[str]:
         small = [label for label, rows in store.classes.items() if len(rows) <= self.shots]
         if small:
-            warnings.append(
-                f"Left out {len(small):,} classes of {domain} with under {self.shots + 1} images: "
-                f"{', '.join(small[:MOST_NAMED])}."
-            )
+            which = f"{domain} with under {self.shots + 1} images"
+            warnings.append(f"Left out {len(small):,} classes of {which}: {', '.join(small[:MOST_NAMED])}.")
         labels = sorted(set(store.classes) - set(small))
-        self.require_classes(
-            domain,
-            len(labels),
-            self.ways,
-            f"for a task{f', and {small[0]} has fewer images' if small else ''}",
-        )
+        example = f", and {small[0]} has fewer images" if small else ""
+        self.require_classes(domain, len(labels), self.ways, f"for a task{example}")
         return labels
 
     def split_classes(
@@ -111,61 +95,25 @@ class Images(ImageData):
     ) -> dict[str, list[str]]:
         """As the data set says, or else 60/20/20, with at least `ways` classes in each part."""
         if own:
-            parts = {
-                split: [label for label in labels if own[label] == split]
-                for split in ("train", "validation", "test")
-            }
+            splits = "train", "validation", "test"
+            parts = {split: [label for label in labels if own[label] == split] for split in splits}
             if len(parts["validation"]) >= self.ways:
                 return parts
             labels, held = parts["train"] + parts["validation"], {"test": parts["test"]}
         else:
-            self.require_classes(
-                domain, len(labels), 2 * self.ways, "to keep training and test classes apart"
-            )
-            held = {}
+            held, purpose = {}, "to keep training and test classes apart"
+            self.require_classes(domain, len(labels), 2 * self.ways, purpose)
         count = max(self.ways, round(HELD_OUT_SHARE * len(labels)))
         for split in ("test", "validation"):
             if split not in held and len(labels) - count >= self.ways:
                 taken, rest = deal(labels, (count / len(labels),), self.split_seed)
                 held[split], labels = list(taken), list(rest)
         if "validation" not in held:
-            warnings.append(
-                f"{domain} has too few classes to calibrate on; its tasks may be flagged more often."
-            )
+            effect = "its tasks may be flagged more often"
+            warnings.append(f"{domain} has too few classes to calibrate on; {effect}.")
         return {"train": labels, **held}
 
     def require_classes(self, domain: str, count: int, fewest: int, purpose: str) -> None:
         if count < fewest:
-            raise UserError(
-                f"{domain} has {count} classes of {self.shots + 1}+ images, and needs {fewest} {purpose}; "
-                "add some, or lower data.ways or data.shots."
-            )
-
-
-def _domains_in(path: Path) -> dict[str, Path]:
-    """By their names in lower case. If the folders in `path` are classes, it is itself the one domain."""
-
-    def stem(entry: Path) -> str:
-        return next(
-            (entry.name[: -len(end)] for end in ARCHIVES if entry.name.lower().endswith(end)), entry.name
-        ).casefold()
-
-    def children(folder: Path) -> list[Path]:
-        return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
-
-    if path.is_file() or (path / SPECIFICATION).exists():
-        return {stem(path): path}
-    entries = children(path)
-    folders = [entry for entry in entries if entry.is_dir()]
-    nested = [
-        folder
-        for folder in folders
-        if (folder / SPECIFICATION).exists() or any(map(Path.is_dir, children(folder)))
-    ]
-    flat = [f for f in folders if f not in nested and any(is_image_name(each.name) for each in children(f))]
-    found = {stem(entry): entry for entry in entries if entry.name.lower().endswith(ARCHIVES)} | {
-        stem(f): f for f in nested
-    }
-    if not found or len(flat) > len(nested) or set(found) <= set(SPLIT_FOLDERS):
-        return {stem(path.resolve()): path}
-    return dict(sorted(found.items()))
+            problem = f"has {count} classes of {self.shots + 1}+ images, and needs {fewest} {purpose}"
+            raise UserError(f"{domain} {problem}; add some, or lower data.ways or data.shots.")

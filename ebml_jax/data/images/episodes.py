@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int
 
 from ebml_jax.data.base import Source, static
-from ebml_jax.data.rows import draw_rows
-from ebml_jax.task import Points, Task
+from ebml_jax.data.rows import draw_rows, extents
+from ebml_jax.task import Key, Points, Task
 
 
 class Pool(NamedTuple):
@@ -44,50 +44,43 @@ class Episodes(Source):
     ) -> "Episodes":
         """Copies at most `most` images of each class, picked by `seed`, into memory."""
         generator = np.random.default_rng(seed)
-        chosen = [
-            (pool.images, generator.permutation(rows)[:most]) for pool in pools for rows in pool.classes
-        ]
-        lengths = np.array([len(rows) for _, rows in chosen], np.int32)
-        counts = np.array([len(pool.classes) for pool in pools], np.int32)
-        starts, pool_starts = (np.cumsum(each, dtype=np.int32) - each for each in (lengths, counts))
+        classes = [(pool.images, rows) for pool in pools for rows in pool.classes]
+        chosen = [(images, generator.permutation(rows)[:most]) for images, rows in classes]
+        starts, lengths = extents(rows for _, rows in chosen)
+        pool_starts, counts = extents(pool.classes for pool in pools)
         x = np.empty((lengths.sum(), *pools[0].images.shape[1:]), pools[0].images.dtype)
         for start, (images, rows) in zip(starts, chosen, strict=True):
             x[start : start + len(rows)] = images[rows]
         families = np.array([pool.family for pool in pools], np.int32)
         return Episodes(x, starts, lengths, pool_starts, counts, families, ways, shots, queries)
 
-    def sample(self, key: PRNGKeyArray) -> Task:
+    def sample(self, key: Key) -> Task:
         pool_key, class_key, image_key = jax.random.split(key, 3)
         pool = jax.random.randint(pool_key, (), 0, len(self.families))
-        first, count, family = (
-            jnp.asarray(part)[pool] for part in (self.pool_starts, self.pool_lengths, self.families)
-        )
+        first, count = jnp.asarray(self.pool_starts)[pool], jnp.asarray(self.pool_lengths)[pool]
         classes = first + _distinct(class_key, self.ways, count)
         starts, lengths = jnp.asarray(self.starts)[classes], jnp.asarray(self.lengths)[classes]
-        places = jax.vmap(lambda key, length: draw_rows(key, length, self.shots, self.queries, self.shots))(
-            jax.random.split(image_key, self.ways), lengths
-        )
+        draw = jax.vmap(lambda key, length: draw_rows(key, length, self.shots, self.queries, self.shots))
+        places = draw(jax.random.split(image_key, self.ways), lengths)
         x = jnp.asarray(self.x)[(starts + places.T).ravel()]
         if self.augment:
             x = _augmented(jax.random.fold_in(key, 0), x, self.ways)
         rounds = self.shots + self.queries
-        points = Points(
-            x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), (jnp.arange(rounds)[:, None] < lengths).ravel()
-        )
-        cut = self.ways * self.shots
+        real = (jnp.arange(rounds)[:, None] < lengths).ravel()
+        points = Points(x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), real)
+        cut, family = self.ways * self.shots, jnp.asarray(self.families)[pool]
         return Task(points.take(slice(cut)), points.take(slice(cut, None)), family, -1, classes)
 
 
 def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
     """How many images of each class fit in `budget` bytes, but at least `fewest`."""
     lengths = np.array([len(rows) for pool in pools for rows in pool.classes])
-    totals = (
-        np.cumsum([(lengths > count).sum() for count in range(lengths.max())]) * pools[0].images[0].nbytes
-    )
+    images = np.cumsum([(lengths > count).sum() for count in range(lengths.max())])
+    totals = images * pools[0].images[0].nbytes
     return max(int((totals <= budget).sum()), fewest)
 
 
-def _augmented(key: PRNGKeyArray, images: Array, ways: int) -> Array:
+def _augmented(key: Key, images: Array, ways: int) -> Array:
     """Each image is shifted a little. Each class is mirrored and recoloured, which makes a new one."""
     shift_key, mirror_key, colour_key = jax.random.split(key, 3)
     size, classes = images.shape[1], jnp.arange(len(images)) % ways
@@ -103,7 +96,7 @@ def _augmented(key: PRNGKeyArray, images: Array, ways: int) -> Array:
     return jax.vmap(move)(images, shifts, mirrors, turns)
 
 
-def _distinct(key: PRNGKeyArray, count: int, limit: Array) -> Int[Array, " count"]:
+def _distinct(key: Key, count: int, limit: Array) -> Int[Array, " count"]:
     """Numbers below `limit`, in random order."""
     numbers = jax.random.randint(key, (count,), 0, limit - jnp.arange(count))
     # Each was drawn from what the earlier ones left, so it skips over them.

@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import platformdirs
@@ -17,7 +17,8 @@ from ebml_jax.data.images.catalog import Catalog
 from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
 from ebml_jax.data.images.store import Store, open_store
 from ebml_jax.data.schema import Numeric, Picture, Schema
-from ebml_jax.errors import UserError, require_choice, require_range
+from ebml_jax.errors import UserError
+from ebml_jax.settings import Count, Natural, NonNegative, Range
 
 MOST_NAMED = 10
 
@@ -62,33 +63,25 @@ class ImageData(Data):
     """
 
     path: str = ""
-    ways: int = 5
-    shots: int = 1
-    queries: int = 5
-    test_queries: int = 10
-    size: int = 84
-    backbone: str = "resnet18"
-    channels: int = 32
+    ways: Annotated[int, Range(2, 100)] = 5
+    shots: Annotated[int, Range(1, 100)] = 1
+    queries: Annotated[int, Range(1, 100)] = 5
+    test_queries: Annotated[int, Range(1, 100)] = 10
+    size: Annotated[int, Range(16, 512)] = 84
+    backbone: Literal["resnet18", "conv4"] = "resnet18"
+    channels: Annotated[int, Range(1, 1024)] = 32
     strided: bool = False
     weights: str = "timm/resnet18.a1_in1k"
-    pixels: str = "none"
+    pixels: Literal["none", "held_out", "all"] = "none"
     augment: bool = False
     cache: str = ""
-    memory_gb: float = 1.0
-    refresh_every: int = 500
-    split_seed: int = 0
+    memory_gb: NonNegative = 1.0
+    refresh_every: Count = 500
+    split_seed: Natural = 0
 
     likelihoods = ("categorical",)
 
     def __post_init__(self) -> None:
-        require_choice("data.backbone", self.backbone, ("resnet18", "conv4"))
-        require_choice("data.pixels", self.pixels, ("none", "held_out", "all"))
-        require_range("data", 2, 100, ways=self.ways)
-        require_range("data", 1, 100, shots=self.shots, queries=self.queries, test_queries=self.test_queries)
-        require_range("data", 16, 512, size=self.size)
-        require_range("data", 0, memory_gb=self.memory_gb, split_seed=self.split_seed)
-        require_range("data", 1, 1024, channels=self.channels)
-        require_range("data", 1, refresh_every=self.refresh_every)
         if self.augment and self.backbone != "conv4" and self.pixels != "all":
             raise UserError("data.augment needs pixels; set data.backbone=conv4 or data.pixels=all.")
 
@@ -104,9 +97,8 @@ class ImageData(Data):
         @functools.cache
         def store(domain: str, held_out: bool) -> Store:
             as_pixels = self.pixels == "all" or (held_out and self.pixels == "held_out")
-            return open_store(
-                domain, plan.catalogs[domain], self.size, None if as_pixels else extractor, cache
-            )
+            encoder = None if as_pixels else extractor
+            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache)
 
         stores = {name: store(name, held_out=index >= plan.familiar) for index, name in enumerate(names)}
         if broken := [message for each in stores.values() for message in each.broken]:
@@ -116,9 +108,7 @@ class ImageData(Data):
         def episodes(split: str, seed: int = 0) -> Episodes:
             held_out = split not in ("train", "calibration")
             chosen = parts["validation" if split == "calibration" else split]
-            pools = [
-                Pool(store(domain, held_out).rows, classes, names.index(domain)) for domain, classes in chosen
-            ]
+            pools = [Pool(store(name, held_out).rows, classes, names.index(name)) for name, classes in chosen]
             queries = self.test_queries if held_out else self.queries
             most = most_per_class(pools, self.memory_gb * 2**30, self.shots + queries)
             source = Episodes.gather(pools, self.ways, self.shots, queries, most, seed)
@@ -126,18 +116,10 @@ class ImageData(Data):
 
         sources = {split: episodes(split) for split in (*parts, "calibration")}
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
-        content = [stores[name].digest for name in names[: plan.familiar]] + [
-            extractor.digest if extractor else ""
-        ]
-        picture = Picture(
-            "image",
-            self.size,
-            self.backbone,
-            self.channels,
-            self.strided,
-            bool(extractor) and self.pixels == "none",
-            plan.familiar,
-        )
+        content = [stores[name].digest for name in names[: plan.familiar]]
+        content.append(extractor.digest if extractor else "")
+        cached, domains = bool(extractor) and self.pixels == "none", plan.familiar
+        picture = Picture("image", self.size, self.backbone, self.channels, self.strided, cached, domains)
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(
             **sources,  # type: ignore[arg-type]

@@ -1,12 +1,12 @@
 """A domain's images, decoded once into a file of pixels or features that is read from disk as needed."""
 
 import concurrent.futures
-import dataclasses
 import hashlib
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -23,8 +23,7 @@ VERSION = 1
 IMAGES_AT_ONCE = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     """
     Attributes:
         rows: A memory map, with one row for each image that could be read.
@@ -60,15 +59,13 @@ def open_store(name: str, catalog: Catalog, size: int, extractor: Extractor | No
 def _build(name: str, catalog: Catalog, size: int, extractor: Extractor | None, path: Path) -> dict:
     found: list[tuple[str, str, str]] = []
     broken: list[str] = []
+    entries = tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2)
     with replacing(path) as partial, partial.open("wb") as file:
-        for batch in _decoded(
-            tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2), size
-        ):
+        for batch in _decoded(entries, size):
             broken += [str(pixels) for _, pixels in batch if isinstance(pixels, UserError)]
             good = [(entry, pixels) for entry, pixels in batch if isinstance(pixels, np.ndarray)]
-            found += [
-                (entry.label, entry.name, hashlib.sha256(pixels.data).hexdigest()) for entry, pixels in good
-            ]
+            for entry, pixels in good:
+                found.append((entry.label, entry.name, hashlib.sha256(pixels.data).hexdigest()))
             if good:
                 stacked = np.stack([pixels for _, pixels in good])
                 file.write((extractor(stacked) if extractor else stacked).tobytes())

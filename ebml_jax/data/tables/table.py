@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ebml_jax.data.rows import RowTasks, Sets, deal
 from ebml_jax.data.schema import Categorical
 from ebml_jax.data.tables.references import table_references
 from ebml_jax.errors import UserError, require_range
+from ebml_jax.settings import NonNegative, Range
 
 if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do without.
     from ebml_jax.data.tables.labelled_rows import LabelledRows
@@ -60,30 +61,24 @@ class Table(Data):
     categorical: str = ""
     smiles: str = ""
     ood_tasks: str = ""
-    min_rows: int = 2
-    shots: int = 10
+    min_rows: Annotated[int, Range(2)] = 2
+    shots: Annotated[int, Range(1, MOST_SHOTS)] = 10
     min_shots: int = 1
     max_shots: int = 0
-    queries: int = 24
-    test_queries: int = 64
+    queries: Annotated[int, Range(1, MOST_SHOTS)] = 24
+    test_queries: Annotated[int, Range(1, MOST_SHOTS)] = 64
     split_seed: int = 0
-    validation_share: float = 0.1
-    calibration_share: float = 0.15
-    test_share: float = 0.15
-    input_jitter: float = 0.0
-    target_jitter: float = 0.0
+    validation_share: Annotated[float, Range(0, 0.3)] = 0.1
+    calibration_share: Annotated[float, Range(0, 0.3)] = 0.15
+    test_share: Annotated[float, Range(0, 0.3)] = 0.15
+    input_jitter: NonNegative = 0.0
+    target_jitter: NonNegative = 0.0
 
     likelihoods = ("gaussian",)
 
     def __post_init__(self) -> None:
-        require_range("data", 2, min_rows=self.min_rows)
-        require_range("data", 1, MOST_SHOTS, shots=self.shots, queries=self.queries)
-        require_range("data", 1, MOST_SHOTS, test_queries=self.test_queries)
         require_range("data", 1, self.shots, min_shots=self.min_shots)
         require_range("data", self.shots if self.max_shots else 0, MOST_SHOTS, max_shots=self.max_shots)
-        require_range("data", 0, 0.3, validation_share=self.validation_share, test_share=self.test_share)
-        require_range("data", 0, 0.3, calibration_share=self.calibration_share)
-        require_range("data", 0, input_jitter=self.input_jitter, target_jitter=self.target_jitter)
 
     def load(self) -> Splits:
         if not self.path:
@@ -98,10 +93,8 @@ class Table(Data):
             raise UserError("Name the column to predict, with --config.data.target=COLUMN.")
         sheet = read_table(table, [*filter(None, [self.task]), *targets])
         if not self.task and len(sheet.sources) == 1:
-            raise UserError(
-                "Name the column that says which task a row belongs to, with --config.data.task=COLUMN, "
-                "or give a folder with one file for each task."
-            )
+            ways = "with --config.data.task=COLUMN, or give a folder with one file for each task"
+            raise UserError(f"Name the column that says which task a row belongs to, {ways}.")
         rows = self.labelled_rows(sheet)
         tasks, names = task_names(sheet, self.task)
         sets = rows.sets(tasks, self.min_rows, names)
@@ -137,10 +130,9 @@ class Table(Data):
             raise UserError(f"data.ood_tasks names {min(unknown)!r}, and the table has no such task.")
         familiar = set(keys.values()) - apart
         if len(familiar) < FEWEST_TASKS:
-            raise UserError(
-                f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows, and "
-                f"{FEWEST_TASKS} are needed; check that {self.task or 'a file'} is the task."
-            )
+            problem = f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows"
+            cure = f"check that {self.task or 'a file'} is the task"
+            raise UserError(f"{problem}, and {FEWEST_TASKS} are needed; {cure}.")
         calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
         dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)
         parts = dict(zip(("test", "calibration", "validation", "train"), dealt, strict=True))
@@ -173,16 +165,10 @@ class Table(Data):
         references = table_references(sources["train"], sources["validation"].replace(sizes=tested))
         train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
         counts = ", ".join(f"{len(part):,} {split.replace('_', ' ')}" for split, part in sorted(sets.items()))
-        return Splits(
-            train=train,
-            **sources,
-            schema=schema,
-            families=("familiar", "held apart") if "ood" in sets else ("task",),
-            group_names=names,
-            references=references,
-            notes=(*rows.notes, f"Tasks: {counts}."),
-            warnings=tuple(rows.warnings),
-        )
+        splits = Splits(train, **sources, schema=schema, group_names=names, references=references)
+        families = ("familiar", "held apart") if "ood" in sets else ("task",)
+        notes = (*rows.notes, f"Tasks: {counts}.")
+        return dataclasses.replace(splits, families=families, notes=notes, warnings=tuple(rows.warnings))
 
 
 def _trade(calibration: set[str], train: set[str], large: set[str]) -> set[str]:
