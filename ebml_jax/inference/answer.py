@@ -124,5 +124,6 @@ class Inference:
         widest = jnp.maximum(calibration.limits.targets, jnp.abs(samples).max(0))
         std = jnp.fmin(mixture_std(predicted), widest) * jnp.exp(warp.y_log_scale)
         chex.assert_equal_shape_suffix([samples, std], 2)
-        half_width = answer.widening * calibration.at(answer.size).width(level) * std
+        width = 1 if learner.likelihood.categorical else calibration.at(answer.size).width(level)
+        half_width = answer.widening * width * std
         return jax.tree.map(jnp.nan_to_num, Forecast(warp.restore(samples), std, half_width))
