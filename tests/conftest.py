@@ -1,28 +1,75 @@
+import functools
+import gc
 import os
 import tarfile
 from pathlib import Path
 
+# The workers already fill the cores. Threads of OpenMP or BLAS would spin while they wait for one.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# Only a profiler would show the modules and source lines that each operation is labelled with.
+os.environ.update(FLAX_PROFILE="false", JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0")
+
 import jax
 import pytest
 from hypothesis import settings
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 # The tests' programs are tiny, so compiling them takes far longer than running them.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
+# XLA's older emitters take half the time. An unknown flag is fatal, but an unknown extra option is ignored.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
+# Importing and tracing make millions of objects that stay, and that each collection would search again.
+gc.set_threshold(100_000, 20, 100)
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+LONGEST_FIRST = (
+    *("command_line", "learners", "tutorial", "images", "training", "benchmarks", "model", "classifiers"),
+    *("weather", "energies", "sources", "extending", "completion"),
+)
+SHORT = ("adaptation", "calibration", "config", "distributions", "keys", "launch", "metrics", "sgld")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # Or xdist would start the files with the most tests first.
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long files go first and short ones last, so that the workers finish together."""
+
+    def rank(item):
+        name = item.path.stem.removeprefix("test_")
+        return LONGEST_FIRST.index(name) if name in LONGEST_FIRST else len(LONGEST_FIRST) + (name in SHORT)
+
+    items.sort(key=rank)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """One for this run and its subprocesses, so that the user's own stays untouched."""
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    reset_cache()  # If a module computed something on import, JAX has decided to go without a cache.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def two_devices_for_whole_runs():
+    """Two are enough to shard a run. All eight are there for tests that make their own mesh."""
+    from ebml_jax.runs import experiment
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experiment, "task_mesh", functools.partial(experiment.task_mesh, 2))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 
 from ebml_jax.config import flatten, read_config, update
 from ebml_jax.data import Source
@@ -73,6 +75,14 @@ def draw(source, count):
     return jax.device_get(sample(source, jax.random.split(jax.random.key(0), count)))
 
 
+def stacked(trees):
+    return jax.tree.map(lambda *parts: np.stack(parts), *trees)
+
+
+def row(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
 def with_junk(points, places=(0, 2, 2), value=37.0):
     """The same points, with masked rows of large values among them."""
     x, y = (np.insert(np.asarray(part), places, value, axis=0) for part in points[:2])
@@ -91,7 +101,43 @@ def query_error(method, params, solution, query):
 
 
 def norm(tree):
-    return float(jnp.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(tree))))
+    return float(np.sqrt(sum((np.asarray(leaf) ** 2).sum() for leaf in jax.tree.leaves(tree))))
+
+
+class Progress(NamedTuple):
+    params: Any
+    dead: list[str]
+    """The parameters that had no gradient at the last step."""
+    losses: list[float]
+    """The learner's, at each step."""
+
+
+def learn(method, params, tasks, size):
+    """Adam on batches of `size` tasks. It reports every 50 steps, so that a test can stop early."""
+    optimizer, steps = optax.flatten(optax.adam(0.01)), len(tasks.support.x) // size
+
+    def loss(params, keys, batch):
+        terms, _ = jax.vmap(method.losses, (None, 0, 0))(params, keys, batch)
+        return sum(terms.values()).mean(), terms["learner"].mean()
+
+    @jax.jit
+    def step(params, state, keys, batch):
+        gradient, value = jax.grad(loss, has_aux=True)(params, jax.random.wrap_key_data(keys), batch)
+        updates, state = optimizer.update(gradient, state)
+        return optax.apply_updates(params, updates), state, gradient, value
+
+    state = jax.tree.map(
+        lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(optimizer.init, params)
+    )
+    keys, losses = np.random.default_rng(0).integers(2**32, size=(steps, size, 2), dtype=np.uint32), []
+    for number in range(steps):
+        batch = row(tasks, slice(number * size, (number + 1) * size))
+        params, state, gradient, value = step(params, state, keys[number], batch)
+        losses.append(float(value))
+        if len(losses) % 50 == 0:
+            leaves = jax.tree.leaves_with_path(gradient)
+            dead = [jax.tree_util.keystr(path) for path, leaf in leaves if not np.any(np.asarray(leaf))]
+            yield Progress(params, dead, list(losses))
 
 
 def small_settings(name, extra=None):
@@ -129,19 +175,30 @@ def small_arguments(name, workdir, extra=None):
     return [f"--config={name}", f"--workdir={workdir}", *overrides]
 
 
-def start(command, devices=1):
-    environment = os.environ | {
+def only_plots(*makers):
+    """A context in which a report has these figures alone, for a run whose others another test draws."""
+    return mock.patch("ebml_jax.report.plots.MAKERS", makers)
+
+
+def environment(devices=1, plots=True):
+    """For a new process. `startup/sitecustomize.py` prepares it."""
+    paths = [ROOT / "tests" / "startup", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        "EBML_TESTS_PLOTS": str(plots),
         "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_PLATFORMS": "cpu",
         "PYTHON": sys.executable,
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
     }
-    return subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
 
 
-def start_program(arguments, devices=1):
-    return start([sys.executable, "-m", "ebml_jax.main", *arguments], devices)
+def start(command, devices=1, plots=True):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, env=environment(devices, plots), **output)
+
+
+def start_program(arguments, devices=1, plots=True):
+    return start([sys.executable, "-m", "ebml_jax.main", *arguments], devices, plots)
 
 
 def finish(process, status=0):

@@ -1,0 +1,15 @@
+"""Python runs this first in each process that `tests.small.start` starts."""
+
+import atexit
+import gc
+import os
+import sys
+import types
+
+# As in conftest.py. What is frozen at the exit is not searched for garbage once more.
+gc.set_threshold(100_000, 20, 100)
+atexit.register(gc.freeze)
+
+if os.environ.get("EBML_TESTS_PLOTS") == "False":
+    plots = sys.modules["ebml_jax.report.plots"] = types.ModuleType("ebml_jax.report.plots")
+    plots.draw_all = lambda findings: ()
