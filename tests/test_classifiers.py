@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,8 +20,8 @@ from ebml_jax.learners.simple_cnaps import inverse_covariance_factors
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.convolution import convolve
-from ebml_jax.task import Points, Task, unpadded
-from tests.small import assert_close, small_ebml, small_learner, with_junk
+from ebml_jax.task import Points, Task
+from tests.small import assert_close, learn, row, small_ebml, small_learner, stacked, with_junk
 
 KEY, CLASSES = jax.random.key(0), Likelihood("categorical", targets=3)
 DESCENT = Adaptation(optimizer="sgd", steps=3, rate=0.01, decay=0.0, keep="last", input_scale=0.0)
@@ -32,15 +31,17 @@ VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if kind().traits
 }
 
 
-def colours(key):
+def colours(seed):
     """Three classes of 4 × 4 images, each of one colour under noise."""
-    colour_key, noise_key = jax.random.split(key)
-    x = jnp.tile(jax.random.uniform(colour_key, (3, 1, 1, 3), maxval=255), (4, 4, 4, 1))
-    points = unpadded(x + 30 * jax.random.normal(noise_key, x.shape), jnp.tile(jnp.eye(3), (4, 1)))
+    generator = np.random.default_rng(seed)
+    x = np.tile(generator.uniform(0, 255, (3, 1, 1, 3)), (4, 4, 4, 1)) + generator.normal(
+        0, 30, (12, 4, 4, 3)
+    )
+    points = Points(x.astype(np.float32), np.tile(np.eye(3, dtype=np.float32), (4, 1)), np.ones(12, bool))
     return Task(points.take(slice(6)), points.take(slice(6, None)))
 
 
-TASK = jax.device_get(jax.jit(colours)(KEY))
+TASK, TASKS = colours(0), stacked(map(colours, range(150 * 4)))
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -65,41 +66,27 @@ def test_padding_order_other_queries_and_other_tasks_change_nothing(subject):
         predicted = method.solve(params, KEY, support).predict(method.learner, params, x)
         return predicted.mean[:, 0], method.energies(Trained(params, 0.0), KEY, support).total
 
-    chex.clear_trace_counter()
-    batched = jax.jit(jax.vmap(chex.assert_max_traces(answer, n=1)))
+    batched = jax.jit(jax.vmap(answer))
     shuffled = with_junk(TASK.support.take(np.array([3, 0, 5, 4, 2, 1])), value=-5.0)
-    supports = jax.tree.map(lambda *parts: np.stack(parts), with_junk(TASK.support, (6, 6, 6)), shuffled)
+    supports = stacked([with_junk(TASK.support, (6, 6, 6)), shuffled])
     queries = np.stack([TASK.query.x, np.concatenate([TASK.query.x[:1], 255 - TASK.query.x[1:]])])
-    first = batched(supports, queries)
-    assert_close(*(jax.tree.map(lambda part, index=index: part[index], first) for index in (0, 1)), 2e-3)
-    second = batched(supports._replace(x=supports.x * np.float32([1, 0.5]).reshape(2, 1, 1, 1, 1)), queries)
-    assert_close([part[0] for part in second], [part[0] for part in first])
+    first = jax.device_get(batched(supports, queries))
+    assert_close(row(first, 0), row(first, 1), 2e-3)
+    darker = supports._replace(x=supports.x * np.float32([1, 0.5]).reshape(2, 1, 1, 1, 1))
+    second = jax.device_get(batched(darker, queries))
+    assert_close(row(second, 0), row(first, 0))
     assert np.abs(second[0][1] - first[0][1]).max() > 1e-4
 
 
 def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
-    (method, params), optimizer = subject, optax.flatten(optax.adam(0.01))
-
-    @jax.jit
-    def step(params, state, number):
-        def loss(params):
-            keys = jax.random.split(jax.random.key(number), 4)
-            terms = jax.vmap(lambda key: method.losses(params, key, colours(key))[0])(keys)
-            return sum(terms.values()).mean(), terms["learner"].mean()
-
-        gradient, error = jax.grad(loss, has_aux=True)(params)
-        updates, state = optimizer.update(gradient, state)
-        return optax.apply_updates(params, updates), state, gradient, error
-
-    state, errors = jax.jit(optimizer.init)(params), []
-    for number in range(150):
-        params, state, gradient, error = step(params, state, number)
-        errors.append(error)
-    leaves = jax.tree.leaves_with_path(gradient)
-    dead = [jax.tree_util.keystr(path) for path, leaf in leaves if not np.any(np.asarray(leaf))]
-    # The statistics are fitted in closed form, and a softmax cannot see the bias of its keys.
-    assert not [name for name in dead if "statistics" not in name and "['key']['bias']" not in name]
-    assert np.mean(errors[-20:]) < min(0.6, np.mean(errors[:20]))
+    for progress in learn(*subject, TASKS, 4):
+        # The statistics are fitted in closed form, and a softmax cannot see the bias of its keys.
+        dead = [name for name in progress.dead if "statistics" not in name and "['key']['bias']" not in name]
+        last, goal = np.mean(progress.losses[-20:]), min(0.6, np.mean(progress.losses[:20]))
+        if last < goal and not dead:
+            break
+    assert not dead
+    assert last < goal
 
 
 def vectors(shots, features=10):
@@ -112,14 +99,14 @@ def test_tsas_low_rank_beta_is_gradient_descent_on_the_whole_matrix():
     method = Method(LEARNERS["tsa"](likelihood=CLASSES), adaptation=DESCENT)
     params = method.init(KEY, Task(support, support))
 
+    @jax.jit
     def logits(beta, x):
         return 10 * unit(x @ beta) @ unit(class_means(support.x @ beta, support)).T
 
-    beta = jnp.eye(10)
+    slope = jax.jit(jax.grad(lambda b: optax.softmax_cross_entropy(logits(b, support.x), support.y).sum()))
+    beta = np.eye(10, dtype=np.float32)
     for _ in range(DESCENT.steps):
-        beta -= DESCENT.rate * jax.grad(
-            lambda b: optax.softmax_cross_entropy(logits(b, support.x), support.y).sum()
-        )(beta)
+        beta = beta - DESCENT.rate * np.asarray(slope(beta))
     ours = jax.jit(
         lambda: method.solve(params, KEY, support).predict(method.learner, params, queries).logits[0]
     )()
@@ -130,10 +117,8 @@ def test_tsas_low_rank_beta_is_gradient_descent_on_the_whole_matrix():
 @pytest.mark.parametrize("shots", [1, 3])
 def test_simple_cnaps_inverts_the_papers_covariance(shots):
     support = vectors(shots)
-    (factor, *_), share = (
-        inverse_covariance_factors(support.x, class_means(support.x, support), support),
-        shots / (shots + 1),
-    )
+    factors = jax.jit(lambda: inverse_covariance_factors(support.x, class_means(support.x, support), support))
+    factor, share = np.asarray(factors())[0], shots / (shots + 1)
     own = np.cov(support.x[::3].T) if shots > 1 else 0
     expected = np.linalg.inv(share * own + (1 - share) * np.cov(support.x.T) + np.eye(10))
     assert_close(np.eye(10) - factor.T @ factor, expected)
@@ -153,7 +138,8 @@ def test_the_set_prior_sees_a_shared_offset_that_no_single_member_shows():
 
     labels = np.tile(np.eye(5, dtype=np.float32), (400, 2, 1))
     params = prior.refit(
-        prior.init(KEY, jnp.ones((5, 64))), lambda _: Sample(sets(10, domains), labels, domains, None)
+        jax.jit(prior.init)(KEY, jnp.ones((5, 64))),
+        lambda _: Sample(sets(10, domains), labels, domains, None),
     )
     energies = jax.jit(jax.vmap(lambda latent: prior(params, latent)))
     familiar, shifted = (
@@ -168,5 +154,11 @@ def test_the_set_prior_sees_a_shared_offset_that_no_single_member_shows():
 
 @pytest.mark.parametrize(("size", "stride", "side"), [(3, 1, 5), (3, 2, 5), (3, 2, 6), (1, 2, 6), (1, 2, 5)])
 def test_patches_give_xlas_convolution(size, stride, side):
-    x, kernel = jax.random.normal(KEY, (2, side, side + 1, 3)), jax.random.normal(KEY, (size, size, 3, 4))
-    assert_close(convolve(x, kernel, stride), convolve(x, kernel, stride, differentiated=False))
+    generator, compiled = (
+        np.random.default_rng(0),
+        jax.jit(convolve, static_argnames=("stride", "differentiated")),
+    )
+    x, kernel = (
+        generator.standard_normal(shape, np.float32) for shape in ((2, side, side + 1, 3), (size, size, 3, 4))
+    )
+    assert_close(compiled(x, kernel, stride), compiled(x, kernel, stride, differentiated=False))

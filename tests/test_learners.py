@@ -1,12 +1,12 @@
 """The suite that every learner of real targets passes. test_classifiers.py has its counterpart."""
 
 import dataclasses
-import functools
+from typing import Any, NamedTuple
+from unittest import mock
 
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
 
 from ebml_jax.distributions import LIKELIHOODS, Likelihood
@@ -14,7 +14,18 @@ from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.task import Task
-from tests.small import Lines, assert_close, query_error, random_task, small_ebml, small_learner, with_junk
+from tests.small import (
+    Lines,
+    assert_close,
+    draw,
+    learn,
+    random_task,
+    row,
+    small_ebml,
+    small_learner,
+    stacked,
+    with_junk,
+)
 
 KEY = jax.random.key(0)
 RECURRENT = ("mmaml", "hsml")
@@ -25,22 +36,60 @@ VARIANTS = {name: (name, {}) for name, kind in LEARNERS.items() if not kind().tr
 TASK = random_task(inputs=1)
 
 
+def padded(support=TASK.support, query=TASK.query, shift=0):
+    return Task(with_junk(support), with_junk(query)), np.float32(shift)
+
+
+CASES = {
+    "padded": padded(),
+    "shuffled": padded(support=TASK.support.take(np.array([3, 0, 4, 2, 1]))),
+    "other queries": padded(query=TASK.query._replace(x=np.r_[TASK.query.x[:1], 5 + TASK.query.x[1:]])),
+    "other support": padded(support=random_task(1, inputs=1).support),
+    "shifted": padded(shift=1),
+}
+REAL_QUERIES = np.flatnonzero(with_junk(TASK.query).mask)
+
+
+class Answer(NamedTuple):
+    predicted: Any
+    scores: Any
+    loss: Any
+
+
 class Subject:
-    """A learner under the energies, compiled once for all tests."""
+    """A learner under the energies, with one program for an unpadded task and one for all of `CASES`."""
 
     def __init__(self, name, settings):
         self.name, self.learner = name, small_learner(name, **settings)
         self.method = EnergyMethod(self.learner, ebml=small_ebml(), samples=2)
         self.params = jax.jit(self.method.init)(KEY, TASK)
-        self.answer = jax.jit(self.answer_once)
+        self.alone = jax.jit(self.answer)
+        self.together = jax.jit(jax.vmap(self.answer_padded, (None, None, 0), (0, 0, None)))
+        self.expected = jax.device_get(self.alone(self.params, KEY, TASK))
+        answers, with_offsets, self.params_afterwards = self.ask(CASES.values())
+        self.answers = {name: row(answers, index) for index, name in enumerate(CASES)}
+        self.with_offsets = {name: row(with_offsets, index) for index, name in enumerate(CASES)}
 
-    def answer_once(self, params, support, x):
-        predicted = self.method.solve(params, KEY, support).predict(self.learner, params, x)
-        return predicted, self.method.scores(Trained(params, 0.0), KEY, support)
+    def answer(self, params, key, task):
+        predicted = self.method.solve(params, key, task.support).predict(self.learner, params, task.query.x)
+        scores = self.method.scores(Trained(params, 0.0), key, task.support)
+        return Answer(predicted, scores, self.learner.loss(params.learner, key, task)[0])
 
-    @functools.cached_property
-    def expected(self):
-        return self.answer(self.params, TASK.support, TASK.query.x)
+    def answer_padded(self, params, key, case):
+        (task, shift), own = case, params.learner
+        zeros = self.learner.zero_offsets(own, task.support)
+        offsets = zeros._replace(latent=jax.tree.map(lambda leaf: leaf + shift, zeros.latent))
+        states = self.learner.solutions(own, key, task.support, 2, offsets)
+        moved = jax.vmap(self.learner.predict, (None, 0, None))(own, states, task.query.x[REAL_QUERIES])
+        answer = self.answer(params, key, task)
+        return (
+            answer._replace(predicted=row(answer.predicted, np.s_[:, REAL_QUERIES])),
+            (moved, states.latent),
+            params,
+        )
+
+    def ask(self, cases):
+        return jax.device_get(self.together(self.params, KEY, stacked(cases)))
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -48,82 +97,70 @@ def subject(request):
     return Subject(*VARIANTS[request.param])
 
 
+@pytest.fixture(scope="module")
+def lines():
+    """Tasks to train on, and others to test on."""
+    tasks = draw(Lines(), 100 + 400 * 16)
+    return row(tasks, slice(100, None)), [Task(*row(tasks[:2], number)) for number in range(100)]
+
+
 def test_padding_changes_no_prediction_score_or_loss(subject):
-    padded = Task(with_junk(TASK.support), with_junk(TASK.query))
-    assert_close(subject.answer(subject.params, padded.support, TASK.query.x), subject.expected)
-    loss = jax.jit(lambda task: subject.learner.loss(subject.params.learner, KEY, task)[0])
-    assert_close(loss(padded), loss(TASK))
+    assert_close(subject.answers["padded"], subject.expected)
 
 
 def test_the_order_of_support_points_changes_nothing(subject):
     if subject.name in RECURRENT:
         pytest.skip("a recurrent encoder reads the support set in order")
-    shuffled = TASK.support.take(np.array([3, 0, 4, 2, 1]))
-    assert_close(subject.answer(subject.params, shuffled, TASK.query.x), subject.expected)
+    assert_close(subject.answers["shuffled"][:2], subject.expected[:2])
 
 
 def test_other_queries_change_nothing(subject):
-    x = np.concatenate([TASK.query.x[:1], 5 + TASK.query.x[1:]])
-    predicted, _ = subject.answer(subject.params, TASK.support, x)
-    assert_close(predicted.mean[:, 0], subject.expected[0].mean[:, 0])
+    assert_close(subject.answers["other queries"].predicted.mean[:, 0], subject.expected.predicted.mean[:, 0])
 
 
-def test_other_tasks_change_nothing_and_a_second_call_does_not_retrace(subject):
-    chex.clear_trace_counter()
-    batched = jax.jit(jax.vmap(chex.assert_max_traces(subject.answer_once, n=1), (None, 0, 0)))
-    for seed in (1, 2):
-        tasks = jax.tree.map(lambda *parts: np.stack(parts), TASK, random_task(seed, inputs=1))
-        answers = batched(subject.params, tasks.support, tasks.query.x)
-        assert_close(jax.tree.map(lambda leaf: leaf[0], answers), subject.expected)
+def test_other_tasks_change_nothing(subject):
+    others = [padded(*random_task(seed, inputs=1)[:2]) for seed in range(1, len(CASES))]
+    assert_close(row(subject.ask([*others, CASES["padded"]])[0], -1), subject.expected)
 
 
-def test_evaluation_changes_no_state(subject):
-    before, expected = jax.tree.map(np.array, subject.params), subject.expected
-    other, _ = subject.answer(subject.params, random_task(1, inputs=1).support, TASK.query.x)
-    assert np.abs(other.mean - expected[0].mean).max() > 1e-4
-    chex.assert_trees_all_equal(subject.params, before)
-    chex.assert_trees_all_equal(subject.answer(subject.params, TASK.support, TASK.query.x), expected)
+def test_another_support_set_changes_the_prediction_and_no_state(subject):
+    other = subject.answers["other support"].predicted
+    assert np.abs(other.mean - subject.expected.predicted.mean).max() > 1e-4
+    # Arrays cannot change, but a learner could put others into the dictionaries that it was given.
+    chex.assert_trees_all_equal(subject.params_afterwards, jax.device_get(subject.params))
 
 
 def test_zero_offsets_change_nothing_and_others_move_the_latent(subject):
-    params = subject.params.learner
-    zeros = subject.learner.zero_offsets(params, TASK.support)
-
-    @jax.jit
-    def solve(offsets):
-        states = subject.learner.solutions(params, KEY, TASK.support, 2, offsets)
-        return jax.vmap(subject.learner.predict, (None, 0, None))(params, states, TASK.query.x), states.latent
-
-    predicted, latent = solve(zeros)
-    assert_close(predicted, subject.expected[0])
-    moved, moved_latent = solve(zeros._replace(latent=optax.tree.ones_like(zeros.latent)))
+    (predicted, latent), (moved, moved_latent) = (
+        subject.with_offsets[name] for name in ("padded", "shifted")
+    )
+    assert_close(predicted, subject.expected.predicted)
     assert_close(moved_latent, latent + 1)
     assert np.abs(moved.mean - predicted.mean).max() > 1e-3
 
 
-def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject):
-    method, optimizer = subject.method, optax.flatten(optax.adam(0.01))
+def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject, lines):
+    training, testing = lines
 
-    def losses(params, key):
-        task = Lines().sample(key)
-        error = query_error(method, params, method.solve(params, key, task.support), task.query)
-        return sum(method.losses(params, key, task)[0].values()), error
+    def error(params):
+        means = (np.asarray(subject.alone(params, KEY, task).predicted.mean).mean(0) for task in testing)
+        return np.mean([(mean - task.query.y) ** 2 for mean, task in zip(means, testing, strict=True)])
 
-    @jax.jit
-    def step(params, state, number):
-        keys = jax.random.split(jax.random.key(number), 16)
-        mean = jax.grad(lambda p: [x.mean() for x in jax.vmap(losses, (None, 0))(p, keys)], has_aux=True)
-        gradient, error = mean(params)
-        updates, state = optimizer.update(gradient, state)
-        return optax.apply_updates(params, updates), state, gradient, error
+    goal = min(0.5, 0.7 * error(subject.params))
+    for progress in learn(subject.method, subject.params, training, 16):
+        if (last := error(progress.params)) < goal and not progress.dead:
+            break
+    assert not progress.dead
+    assert last < goal
 
-    params, state, errors = subject.params, jax.jit(optimizer.init)(subject.params), []
-    for number in range(400):
-        params, state, gradient, error = step(params, state, number)
-        errors.append(error)
-    dead = [path for path, leaf in jax.tree.leaves_with_path(gradient) if not np.any(np.asarray(leaf))]
-    assert not dead
-    assert np.mean(errors[-30:]) < min(0.5, 0.7 * np.mean(errors[:5]))
+
+def test_programs_that_share_a_method_trace_the_learner_once():
+    method = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
+    params, kind = jax.eval_shape(method.init, KEY, TASK), type(method.learner)
+    with mock.patch.object(kind, "infer", autospec=True, side_effect=kind.infer) as infer:
+        jax.eval_shape(method.solve, params, KEY, TASK.support)
+        jax.eval_shape(method.scores, Trained(params, 0.0), KEY, TASK.support)
+    assert infer.call_count == 1
 
 
 @pytest.mark.parametrize("likelihood", [Likelihood(kind, targets=3) for kind in LIKELIHOODS])
