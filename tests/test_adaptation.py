@@ -41,12 +41,16 @@ def test_a_warp_changes_the_density_by_its_jacobian(values):
 
 
 def test_the_prior_counts_only_above_the_margin(params):
-    solution = METHOD.solve(params, KEY, SUPPORT)
-    prior = METHOD.ebml.prior_energy(params, solution.states)
-    fit = solution.predict(METHOD.learner, params, SUPPORT.x).nll(SUPPORT.y).sum()
-    for margin, excess in ((prior + 1, 0), (prior - 3, 3)):
-        value = METHOD.objective(Trained(params, margin), solution, SUPPORT)
-        assert_close(value, fit + excess)
+    @jax.jit
+    def terms(params, excess):
+        solution = METHOD.solve(params, KEY, SUPPORT)
+        margin = METHOD.ebml.prior_energy(params, solution.states) - excess
+        fit = solution.predict(METHOD.learner, params, SUPPORT.x).nll(SUPPORT.y).sum()
+        return METHOD.objective(Trained(params, margin), solution, SUPPORT), fit
+
+    for excess, counted in ((-1.0, 0), (3.0, 3)):
+        value, fit = terms(params, excess)
+        assert_close(value, float(fit) + counted)
 
 
 @pytest.mark.parametrize("data_term", ["head", "energy"])
@@ -61,7 +65,7 @@ def test_adaptation_fits_the_support_set_and_a_low_margin_holds_it_back(params, 
         )
 
     strange = SUPPORT._replace(y=SUPPORT.y + 2)
-    before = query_error(METHOD, params, METHOD.solve(params, KEY, strange), strange)
+    before = jax.jit(lambda: query_error(METHOD, params, METHOD.solve(params, KEY, strange), strange))()
     (error, free_prior), (_, held_prior) = (adapt(margin, with_junk(strange)) for margin in (np.inf, -99.0))
     assert error < before / 2
     assert held_prior < free_prior

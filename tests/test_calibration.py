@@ -14,7 +14,7 @@ from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.learners.gaussian_process import Posterior, gaussian_kl
 from ebml_jax.numerics.linear_systems import whitening
-from tests.small import assert_close, random_task, with_junk
+from tests.small import assert_close, random_task, stacked, with_junk
 
 LIMITS = Limits(6.0, 6.0)
 
@@ -55,9 +55,7 @@ def test_widths_are_the_quantiles_of_the_residuals_and_survive_storage():
 
 
 def test_a_subset_is_uniform_and_ignores_order_and_padding():
-    supports = jax.tree.map(
-        lambda *parts: np.stack(parts), *(random_task(seed).support for seed in range(600))
-    )
+    supports = stacked(random_task(seed).support for seed in range(600))
     by_rank = jax.jit(jax.vmap(lambda points: (points.ranks() < 2)[jnp.argsort(points.y[:, 0])]))(supports)
     assert_close(by_rank.mean(0), np.full(5, 0.4), 0.06)
     points, chosen = (
@@ -71,8 +69,9 @@ def test_a_subset_is_uniform_and_ignores_order_and_padding():
 def test_whitening_and_its_derivative_are_the_inverse_cholesky_factors(size):
     roots = np.random.default_rng(0).normal(size=(2, size, size + 3)).astype(np.float32)
     matrix, change = roots @ roots.mT + np.eye(size, dtype=np.float32)
-    expected = jax.jvp(lambda m: jnp.linalg.inv(jnp.linalg.cholesky(m)), (matrix,), (change,))
-    assert_close(jax.jvp(whitening, (matrix,), (change,)), expected, 1e-3)
+    jvp = jax.jit(jax.jvp, static_argnums=0)
+    expected = jvp(lambda m: jnp.linalg.inv(jnp.linalg.cholesky(m)), (matrix,), (change,))
+    assert_close(jvp(whitening, (matrix,), (change,)), expected, 1e-3)
 
 
 def test_the_gaussian_process_agrees_with_scikit_learn():
@@ -82,12 +81,17 @@ def test_the_gaussian_process_agrees_with_scikit_learn():
     def theirs(rows):
         return GaussianProcessRegressor(RBF(), alpha=0.1, optimizer=None).fit(x[rows], y[rows, 0])
 
-    posterior = Posterior.given(RBF()(padded.x), jnp.full(10, 0.1), padded.y[:, 0], padded.mask)
+    @jax.jit
+    def ours(kernel, across):
+        posterior = Posterior.given(kernel, jnp.full(10, 0.1), padded.y[:, 0], padded.mask)
+        return posterior.at(across, jnp.ones(7)), posterior.nll(), posterior.left_out()
+
+    at_queries, nll, left_out = jax.device_get(ours(RBF()(padded.x), RBF()(query.x, padded.x)))
     mean, std = theirs(slice(None)).predict(query.x, return_std=True)
-    assert_close(posterior.at(RBF()(query.x, padded.x), jnp.ones(7)), (mean, std**2))
-    assert_close(posterior.nll(), -theirs(slice(None)).log_marginal_likelihood_value_)
+    assert_close(at_queries, (mean, std**2))
+    assert_close(nll, -theirs(slice(None)).log_marginal_likelihood_value_)
     mean, std = theirs(slice(1, None)).predict(x[:1], return_std=True)
-    assert_close([part[1] for part in posterior.left_out()], [y[0, 0] - mean[0], std[0] ** 2 + 0.1])
+    assert_close([part[1] for part in left_out], [y[0, 0] - mean[0], std[0] ** 2 + 0.1])
 
 
 def test_the_kl_between_gaussians_agrees_with_sampling():
@@ -96,7 +100,7 @@ def test_the_kl_between_gaussians_agrees_with_sampling():
     mine = stats.multivariate_normal(mean[:, 0], first, seed=0)
     draws = mine.rvs(200_000)
     assert_close(
-        gaussian_kl(mean, first, second),
+        jax.jit(gaussian_kl)(mean, first, second),
         np.mean(mine.logpdf(draws) - stats.multivariate_normal(cov=second).logpdf(draws)),
         0.01,
     )

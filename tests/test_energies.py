@@ -1,9 +1,12 @@
+import copy
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from ebml_jax.distributions import Gaussian, Likelihood
 from ebml_jax.energy.data_energy import ResidualDataEnergy
@@ -32,12 +35,19 @@ def fit(loss, params, steps=2500):
         updates, state = optimizer.update(jax.grad(loss)(params, key), state)
         return (optax.apply_updates(params, updates), state), None
 
-    return jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(KEY, steps))[0][0]
+    # Unlike the other tests' programs, this one runs for longer than it compiles.
+    @jax.jit(
+        compiler_options={"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}
+    )
+    def run(params):
+        return jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(KEY, steps))[0][0]
+
+    return run(params)
 
 
 def distance_from_two_modes(energies):
     """Total variation. The best single Gaussian is 0.32 away."""
-    return 0.5 * np.abs(jax.nn.softmax(-energies) - TWO_MODES / TWO_MODES.sum()).sum()
+    return 0.5 * np.abs(special.softmax(-np.asarray(energies)) - TWO_MODES / TWO_MODES.sum()).sum()
 
 
 @pytest.mark.parametrize("kind", [ResidualPrior, FreePrior])
@@ -50,8 +60,8 @@ def test_contrastive_training_recovers_a_known_prior(kind):
         latents = draw_two_modes(data_key)
         return jax.vmap(energy.loss, (None, 0, 0))(params, jax.random.split(chain_key, 96), latents)[0].mean()
 
-    params = fit(loss, energy.init(KEY, jnp.zeros(1)))
-    assert distance_from_two_modes(jax.vmap(energy, (None, 0))(params, GRID)) < 0.32 / 2
+    params = fit(loss, jax.jit(energy.init)(KEY, jnp.zeros(1)))
+    assert distance_from_two_modes(jax.jit(jax.vmap(energy, (None, 0)))(params, GRID)) < 0.32 / 2
 
 
 def test_contrastive_training_corrects_a_gaussian_head_to_a_known_density():
@@ -66,23 +76,34 @@ def test_contrastive_training_corrects_a_gaussian_head_to_a_known_density():
         y = draw_two_modes(data_key)
         return energy.loss(params, chain_key, latent, head(y), unpadded(0 * y, y))
 
-    params = fit(loss, energy.init(KEY, latent, head(GRID), unpadded(GRID, GRID)))
-    assert distance_from_two_modes(energy(params, latent, head(GRID), 0 * GRID, GRID)) < 0.08
+    params = fit(loss, jax.jit(energy.init)(KEY, latent, head(GRID), unpadded(GRID, GRID)))
+    assert distance_from_two_modes(jax.jit(energy)(params, latent, head(GRID), 0 * GRID, GRID)) < 0.08
 
 
 def test_the_base_of_the_prior_is_a_normalised_gaussian():
     energy, generator = ResidualPrior(hidden=(4,)), np.random.default_rng(0)
-    params = jax.tree.map(lambda leaf: generator.normal(size=leaf.shape) / 2, energy.init(KEY, jnp.zeros(3)))
-    latent, hessian = jnp.array([0.3, -1, 2]), jax.hessian(energy.gaussian_nll, 1)(params, jnp.zeros(3))
+    shapes = jax.eval_shape(energy.init, KEY, np.zeros(3))
+    params = jax.tree.map(lambda leaf: generator.normal(size=leaf.shape) / 2, shapes)
+    latent, hessian = (
+        np.array([0.3, -1, 2]),
+        jax.jit(jax.hessian(energy.gaussian_nll, 1))(params, np.zeros(3)),
+    )
     expected = stats.multivariate_normal(params["mean"], np.linalg.inv(hessian)).logpdf(latent)
-    assert_close(energy.gaussian_nll(params, latent), -expected)
+    assert_close(jax.jit(energy.gaussian_nll)(params, latent), -expected)
 
 
 def test_a_persistent_chain_continues_unless_it_is_new():
     energy = ResidualPrior(hidden=(4,), sgld=SGLD(steps=0), restart=0.0)
-    params, chain = energy.init(KEY, jnp.zeros(2)), jnp.array([7.0, 8.0])
-    assert_close(energy.negative(params, KEY, jnp.zeros(2), chain), chain)
-    assert np.isfinite(energy.negative(params, KEY, jnp.zeros(2), chain * np.nan)).all()
+    params, chain = jax.jit(energy.init)(KEY, np.zeros(2)), np.array([7.0, 8.0])
+    negative = jax.jit(energy.negative)
+    assert_close(negative(params, KEY, np.zeros(2), chain), chain)
+    assert np.isfinite(np.asarray(negative(params, KEY, np.zeros(2), chain * np.nan))).all()
+
+
+@functools.cache
+def first_params(name, targets=1):
+    method = EnergyMethod(small_learner(name, likelihood=Likelihood(targets=targets)), ebml=small_ebml())
+    return jax.device_get(jax.jit(method.init)(KEY, random_task(targets=targets)))
 
 
 FORMS = [{"form": form, "joint": joint} for form in ("residual", "free") for joint in (True, False)]
@@ -105,29 +126,31 @@ def test_coupling_decides_whether_the_energies_train_the_learner(coupling):
         terms, _ = method.losses(params, KEY, TASK)
         return terms["data_energy"] + terms["prior_energy"]
 
-    gradient = jax.jit(jax.grad(energy_terms))(jax.jit(method.init)(KEY, TASK))
+    gradient = jax.jit(jax.grad(energy_terms))(first_params("np"))
     assert (norm(gradient.learner) > 0) == bool(coupling)
-    assert norm(gradient.data_energy) > 0 < norm(gradient.prior_energy)
+    assert min(norm(gradient.data_energy), norm(gradient.prior_energy)) > 1e-3
 
 
 def test_the_energy_sum_adds_each_point_and_the_prior():
     method = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
-    params = jax.jit(method.init)(KEY, TASK)
-    state = method.learner.infer(params.learner, KEY, TASK.support)
-    each = [
-        method.ebml.point_energies(method.learner, params, state, TASK.support.take([j]))[0] for j in range(5)
-    ]
+    params = first_params("cnp", 1)
+    state = jax.jit(method.learner.infer)(params.learner, KEY, TASK.support)
+    of_points = jax.jit(functools.partial(method.ebml.point_energies, method.learner))
+    each = [of_points(params, state, TASK.support.take(slice(j, j + 1))).item() for j in range(5)]
     scores = jax.jit(method.scores)(Trained(params, 0.0), KEY, with_junk(TASK.support))
-    assert_close(scores["energy_sum"], sum(each) + method.ebml.prior(params.prior_energy, state.latent))
+    prior = jax.jit(method.ebml.prior)(params.prior_energy, state.latent)
+    assert_close(scores["energy_sum"], sum(each) + prior.item())
 
 
 def rough_predictor(targets):
     """An energy whose correction is far from flat."""
     task = random_task(queries=2, targets=targets)
     method = EnergyMethod(small_learner("cnp", likelihood=Likelihood(targets=targets)), ebml=small_ebml())
-    params = jax.jit(method.init)(KEY, task)
+    params = copy.deepcopy(first_params("cnp", targets))
     params.data_energy["network"]["output"]["kernel"] *= 8
-    return method.energy_predictor(params, method.solve(params, KEY, task.support), task.query.x)
+    return method.energy_predictor(
+        jax.device_put(params), method.solve(params, KEY, task.support), task.query.x
+    )
 
 
 @pytest.mark.parametrize(("targets", "nodes"), [(1, 1201), (2, 121)])

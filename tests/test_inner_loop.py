@@ -3,7 +3,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,7 +25,7 @@ def bowl(w):
 @given(st.integers(0, 9), st.floats(0, 0.3), st.booleans(), st.booleans())
 def test_a_quadratic_has_a_closed_form(steps, rate, first_order, remat):
     loop = InnerLoop(rate=rate, clip=0, first_order=first_order, remat=remat)
-    end, slope = jax.value_and_grad(lambda w: loop.descend(bowl, w, steps))(jnp.array(5.0))
+    end, slope = jax.jit(jax.value_and_grad(lambda w: loop.descend(bowl, w, steps)))(np.float32(5))
     shrink = (1 - 3 * rate) ** steps
     assert_close((end, slope), (2 + 3 * shrink, 1 if first_order else shrink))
 
@@ -40,10 +39,16 @@ def test_test_time_has_its_own_number_of_steps():
     task, loop = random_task(), InnerLoop(steps=1, test_steps=7, rate=0.05)
     learner = small_learner("maml", inner=loop)
     longer = small_learner("maml", inner=InnerLoop(steps=7, rate=0.05))
-    params = learner.init(KEY, task)
-    at_test = learner.infer(params, KEY, task.support).latent
-    assert_close(at_test, longer.infer(params, KEY, task.support).latent)
-    assert norm(at_test - learner.loss(params, KEY, task)[1].latent) > 1e-3
+
+    @jax.jit
+    def latents(task):
+        params = learner.init(KEY, task)
+        inferred = (each.infer(params, KEY, task.support).latent for each in (learner, longer))
+        return *inferred, learner.loss(params, KEY, task)[1].latent
+
+    at_test, after_seven, in_training = jax.device_get(latents(task))
+    assert_close(at_test, after_seven)
+    assert norm(at_test - in_training) > 1e-3
 
 
 @pytest.mark.parametrize(("name", "head_rate"), [("maml", 0.0), ("meta_sgd", 0.0), ("st_maml", 2.0)])
@@ -52,7 +57,7 @@ def test_the_meta_gradient_matches_finite_differences_and_the_orders_differ(name
     first_order = dataclasses.replace(learner, inner=dataclasses.replace(learner.inner, first_order=True))
     with jax.enable_x64():
         task = jax.tree.map(lambda leaf: leaf * np.float64(1) if np.ndim(leaf) == 2 else leaf, random_task())
-        flat, unflatten = ravel_pytree(optax.tree.cast(jax.jit(learner.init)(KEY, task), float))
+        flat, unflatten = ravel_pytree(jax.tree.map(np.float64, jax.jit(learner.init)(KEY, task)))
 
         def loss_of(learner):
             return jax.jit(jax.value_and_grad(lambda flat: learner.loss(unflatten(flat), KEY, task)[0]))
@@ -80,13 +85,17 @@ def test_rematerialisation_keeps_no_activations_of_a_long_loop():
 def test_the_implicit_step_is_ridge_regression():
     points = random_task(inputs=8, targets=2).support
     padded = with_junk(points)
-    change = implicit_step(padded.x, Gaussian(np.full((8, 2), 0.3), np.ones((8, 2))), padded, rate=4.0)
+    change = jax.jit(implicit_step, static_argnames="rate")(
+        padded.x, Gaussian(np.full((8, 2), 0.3), np.ones((8, 2))), padded, rate=4.0
+    )
     assert_close(change, Ridge(alpha=1 / 4, fit_intercept=False).fit(points.x, points.y - 0.3).coef_.T)
 
 
 def test_the_implicit_step_nears_logistic_regression():
     x, y, mask = random_task(shots=12, inputs=3).support
-    change = implicit_step(x, Bernoulli(np.zeros((12, 1))), Points(x, y.round(), mask), rate=0.1)
+    change = jax.jit(implicit_step, static_argnames="rate")(
+        x, Bernoulli(np.zeros((12, 1))), Points(x, y.round(), mask), rate=0.1
+    )
     fitted = LogisticRegression(C=0.1, fit_intercept=False, tol=1e-8).fit(x, y.round()[:, 0])
     np.testing.assert_allclose(change, fitted.coef_.T, rtol=0.02, atol=1e-3)
 

@@ -7,11 +7,14 @@ from scipy import stats
 
 from ebml_jax.numerics.keys import new_key, threefry
 
+twenty_rounds = jax.jit(
+    lambda key, counter: (threefry(key, *counter, rounds=20), threefry_2x32(key, counter))
+)
+
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=4, max_size=4))
 def test_with_twenty_rounds_the_cipher_is_jaxs_own(words):
-    key, counter = jax.numpy.array(words, "uint32").reshape(2, 2)
-    np.testing.assert_array_equal(threefry(key, *counter, rounds=20), threefry_2x32(key, counter))
+    np.testing.assert_array_equal(*twenty_rounds(*np.uint32(words).reshape(2, 2)))
 
 
 def test_neighbouring_keys_give_independent_normal_numbers():

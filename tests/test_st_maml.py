@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -18,13 +20,19 @@ KEY, TASK = jax.random.key(0), random_task()
 OTHER_TARGETS = TASK._replace(query=TASK.query._replace(y=TASK.query.y + 3))
 
 
+@functools.cache
+def first_params(learner):
+    return jax.device_get(jax.jit(learner.init)(KEY, TASK))
+
+
 def test_query_targets_reach_the_training_posterior_but_no_prediction():
     method = EnergyMethod(small_learner("st_maml"), ebml=small_ebml(), samples=3)
     measures, params = Measures(Inference(method), Schema.plain(2, 1)), jax.jit(method.init)(KEY, TASK)
+    calibration = jax.device_put(Calibration.absent(1, Limits(6.0, 6.0)))
 
     @jax.jit
     def answers(task):
-        model, points = Calibrated(Trained(params, 0.0), Calibration.absent(1, Limits(6.0, 6.0))), task.points
+        model, points = Calibrated(Trained(params, 0.0), calibration), task.points
         plain, adapted = measures.unadapted(model, KEY, task), measures.answered("always", model, KEY, task)
         for_energies = method.learner.loss(params.learner, KEY, task)[1]
         posterior = method.learner.task_variable(params.learner, points, points.mask)
@@ -37,36 +45,48 @@ def test_query_targets_reach_the_training_posterior_but_no_prediction():
 
 def test_z_gates_the_head_and_gives_h_which_the_inner_loop_moves():
     learner, z = small_learner("st_maml"), np.array([0.5, -1, 2], np.float32)
-    params = jax.jit(learner.init)(KEY, TASK)
-    start = learner.initial_weights(params, z)
+    params = first_params(learner)
+    start = jax.device_get(jax.jit(learner.initial_weights)(params, z))
     gate = expit(z @ params["gate"]["kernel"] + params["gate"]["bias"])
     assert_close(start["head"]["kernel"], gate[:, None] * params["start"]["head"]["kernel"])
     assert_close(start["context"], z @ params["context"]["kernel"] + params["context"]["bias"])
     assert_close(start["body"], params["start"]["body"])
-    assert norm(learner.fine_tune(start, TASK.support, training=True)["context"] - start["context"]) > 1e-4
+    tuned = jax.jit(functools.partial(learner.fine_tune, training=True))(start, TASK.support)
+    assert norm(tuned["context"] - start["context"]) > 1e-4
 
 
 def test_a_gate_on_the_features_gives_ridge_regression_in_the_tasks_own_metric():
     learner = small_learner("st_maml", gate_features=True, inner=InnerLoop(steps=0), head_rate=2.0)
-    params = jax.jit(learner.init)(KEY, TASK)
-    state = jax.jit(learner.infer)(params, KEY, TASK.support)
-    start = learner.initial_weights(params, state.latent)
-    gate = 2 * expit(state.latent @ params["gate"]["kernel"] + params["gate"]["bias"])
-    support, query = (gate * learner.last_hidden({**start, "gate": 1}, part.x) for part in TASK[:2])
+    params = first_params(learner)
+
+    @jax.jit
+    def parts(params):
+        state = learner.infer(params, KEY, TASK.support)
+        start = learner.initial_weights(params, state.latent)
+        features = [learner.last_hidden({**start, "gate": 1}, part.x) for part in TASK[:2]]
+        return state.latent, start, features, learner.predict(params, state, TASK.query.x)
+
+    z, start, features, predicted = jax.device_get(parts(params))
+    gate = 2 * expit(z @ params["gate"]["kernel"] + params["gate"]["bias"])
+    support, query = (gate * part for part in features)
     kernel = start["head"]["kernel"][:, :1]
     ridge = Ridge(alpha=0.5, fit_intercept=False).fit(support, TASK.support.y - support @ kernel)
-    assert_close(
-        learner.predict(params, state, TASK.query.x).mean[:, 0], (query @ kernel)[:, 0] + ridge.predict(query)
-    )
+    assert_close(predicted.mean[:, 0], (query @ kernel)[:, 0] + ridge.predict(query))
 
 
 def test_the_kl_term_runs_from_the_posterior_to_the_prior():
     learner, without = small_learner("st_maml"), small_learner("st_maml", kl_weight=0.0)
-    params, points = jax.jit(learner.init)(KEY, TASK), OTHER_TARGETS.points
-    prior = learner.task_variable(params, TASK.support, TASK.support.mask)
-    posterior = learner.task_variable(params, points, points.mask)
-    full, fit = (jax.jit(each.loss)(params, KEY, OTHER_TARGETS)[0] for each in (learner, without))
-    assert_close(full - fit, posterior.kl(prior) / 7)
+
+    @jax.jit
+    def terms(params, task):
+        prior = learner.task_variable(params, task.support, task.support.mask)
+        posterior = learner.task_variable(params, task.points, task.points.mask)
+        full, fit = (each.loss(params, KEY, task)[0] for each in (learner, without))
+        return full - fit, posterior.kl(prior) / 7, prior.kl(posterior) / 7
+
+    added, forwards, backwards = map(float, terms(first_params(learner), OTHER_TARGETS))
+    assert_close(added, forwards)
+    assert abs(added - forwards) < abs(added - backwards) / 10
 
 
 @pytest.mark.parametrize(
@@ -93,5 +113,5 @@ def test_ablations(ablation, parts, solutions):
 
 
 def test_both_ablations_together_are_refused():
-    with pytest.raises(UserError, match="maml"):
+    with pytest.raises(UserError, match="Without learner.augment and learner.tailor.*use `:maml`"):
         small_learner("st_maml", augment=False, tailor=False)

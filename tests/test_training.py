@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import shutil
 
 import chex
 import jax
@@ -37,21 +39,31 @@ class Spoiled(Lines):
         return task._replace(query=task.query._replace(y=y))
 
 
+@functools.cache
+def shared_trainer(method, settings):
+    """On one device. It keeps its compiled steps."""
+    return Trainer(method, settings, task_mesh(1))
+
+
+@functools.cache
+def first_state(method):
+    return shared_trainer(method, SETTINGS).start(new_key(0), Lines())
+
+
 def advance(trainer, state, source, until):
     arguments = place(trainer.mesh, (state, source, np.int32(until), np.int32(trainer.settings.steps)))
     return jax.device_get(trainer.advance(*arguments))
 
 
 def run(folder, share=0.0, validate=lambda model: {"mse": 0.0}, **settings):
-    trainer = Trainer(PLAIN, dataclasses.replace(SETTINGS, **settings), task_mesh(1))
+    trainer = shared_trainer(PLAIN, dataclasses.replace(SETTINGS, **settings))
     return Loop(trainer, Spoiled(np.float32(share)), validate, epath.Path(folder)).run(new_key(0))
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_one_two_and_eight_devices_and_micro_batches_give_the_same_run(name):
-    one = Trainer(METHODS[name], SETTINGS, task_mesh(1))
-    first = one.start(new_key(0), Lines())
-    expected = advance(one, first, Lines(), 6)
+    first = first_state(METHODS[name])
+    expected = advance(shared_trainer(METHODS[name], SETTINGS), first, Lines(), 6)
     assert norm(jax.tree.map(np.subtract, expected.params, first.params)) > 0.1
     for devices, micro_batch in ((2, 2), (8, 0)):
         other = Trainer(METHODS[name], SETTINGS, task_mesh(devices), Runtime(micro_batch=micro_batch))
@@ -69,23 +81,38 @@ def test_each_group_of_parameters_has_its_own_optimizer():
 
 
 def test_bfloat16_is_asked_for_and_stays_close_and_keeps_float32_parameters():
-    def losses(precision):
-        trainer = Trainer(METHODS["inner loop"], SETTINGS, task_mesh(1), Runtime(precision=precision))
-        state = advance(trainer, trainer.start(new_key(0), Lines()), Lines(), 6)
+    method, first = METHODS["inner loop"], first_state(METHODS["inner loop"])
+
+    def losses(trainer):
+        state = advance(trainer, first, Lines(), 6)
         assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
-        program = trainer.advance.lower(state, Lines(), 1, 1).as_text()
-        assert ("lhs_precision_type = bf16" in program) == (precision == "bfloat16")
+        arguments = place(trainer.mesh, (first, Lines(), np.int32(1), np.int32(1)))
+        program = trainer.advance.lower(*arguments).as_text()
+        assert ("lhs_precision_type = bf16" in program) == (trainer.runtime.precision == "bfloat16")
         return state.loss_sums["learner"]
 
-    assert abs(losses("bfloat16") / losses("float32") - 1) < 0.1
+    rough = Trainer(method, SETTINGS, task_mesh(1), Runtime(precision="bfloat16"))
+    assert abs(losses(rough) / losses(shared_trainer(method, SETTINGS)) - 1) < 0.1
 
 
 def test_an_update_that_is_not_finite_changes_only_the_counters():
-    trainer, source = Trainer(PLAIN, SETTINGS, task_mesh(1)), Spoiled(np.float32(1))
-    first = trainer.start(new_key(0), source)
-    last = advance(trainer, first, source, 3)
+    first = first_state(PLAIN)
+    last = advance(shared_trainer(PLAIN, SETTINGS), first, Spoiled(np.float32(1)), 3)
     assert (last.step, last.skipped) == (3, 3)
     chex.assert_trees_all_equal((last.params, last.optimizer_states), (first.params, first.optimizer_states))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, run(folder)
+
+
+@pytest.fixture
+def good(finished, tmp_path):
+    """The result of a run that has finished in `tmp_path`."""
+    shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+    return finished[1]
 
 
 def test_a_few_bad_updates_are_counted_and_training_goes_on(tmp_path):
@@ -94,17 +121,15 @@ def test_a_few_bad_updates_are_counted_and_training_goes_on(tmp_path):
     chex.assert_tree_all_finite(state.params)
 
 
-def test_lasting_divergence_stops_with_advice_and_keeps_the_last_good_checkpoint(tmp_path):
-    _, good, _ = run(tmp_path)
+def test_lasting_divergence_stops_with_advice_and_keeps_the_last_good_checkpoint(good, tmp_path):
     with pytest.raises(UserError, match="diverged.*step 20 is kept.*Lower"):
         run(tmp_path, share=1.0, steps=500)
     kept, _, step = Checkpoints(epath.Path(tmp_path) / "checkpoints").restore_model()
     assert step == 20
-    chex.assert_trees_all_equal(kept.params, good.params)
+    chex.assert_trees_all_equal(kept.params, good.model.params)
 
 
-def test_a_truncated_checkpoint_falls_back_on_the_one_before(tmp_path, caplog):
-    expected, _, _ = run(tmp_path)
+def test_a_truncated_checkpoint_falls_back_on_the_one_before(good, tmp_path, caplog):
     for file in (tmp_path / "checkpoints" / "20").rglob("*"):
         if file.is_file():
             file.write_bytes(file.read_bytes()[:5])
@@ -112,7 +137,7 @@ def test_a_truncated_checkpoint_falls_back_on_the_one_before(tmp_path, caplog):
     assert "cannot read the checkpoint of step 20" in caplog.text
     assert [record["step"] for record in history] == [5, 10, 15, 20]
     assert list(tmp_path.glob("checkpoints/unreadable_*/20/state"))
-    chex.assert_trees_all_equal(jax.device_get(state), jax.device_get(expected))
+    chex.assert_trees_all_equal(jax.device_get(state), jax.device_get(good.state))
 
 
 def test_the_best_parameters_are_kept_across_a_resume(tmp_path):
@@ -125,14 +150,15 @@ def test_the_best_parameters_are_kept_across_a_resume(tmp_path):
     run(tmp_path, validate=validate, keep="best")
     _, model, _ = run(tmp_path, validate=validate, keep="best", steps=30)
     chex.assert_trees_all_equal(model.params, seen[1])
+    assert len(seen) == 6 and norm(jax.tree.map(np.subtract, seen[-1], seen[1])) > 0.01
 
 
-def test_a_profile_is_written_and_changes_nothing(tmp_path):
+def test_a_profile_is_written_and_changes_nothing(finished, tmp_path):
     trainer = Trainer(PLAIN, SETTINGS, task_mesh(1), Runtime(profile=True))
     traced = Loop(
         trainer, Spoiled(np.float32(0)), lambda model: {"mse": 0.0}, epath.Path(tmp_path / "traced")
     )
-    chex.assert_trees_all_equal(traced.run(new_key(0)).model, run(tmp_path / "plain").model)
+    chex.assert_trees_all_equal(traced.run(new_key(0)).model, finished[1].model)
     assert list((tmp_path / "traced" / "profile").rglob("*.xplane.pb"))
 
 
