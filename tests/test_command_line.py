@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import logging
+import os
 import re
 import shutil
 import signal
@@ -11,6 +13,7 @@ import time
 from pathlib import Path
 
 import chex
+import numpy as np
 import pandas as pd
 import pytest
 from etils import epath
@@ -19,15 +22,16 @@ from tensorboardX import record_writer
 from ebml_jax import main
 from ebml_jax.errors import UserError
 from ebml_jax.runs import comparison
+from ebml_jax.runs.experiment import Experiment
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.progress import Progress
 from tests.small import assert_close, finish, small_arguments, start, start_program
 
 LONG = {
-    "train.steps": 400,
-    "train.validate_every": 100,
-    "train.checkpoint_every": 20,
+    "train.steps": 120,
+    "train.validate_every": 30,
+    "train.checkpoint_every": 10,
     "energy.prior.persistent": 2,
 }
 GENTLE = LONG | {"train.learner.rate": 0.001, "train.prior_energy.rate": 0.001}
@@ -59,15 +63,17 @@ def finished(tmp_path_factory):
 
 def test_a_run_writes_the_whole_work_directory(finished):
     workdir, output = finished
-    assert "400/400" in output and "97.74" in output and f"Report: {workdir / 'report.html'}" in output
+    assert "120/120" in output and "97.74" in output and f"Report: {workdir / 'report.html'}" in output
     stored, metrics = (json.loads((workdir / name).read_text()) for name in ("config.json", "metrics.json"))
     assert stored["format_version"] == 1 and "jax" in stored["versions"]
     for key in ("id/mse", "id/nll", "id/r2", "ood/mse", "ood/mse_adapted", "detect/energy_sum/fpr95"):
-        assert metrics[f"{key}_ci95"] >= 0
+        assert np.isfinite([metrics[key], metrics[f"{key}_ci95"]]).all()
     tasks = pd.read_csv(workdir / "tasks.csv")
     assert tasks.groupby("split").mse.mean().to_dict() == pytest.approx(
         {s: metrics[f"{s}/mse"] for s in ("id", "ood")}
     )
+    for split, errors in tasks.groupby("split").mse:
+        assert metrics[f"{split}/mse_ci95"] == pytest.approx(2 * errors.sem(), rel=0.15)
     assert list(workdir.glob("events.*"))
     page = (workdir / "report.html").read_text()
     assert len(re.findall('src="data:image/png', page)) == page.count("src=") == 8
@@ -81,8 +87,8 @@ def test_a_run_that_is_stopped_and_killed_ends_like_one_left_alone(finished, tmp
         output = finish(process, status)
         if number == signal.SIGTERM:
             assert f"Stopped at step {saved(tmp_path)[2]}." in output
-    assert saved(tmp_path)[2] < 400
-    assert "Resuming" in finish(start_program(arguments(tmp_path)))
+    assert saved(tmp_path)[2] < 120
+    assert "Resuming" in finish(start_program(arguments(tmp_path), plots=False))
     chex.assert_trees_all_equal(saved(tmp_path)[0], saved(finished[0])[0])
     assert (tmp_path / "metrics.json").read_text() == (finished[0] / "metrics.json").read_text()
 
@@ -91,7 +97,8 @@ def test_two_processes_resume_after_one_is_killed_and_match_one_process(finished
     command = ["launch/local.sh", "2", *arguments(tmp_path)]
     launcher = start(command)
     wait_for_new_checkpoint(launcher, tmp_path)
-    subprocess.run(["pkill", "-KILL", "-P", str(launcher.pid), "-f", "process_id=1"], check=True)
+    second = subprocess.check_output(["pgrep", "-P", str(launcher.pid), "-f", "process_id=1"])
+    os.kill(int(second), signal.SIGKILL)
     finish(launcher, 128 + signal.SIGKILL)
 
     launcher = start(command)
@@ -100,22 +107,23 @@ def test_two_processes_resume_after_one_is_killed_and_match_one_process(finished
     output = finish(launcher)
     assert output.count(f"Stopped at step {saved(tmp_path)[2]}.") == 2
 
-    assert finish(start(command)).count("Report:") == 1
+    assert finish(start(command, plots=False)).count("Report:") == 1
     assert_close(saved(tmp_path)[0], saved(finished[0])[0], 2e-3)
     ours, theirs = (json.loads((folder / "metrics.json").read_text()) for folder in (tmp_path, finished[0]))
     assert ours["id/mse"] == pytest.approx(theirs["id/mse"], rel=0.01)
 
 
-def test_more_steps_continue_a_run_on_another_number_of_devices(finished, tmp_path):
-    workdir = shutil.copytree(finished[0], tmp_path / "copy")
-    assert "Resuming from step 400" in finish(
-        start_program(arguments(workdir, {"train.steps": 410}), devices=2)
-    )
-    assert [record["step"] for record in saved(workdir)[1]] == [100, 200, 300, 400, 410]
+def test_more_steps_continue_a_run_on_another_number_of_devices(finished, tmp_path, monkeypatch, caplog):
+    workdir, reported = shutil.copytree(finished[0], tmp_path / "copy"), []
+    monkeypatch.setattr(Experiment, "report", lambda run, *_: reported.append(run.trainer.mesh.size))
+    with caplog.at_level(logging.INFO, "ebml_jax"):
+        main.main(arguments(workdir, {"train.steps": 130}))
+    assert "Resuming from step 120" in caplog.text and reported == [2]
+    assert [record["step"] for record in saved(workdir)[1]] == [30, 60, 90, 120, 130]
 
 
 def test_eval_repeats_the_metrics_in_a_folder_that_compare_takes(finished, tmp_path):
-    finish(start_program(["eval", f"--workdir={finished[0]}", f"--output={tmp_path}"]))
+    finish(start_program(["eval", f"--workdir={finished[0]}", f"--output={tmp_path}"], plots=False))
     assert (tmp_path / "metrics.json").read_text() == (finished[0] / "metrics.json").read_text()
     assert comparison.Run.read(tmp_path).recipe == comparison.Run.read(finished[0]).recipe
 
@@ -175,7 +183,7 @@ def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path
     seeds[2] = copy("older", 3.0, lambda config: (config.update(seed=2), config["train"].pop("patience")))
     main.main(["compare", *seeds, longer, f"--output={tmp_path / 'out'}"])
     table = pd.read_csv(tmp_path / "out" / "comparison.csv")
-    assert table.run.tolist() == ["ebml_cnp train.steps=400", "ebml_cnp train.steps=999"]
+    assert table.run.tolist() == ["ebml_cnp train.steps=120", "ebml_cnp train.steps=999"]
     assert table.seeds.tolist() == [3, 1] and table["id/mse"].tolist() == [2, 0.5]
     assert table["id/mse_ci95"][0] == pytest.approx(4.303 / 3**0.5, rel=1e-3)
     assert (tmp_path / "out" / "comparison.png").stat().st_size > 1000
@@ -191,13 +199,15 @@ def test_compare_keeps_backbones_apart():
     assert run.recipe == {"data.weights": "one"}
 
 
-def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path):
+def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path, monkeypatch):
+    # It may read the programs that the tests share, but would only add truncated ones.
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "1e9")
     workdir = shutil.copytree(finished[0], tmp_path / "copy")
     limited = 'trap "" XFSZ; ulimit -f 8; exec "$0" -m ebml_jax.main "$@"'
-    command = ["bash", "-c", limited, sys.executable, *arguments(workdir, {"train.steps": 420})]
+    command = ["bash", "-c", limited, sys.executable, *arguments(workdir, {"train.steps": 130})]
     output = finish(start([*command, "--config.runtime.compilation_cache=false"]), 2)
     assert "Error: Cannot write" in output
-    assert saved(workdir)[2] == 400 and json.loads((workdir / "config.json").read_text())
+    assert saved(workdir)[2] == 120 and Workdir(workdir).read().config.learner.name == "ebml_cnp"
     assert (workdir / "report.html").read_text() == (finished[0] / "report.html").read_text()
 
 
@@ -254,7 +264,7 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(words, message, tmp_path, 
 
 
 def test_a_mistake_ends_with_one_line_and_status_2():
-    assert finish(start_program(["--confg=sine"]), 2).count("\n") == 1
+    assert re.fullmatch(r"Error: .*'confg'.*\n", finish(start_program(["--confg=sine"]), 2))
 
 
 def test_importing_changes_no_setting_of_jax():

@@ -351,7 +351,11 @@ def test_a_tfds_data_set_is_a_domain(tmp_path):
     assert recipe(tmp_path / "tfds", domains="tfds:blocks").load().test.lengths.tolist() == [4, 4, 4]
 
 
-def test_ebml_tsa_runs_from_folders_to_labels_and_an_alarm_without_its_data(domains, weights, tmp_path):
+def test_ebml_tsa_runs_from_folders_to_labels_and_an_alarm_without_its_data(
+    domains, weights, tmp_path, monkeypatch
+):
+    # The domain has 144 images to train on, so thousands of draws would only repeat them.
+    monkeypatch.setattr("ebml_jax.training.sampling.IMAGES_PER_DOMAIN", 1500)
     data = shutil.copytree(domains, tmp_path / "data")
     own = shutil.copy(weights, tmp_path / "own.safetensors")
     settings = {
@@ -365,6 +369,8 @@ def test_ebml_tsa_runs_from_folders_to_labels_and_an_alarm_without_its_data(doma
         "data.ood_domains": "stripes",
         "eval.calibration_tasks": 64,
         "energy.prior.rank": 8,
+        "train.validate_every": 20,
+        "train.checkpoint_every": 20,
     }
     metrics = experiment.train(small_config("images", settings), tmp_path / "run")
     assert metrics["id/accuracy"] > 0.9 and metrics["detect/energy_sum/auroc"] > 0.9

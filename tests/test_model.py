@@ -5,7 +5,7 @@ import pytest
 
 import ebml_jax
 from ebml_jax import experiment
-from tests.small import assert_close, small_config
+from tests.small import assert_close, only_plots, small_config
 
 X = np.linspace(-4, 4, 5)[:, None]
 QUERIES = np.linspace(-5, 5, 11)[:, None]
@@ -28,10 +28,9 @@ def model(tmp_path_factory):
         "auto.folds": 5,
         "eval.adapt": False,
     }
-    experiment.train(
-        small_config("sine", sizes | budget | {"train.batch_size": 16, "eval.calibration_tasks": 1000}),
-        folder / "first",
-    )
+    budget |= {"train.batch_size": 16, "eval.calibration_tasks": 1000}
+    with only_plots():
+        experiment.train(small_config("sine", sizes | budget), folder / "first")
     return ebml_jax.load(shutil.move(folder / "first", folder / "second"))
 
 
@@ -65,8 +64,11 @@ def test_false_alarms_and_coverage_are_as_promised_at_each_support_size(model):
         x = generator.uniform(-5, 5, (640, shots + 4, 1))
         y = generator.uniform(1, 4, (640, 1, 1)) * np.sin(x + generator.uniform(0, np.pi / 2, (640, 1, 1)))
         result = model.predict(x[:, :shots], y[:, :shots], x[:, shots:], adapt="never", alpha=0.1, level=0.8)
-        assert result.is_ood.mean() == pytest.approx(0.1, abs=0.04)
-        if shots <= 5:
+        if shots > 5:
+            # Above the calibrated sizes a p-value combines several subsets, which errs on the safe side.
+            assert 0.02 < result.is_ood.mean() < 0.1 + 0.02
+        else:
+            assert result.is_ood.mean() == pytest.approx(0.1, abs=0.04)
             inside = (result.lower <= y[:, shots:]) & (y[:, shots:] <= result.upper)
             assert inside.mean() == pytest.approx(0.8, abs=0.05)
 

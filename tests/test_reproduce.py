@@ -8,7 +8,7 @@ from benchmarks import reproduce, write_up
 from benchmarks.runs import BUDGETS, QUICK, Benchmark, Run
 from benchmarks.tables import TABLES, Cell, Table
 from ebml_jax.config import read_config, update
-from tests.small import ROOT, small_settings
+from tests.small import ROOT, environment, small_settings
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
@@ -31,6 +31,8 @@ def test_missing_data_are_named_with_their_publisher(tmp_path):
 
 def test_a_run_is_made_once_and_written_beside_the_papers_figure(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(ROOT)
+    for name, value in environment(plots=False).items():
+        monkeypatch.setenv(name, value)
     run, tiny = (
         Run("sine", "cnp"),
         Benchmark("sine", "", settings=small_settings("sine:cnp", {"eval.adapt": False})),

@@ -2,15 +2,18 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
 
 from ebml_jax import experiment
 from ebml_jax.data.benchmarks.curves import X_SCALE, Y_SCALE, Curves
 from ebml_jax.data.benchmarks.sinusoids import Sinusoids
 from ebml_jax.data.rows import deal, draw_rows
-from tests.small import draw, small_config
+from ebml_jax.report.plots import latents, solutions
+from tests.small import draw, only_plots, small_config
 
 
 def least_squares(columns, y):
@@ -92,7 +95,14 @@ def test_a_deal_is_a_partition_whatever_the_order(names, seed):
 
 
 def test_curves_shift_runs_to_a_report_with_the_st_maml_figures(tmp_path):
-    metrics = experiment.train(small_config("curves_shift", {"eval.fewer_shots": (2,)}), tmp_path)
-    assert metrics["id_2_shot/spread"] > 0 and 0 <= metrics["detect/energy_sum/auroc"] <= 1
+    smaller = {"energy.own_head": (8,), "energy.refine_steps": 3, "eval.adapt": False}
+    with only_plots(solutions.sampled_solutions, latents.embedding_maps):
+        metrics = experiment.train(
+            small_config("curves_shift", smaller | {"eval.fewer_shots": (2,)}), tmp_path
+        )
+    tasks = pd.read_csv(tmp_path / "tasks.csv")
+    expected = roc_auc_score(tasks.split == "ood", tasks.energy_sum)
+    assert metrics["detect/energy_sum/auroc"] == pytest.approx(expected)
+    assert metrics["id_2_shot/spread"] > 1e-3 and metrics["id_2_shot/mse"] != metrics["id/mse"]
     page = (tmp_path / "report.html").read_text()
     assert "<h2>Sampled solutions" in page and "<h2>Gate vectors" in page

@@ -1,7 +1,7 @@
 """Runs the code of docs/tutorial.md, with a smaller evaluation, then checks the model that it made."""
 
+import contextlib
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,7 +15,7 @@ import pytest
 import ebml_jax
 from ebml_jax import main
 from ebml_jax.errors import UserError
-from tests.small import ROOT, assert_close, small_settings
+from tests.small import ROOT, assert_close, environment, small_settings
 
 SHORTER = " ".join(
     f"--config.{setting}"
@@ -27,18 +27,28 @@ SHORTER = " ".join(
 ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted"]
 
 
+def run_block(language, code, folder):
+    if language == "python" and "ebml_jax" in code:
+        with contextlib.chdir(folder):
+            exec(code, {})
+        return
+    # Training is quickest on one device. The rest is set up like this process, which reuses its programs.
+    devices = 1 if "--config=table" in code else jax.device_count()
+    variables = environment(devices) | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    code = code.replace("--config=table", f"--config=table {SHORTER}")
+    shell = ["bash", "-ec", code.replace("ebml-jax", f'"{sys.executable}" -m ebml_jax.main')]
+    command = shell if language == "sh" else [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tutorial")
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
     assert {language for language, _ in blocks} == {"sh", "python"}
     for language, code in blocks:
-        code = code.replace("--config=table", f"--config=table {SHORTER}")
-        shell = ["bash", "-ec", code.replace("ebml-jax", f'"{sys.executable}" -m ebml_jax.main')]
-        command = shell if language == "sh" else [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+        run_block(language, code, folder)
     return folder
 
 
