@@ -12,7 +12,7 @@ from ebml_jax import experiment
 from ebml_jax.data.benchmarks.curves import X_SCALE, Y_SCALE, Curves
 from ebml_jax.data.benchmarks.sinusoids import Sinusoids
 from ebml_jax.data.rows import deal, draw_rows
-from ebml_jax.report.plots import latents, solutions
+from ebml_jax.report.plots import fits, latents
 from tests.small import draw, only_plots, small_config
 
 
@@ -96,7 +96,7 @@ def test_a_deal_is_a_partition_whatever_the_order(names, seed):
 
 def test_curves_shift_runs_to_a_report_with_the_st_maml_figures(tmp_path):
     smaller = {"energy.own_head": (8,), "energy.refine_steps": 3, "eval.adapt": False}
-    with only_plots(solutions.sampled_solutions, latents.embedding_maps):
+    with only_plots(fits.sampled_solutions, latents.embedding_maps):
         metrics = experiment.train(
             small_config("curves_shift", smaller | {"eval.fewer_shots": (2,)}), tmp_path
         )
