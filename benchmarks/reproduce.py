@@ -61,7 +61,7 @@ def complete(run: Run, benchmark: Benchmark, folder: Path, data: Path, train: bo
             settings["data.path"] = path
         if not train:
             return f"Not run: {workdir.name}."
-        print(f"Running {workdir.name}", flush=True)
+        print(f"Running {workdir.name}. {benchmark.about}", flush=True)
         command = [sys.executable, "-m", "ebml_jax.main", f"--config={benchmark.config}:{run.learner}"]
         command += [f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
         if subprocess.run(command, check=False).returncode or not is_finished(workdir, run, benchmark, seed):

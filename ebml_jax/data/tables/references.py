@@ -86,12 +86,14 @@ def _tuned(kernels: Sequence[Kernel], tuning: Callable[[], Task]) -> Reference:
 
 def _fit_boosting(train: RowTasks) -> Callable[[np.ndarray | jax.Array], np.ndarray]:
     """One gradient-boosting model of all training rows, or of an even sample of them."""
-    from sklearn.ensemble import HistGradientBoostingRegressor
+    from sklearn.ensemble import HistGradientBoostingRegressor as Boosting
+    from threadpoolctl import threadpool_limits
 
     most = min(MOST_POOLED_ROWS, MOST_POOLED_CELLS // (train.x.shape[-1] + train.bits))
     rows = slice(None, None, -(-len(train.x) // most))
     x = unpack_bits(np.asarray(train.x[rows]), train.bits)
-    models = [HistGradientBoostingRegressor(max_iter=200, random_state=0).fit(x, y) for y in train.y[rows].T]
+    with threadpool_limits(1, "openmp"):  # On busy cores its threads spin, and take many times as long.
+        models = [Boosting(max_iter=200, random_state=0).fit(x, y) for y in train.y[rows].T]
 
     def predict(x: np.ndarray | jax.Array) -> np.ndarray:
         flat = np.reshape(x, (-1, x.shape[-1]))
