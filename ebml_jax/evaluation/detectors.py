@@ -6,10 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from sklearn.covariance import ledoit_wolf
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
 
 from ebml_jax.energy.set_prior import Sample
 from ebml_jax.learners import Learner, TaskState
@@ -47,6 +43,10 @@ class FeatureDetectors:
     """Scores that are fitted to the features of training images."""
 
     def __init__(self, sample: Sample) -> None:
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.preprocessing import StandardScaler
+
         real = sample.labels.any(-1)
         features = sample.features[real]
         domains = np.broadcast_to(sample.domains[:, None], real.shape)[real]
@@ -97,6 +97,8 @@ class FeatureDetectors:
 
 def _whitener(rows: np.ndarray) -> np.ndarray:
     """Triangular, for the Ledoit-Wolf covariance."""
+    from sklearn.covariance import ledoit_wolf
+
     covariance = ledoit_wolf(rows)[0].astype(float)
     covariance += (1e-4 * covariance.diagonal().mean() + 1e-12) * np.eye(len(covariance))
     return np.linalg.inv(np.linalg.cholesky(covariance)).T.astype(np.float32)

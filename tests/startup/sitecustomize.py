@@ -10,6 +10,19 @@ import types
 gc.set_threshold(100_000, 20, 100)
 atexit.register(gc.freeze)
 
+
+class WithoutTorch:
+    """As where only the package is installed. tensorboardX would spend two seconds on importing it."""
+
+    @staticmethod
+    def find_spec(name, *_):
+        if name == "torch":
+            raise ModuleNotFoundError(name)
+
+
+if "ebml_jax.main" in sys.orig_argv:
+    sys.meta_path.insert(0, WithoutTorch)
+
 if os.environ.get("EBML_TESTS_PLOTS") == "False":
     plots = sys.modules["ebml_jax.report.plots"] = types.ModuleType("ebml_jax.report.plots")
     plots.draw_all = lambda findings: ()
