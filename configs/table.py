@@ -37,7 +37,24 @@ SETTINGS = {
     "eval.samples": 8,
     "eval.fewer_shots": (2, 5),
 }
+BY_LEARNER = {
+    "deep_mixed": {
+        **dict.fromkeys(("data.validation_share", "data.calibration_share", "data.test_share"), -1.0),
+        "data.target_kind": "auto",
+        "data.rich_inputs": True,
+        "data.min_shots": 0,
+        # Its network has a jitter of its own, and its mixed model needs none.
+        "data.input_jitter": 0.0,
+        "data.target_jitter": 0.0,
+        "train.steps": 0,
+        "train.batch_size": 16,
+        "train.warmup": 20,
+        "eval.tasks": 500,
+        "eval.calibration_tasks": 500,
+        "eval.fewer_shots": (0, 1, 2, 5),
+    }
+}
 
 
-def get_config(learner: str = "ebml_deep_kernel") -> ConfigDict:
-    return tuned_config("table", learner, SETTINGS)
+def get_config(learner: str = "ebml_deep_mixed") -> ConfigDict:
+    return tuned_config("table", learner, SETTINGS, BY_LEARNER)

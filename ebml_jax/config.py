@@ -175,19 +175,29 @@ def build_data(config: ConfigDict) -> Data:
     return build(DATA[config.data.name](), config.data, "data")
 
 
-def build_inference(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Inference:
-    return Inference(build_method(config, schema, backbone), build(Selection(), config.auto, "auto"))
+def build_inference(
+    config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None, tasks: int = 1_000
+) -> Inference:
+    """`tasks` is how many a member trains on, which matters only to training."""
+    method, selection = build_method(config, schema, backbone, tasks), build(Selection(), config.auto, "auto")
+    return Inference(method, selection, schema.layout.time if schema.time else None)
 
 
-def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None) -> Method:
+def build_method(
+    config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None, tasks: int = 1_000
+) -> Method:
     kind, picture = _learner_class(config.learner.name), schema.picture
-    likelihood = Likelihood(**config.likelihood, targets=len(schema.targets))
+    likelihood = schema.likelihood(**config.likelihood)
     if kind().traits.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
     data = config.data.name
     require_choice(f"For {data}, likelihood.kind", likelihood.kind, DATA[data].likelihoods)
     learner = dataclasses.replace(build(kind(), config.learner, "learner"), likelihood=likelihood)
-    learner = given(learner, bits=schema.bits)
+    layout = None if picture else schema.layout
+    if layout and (layout.levels or layout.relations) and "layout" not in derived_names(learner):
+        what = "bounds such as >5 among the labels" if layout.relations else "data.rich_inputs"
+        raise UserError(f"{config.learner.name} cannot use {what}; train the learner ebml_deep_mixed.")
+    learner = given(learner, bits=schema.bits, layout=layout, tasks=tasks)
     # A learner that is told of the fingerprint leaves it out of its own `view`.
     unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
     if picture:
@@ -198,7 +208,11 @@ def build_method(config: ConfigDict, schema: Schema, backbone: FrozenResNet | No
         return Method(*parts)
     ebml = build(_default_energies(kind), config.energy, "energy")
     prior = given(ebml.prior, domains=picture.domains if picture else 1)
-    return EnergyMethod(*parts, ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled))
+    return EnergyMethod(
+        *parts,
+        ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled),
+        centred=getattr(build_data(config), "cross_fits", False),
+    )
 
 
 def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:

@@ -20,6 +20,40 @@ MOST_POINTS = 65_536
 """The limit on a task's support points, and on its query points."""
 
 
+LEVEL_UNIT = 2.0**-20
+"""A level's code is its place, from 1, times this. That keeps it exact, and within the range of inputs."""
+
+
+class Layout(NamedTuple):
+    """An encoded row is its dense features, the codes of its levels, its labels' relations, and then bits."""
+
+    columns: tuple[int, ...]
+    """For each dense feature, the group of features that it belongs to."""
+    numbers: tuple[int, ...]
+    """The dense features that vary smoothly."""
+    levels: tuple[int, ...] = ()
+    """How many levels each category with a code has."""
+    relations: int = 0
+    bits: int = 0
+    time: int | None = None
+    """The dense feature that orders a task's rows."""
+
+    @staticmethod
+    def plain(features: int, bits: int = 0) -> "Layout":
+        return Layout(tuple(range(features)), tuple(range(features)), bits=bits)
+
+    def split(self, x: Any) -> tuple[Any, Any, Any]:
+        """The dense features, each level's place or -1, and the bits."""
+        dense, codes = len(self.columns), len(self.columns) + len(self.levels)
+        levels = (x[..., dense:codes] / LEVEL_UNIT).round().astype(np.int32) - 1
+        return x[..., :dense], levels, x[..., codes + self.relations :]
+
+    def relation(self, x: Any) -> Any:
+        """For each target, 1 where the label is a lower bound and -1 where it is an upper one."""
+        first = len(self.columns) + len(self.levels)
+        return x[..., first : first + self.relations] if self.relations else 0 * x[..., :1]
+
+
 class Points(NamedTuple):
     """Labelled rows. A row whose mask is False is padding: it must be finite, and counts for nothing."""
 
@@ -86,6 +120,22 @@ def group_numbers(groups: np.ndarray) -> np.ndarray:
 def are_pixels(x: Array) -> bool:
     """Whether one task's inputs are images, (points, height, width, 3) from 0 to 255, and not vectors."""
     return x.ndim == 4
+
+
+def jittered(
+    key: Key,
+    x: Array,
+    y: Array,
+    inputs: int,
+    input_scale: float,
+    target_scale: float,
+    real: Array | None = None,
+) -> tuple[Array, Array]:
+    """Moves a task's targets and first `inputs` a little, so that a learner cannot recall it."""
+    noise = jax.random.normal(key, (inputs + 2 * y.shape[-1],))
+    x_shift, y_shift, y_log_scale = jnp.split(noise, [inputs, inputs + y.shape[-1]])
+    moved = y + target_scale * y_shift + jnp.expm1(target_scale * y_log_scale) * (y - y.mean(0, where=real))
+    return x + input_scale * jnp.pad(x_shift, (0, x.shape[-1] - inputs)), moved
 
 
 def traced_once(method: Callable[..., Any]) -> Any:

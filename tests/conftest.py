@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 import tarfile
@@ -31,7 +30,17 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 LONGEST_FIRST = (
-    *("command_line", "learners", "tutorial", "images", "training", "benchmarks", "model", "classifiers"),
+    *(
+        "command_line",
+        "fit",
+        "tutorial",
+        "learners",
+        "images",
+        "training",
+        "benchmarks",
+        "model",
+        "classifiers",
+    ),
     *("weather", "energies", "sources", "extending", "completion"),
 )
 SHORT = ("adaptation", "calibration", "config", "distributions", "keys", "launch", "metrics", "sgld")
@@ -66,9 +75,10 @@ def compilation_cache(tmp_path_factory):
 def two_devices_for_whole_runs():
     """Two are enough to shard a run. All eight are there for tests that make their own mesh."""
     from ebml_jax.runs import experiment
+    from ebml_jax.training.mesh import task_mesh
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(experiment, "task_mesh", functools.partial(experiment.task_mesh, 2))
+        patch.setattr(experiment, "task_mesh", lambda devices=2: task_mesh(devices))
         yield
 
 

@@ -65,7 +65,7 @@ def test_a_run_writes_the_whole_work_directory(finished):
     workdir, output = finished
     assert "120/120" in output and "97.74" in output and f"Report: {workdir / 'report.html'}" in output
     stored, metrics = (json.loads((workdir / name).read_text()) for name in ("config.json", "metrics.json"))
-    assert stored["format_version"] == 1 and "jax" in stored["versions"]
+    assert stored["format_version"] == 2 and "jax" in stored["versions"]
     for key in ("id/mse", "id/nll", "id/r2", "ood/mse", "ood/mse_adapted", "detect/energy_sum/fpr95"):
         assert np.isfinite([metrics[key], metrics[f"{key}_ci95"]]).all()
     tasks = pd.read_csv(workdir / "tasks.csv")
@@ -192,6 +192,15 @@ def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path
     tasks.assign(signature=tasks.signature + 0.01).to_csv(f"{longer}/tasks.csv")
     with pytest.raises(UserError, match="tested on different tasks"):
         main.main(["compare", seeds[0], longer, f"--output={tmp_path / 'out'}"])
+
+
+def test_a_tables_learners_are_compared_with_a_warning_although_their_splits_differ(caplog):
+    def run(name, share):
+        tasks = pd.DataFrame({"split": ["id"], "shots": [3], "signature": [share]})
+        return comparison.Run(name, {"learner.name": name, "data.test_share": share, "seed": 0}, {}, tasks)
+
+    assert list(comparison._grouped([run("deep_mixed", -1), run("cnp", 0.15)])) == ["deep_mixed", "cnp"]
+    assert "tested on different tasks" in caplog.text
 
 
 def test_compare_keeps_backbones_apart():

@@ -148,9 +148,10 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject, l
 
     goal = min(0.5, 0.7 * error(subject.params))
     for progress in learn(subject.method, subject.params, training, 16):
-        if (last := error(progress.params)) < goal and not progress.dead:
+        dead = set(progress.dead) - {".learner['trust']"}  # Validation sets that one.
+        if (last := error(progress.params)) < goal and not dead:
             break
-    assert not progress.dead
+    assert not dead
     assert last < goal
 
 

@@ -94,12 +94,16 @@ def test_a_task_without_queries_is_still_scored(model):
     assert result.mean.shape == (0, 1) and np.isfinite(result.ood_score)
 
 
+def test_a_task_without_labels_gets_a_wider_interval_and_no_alarm(model):
+    none, some = (model.predict(x, wave(x), QUERIES, adapt="never") for x in (X[:0], X))
+    assert (none.upper - none.lower).mean() > (some.upper - some.lower).mean() and not none.is_ood
+
+
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
         (X[:, 0], wave(X), r"values\[:, None\]"),
         (X, wave(X)[:3], "same number of points"),
-        (X[:0], wave(X)[:0], "support set is empty"),
         (np.hstack([X, X]), wave(X), "has 2 columns; the model needs 1"),
         (X, np.where(X > 3, np.nan, X), r"y_support\[4, 0\] is nan"),
         ([["a"]], [[1]], "array of numbers"),

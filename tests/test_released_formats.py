@@ -1,6 +1,6 @@
 """Work directories that released code wrote open, predict, evaluate and resume as they did then.
 
-Never rewrite one of them: add others when the format version rises. Each is as it was written, less its
+Never rewrite one of them: add others when a new format is released. Each is as it was written, less its
 report, its events and its absolute paths. expected.json has the config behind it, and what the released
 code gave.
 """
@@ -17,13 +17,12 @@ from etils import epath
 import ebml_jax
 from ebml_jax import experiment
 from ebml_jax.config import read_config, update
-from ebml_jax.runs.workdir import FORMAT_VERSION
 from ebml_jax.training.checkpoints import Checkpoints
-from tests.small import assert_close
+from tests.small import assert_close, only_plots
 
 FIXTURES = Path(__file__).parent / "workdirs"
 KINDS = ("table", "molecules", "inner_loop", "chains", "images")
-VERSIONS = range(1, FORMAT_VERSION + 1)
+VERSIONS = (1,)
 
 
 @pytest.fixture(params=[f"format_{version}_{kind}" for version in VERSIONS for kind in KINDS])
@@ -55,10 +54,11 @@ def test_it_predicts_the_same(expected):
 
 
 def test_it_evaluates_the_same(expected):
-    metrics = experiment.evaluate(".", {"eval.adapt": False}, "again")
+    with only_plots():
+        metrics = experiment.evaluate(".", {"eval.adapt": False}, "again")
     released = json.loads(Path("metrics.json").read_text())
     unadapted = {key: value for key, value in released.items() if "adapt" not in key and "auto" not in key}
-    assert metrics == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
+    assert {key: metrics[key] for key in unadapted} == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
 
 
 def test_it_resumes_the_same(expected, monkeypatch):

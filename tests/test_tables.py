@@ -12,9 +12,11 @@ from sklearn.kernel_ridge import KernelRidge
 
 from ebml_jax.data import Schema
 from ebml_jax.data.benchmarks.drug import Drug, split_by_size
+from ebml_jax.data.columns import Numeric
 from ebml_jax.data.schema import unpack_bits
-from ebml_jax.data.tables.columns import missing_codes, read_inputs, read_targets
+from ebml_jax.data.tables.columns import missing_codes, read_inputs
 from ebml_jax.data.tables.example import farm
+from ebml_jax.data.tables.labels import read_labels
 from ebml_jax.data.tables.reading import MOST_BYTES, frame_sheet, read_table
 from ebml_jax.data.tables.references import kernel_regression, tanimoto
 from ebml_jax.data.tables.table import Table
@@ -92,8 +94,8 @@ def test_a_parquet_file_to_predict_keeps_its_types_and_is_named_in_errors(tmp_pa
     FARMS.to_parquet(tmp_path / "new.parquet")
     rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, Likelihood(), "farm", explain=False)
     assert rows.given["yield"].dtype.kind == "f" and len(rows.sets) == 20
-    FARMS.assign(**{"yield": np.nan}).to_parquet(tmp_path / "new.parquet")
-    with pytest.raises(UserError, match="new.parquet.*no labelled row"):
+    FARMS.assign(**{"yield": "lots"}).to_parquet(tmp_path / "new.parquet")
+    with pytest.raises(UserError, match="new.parquet.*lots"):
         TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, Likelihood(), "farm", explain=False)
 
 
@@ -185,7 +187,7 @@ def test_a_bad_table_is_named(change, message, tmp_path):
 def test_what_could_be_misread_is_refused(text, column, message, tmp_path):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(UserError, match=message):
-        read_targets(read_table(tmp_path / "a.csv", ["y"]), [column])
+        read_labels(read_table(tmp_path / "a.csv", ["y"]), [Numeric(column)])
 
 
 def test_two_codes_do_not_hide_each_other_and_a_header_may_span_lines(tmp_path):

@@ -20,7 +20,7 @@ from tests.small import ROOT, assert_close, environment, small_settings
 SHORTER = " ".join(
     f"--config.{setting}"
     for setting in (
-        *("data.max_shots=16", "train.batch_size=16", "train.validation_tasks=32", "adapt.steps=10"),
+        *("data.max_shots=16", "data.folds=2", "train.validation_tasks=32", "adapt.steps=10"),
         *("eval.tasks=128", "eval.calibration_tasks=256", "eval.adapt=false", "eval.fewer_shots="),
     )
 )
@@ -115,10 +115,6 @@ def test_the_export_gives_what_the_model_gives(folder, model, new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (
-            lambda f: f.assign(**{"yield": f["yield"].mask(f.farm == "902")}),
-            "line 18: the task '902' has no labelled row",
-        ),
         (lambda f: f.drop(columns="rain"), "no column 'rain'"),
         (lambda f: f.assign(fertiliser="lots"), "line 2: fertiliser is 'lots'"),
         (lambda f: f.assign(prediction=1), "already has a column 'prediction'"),

@@ -73,7 +73,12 @@ def train(call: Call) -> None:
     from ebml_jax.runs import experiment
 
     name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
-    experiment.train(config, call.options.workdir or Path("runs", name))
+    passed = (
+        [*call.overrides, "learner.name"]
+        if call.options.config.endswith(f":{config.learner.name}")
+        else call.overrides
+    )
+    experiment.train(config, call.options.workdir or Path("runs", name), passed=passed)
 
 
 def evaluate(call: Call) -> None:

@@ -21,7 +21,17 @@ OWN_KEYS = {
 }
 MAIN_KEYS = (
     *("data.path", "data.task", "data.target", "data.inputs", "data.ignore", "data.categorical"),
-    *("data.smiles", "data.ood_tasks", "data.shots", "data.max_shots", "data.split_seed", "data.sets"),
+    *(
+        "data.smiles",
+        "data.time",
+        "data.target_kind",
+        "data.relation",
+        "data.ood_tasks",
+        "data.shots",
+        "data.max_shots",
+        "data.split_seed",
+        "data.sets",
+    ),
     *("data.domains", "data.ood_domains", "data.ways", "data.size", "data.backbone", "data.weights"),
     *("data.cache", "seed", "learner.name", "train.steps", "train.batch_size", "train.learner.rate"),
     *("train.patience", "eval.tasks", "eval.split", "eval.fewer_shots"),

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.data.schema import Schema
@@ -48,6 +49,14 @@ class Source(struct.PyTreeNode):
         """One task, in the schema's encoded units. It must be traceable, with the same shapes for any key."""
         raise NotImplementedError
 
+    def numbered(self, key: Key, number: ArrayLike) -> Task:
+        """One of a series of held-out tasks."""
+        return self.sample(key)
+
+    def for_member(self, member: ArrayLike) -> "Source":
+        """The tasks that one of several members trains on."""
+        return self
+
 
 class Stream(NamedTuple):
     """Training tasks that are too large for memory, in parts of the same shapes. Part 0 is `Splits.train`."""
@@ -74,6 +83,10 @@ class Splits:
         stream: Set if `train` holds only a part of the training data.
         backbone: The frozen network that turns images into features.
         identity: Stands in for the fingerprint, where the arrays of `train` would not do.
+        folds: For each value of `Task.group`, the member that does not train on it, and so is tested on it.
+        measurable: The least and the greatest prediction that labels can confirm, if some are bounds.
+        size: The training tasks and their rows, where those are finite.
+        small: The data and each task are so small that compiling takes longer than computing.
     """
 
     train: Source
@@ -92,6 +105,15 @@ class Splits:
     stream: Stream | None = None
     backbone: FrozenResNet | None = None
     identity: str = ""
+    folds: np.ndarray | None = None
+    measurable: tuple[np.ndarray, np.ndarray] | None = None
+    size: tuple[int, int] = (1_000, 1_000_000)
+    small: bool = False
+
+    @property
+    def members(self) -> int:
+        """One model is trained for each fold. 0 stands for a single one, with no axis of members."""
+        return 0 if self.folds is None else int(self.folds.max()) + 1
 
     def fingerprint(self) -> str:
         """Changes when the training data do."""
@@ -170,6 +192,8 @@ class Sizes:
     def support_mask(self, key: Key) -> Bool[Array, " shots"]:
         if self.min_shots == self.shots:
             return jnp.ones(self.shots, bool)
+        if self.log_uniform and not self.min_shots:
+            return jnp.arange(self.shots) < jnp.floor((self.shots + 2) ** jax.random.uniform(key)) - 1
         if self.log_uniform:
             limit = self.min_shots * ((self.shots + 1) / self.min_shots) ** jax.random.uniform(key)
             return jnp.arange(self.shots) < jnp.floor(limit)

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence, Sized
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from ebml_jax.data.base import Sizes, Source, static
 from ebml_jax.data.schema import unpack_bits
-from ebml_jax.task import Key, Points, Task
+from ebml_jax.task import Key, Points, Task, jittered
 
 Sets = list[tuple[int, np.ndarray]]
 """Each task's number, and its rows."""
@@ -19,8 +20,15 @@ Sets = list[tuple[int, np.ndarray]]
 class RowTasks(Source):
     """Picks a set of rows, then support and query rows from it, without replacement.
 
-    Each set needs two rows. What a small set cannot fill is masked. The last `bits` features are stored as
-    bytes.
+    Each set needs two rows. What a small set cannot fill is masked.
+
+    Attributes:
+        bits: So many features at the end are stored as bytes.
+        codes: So many before those are no quantities.
+        ordered: The support set is the first rows of its set, and not a random sample.
+        fold_starts: The first set of each fold, and then the number of sets.
+        left_out: The fold that is never drawn.
+        turns: The order in which a series of tasks takes the sets, so that it misses none by chance.
     """
 
     x: Float[Array | np.ndarray, "rows inputs"]
@@ -33,40 +41,62 @@ class RowTasks(Source):
     bits: int = static(default=0)
     input_jitter: float = static(default=0.0)
     target_jitter: float = static(default=0.0)
+    codes: int = static(default=0)
+    ordered: bool = static(default=False)
+    fold_starts: Int[Array | np.ndarray, " folds+1"] | None = None
+    left_out: ArrayLike | None = None
+    turns: Int[Array | np.ndarray, " sets"] | None = None
 
     @staticmethod
     def gather(
-        x: np.ndarray, y: np.ndarray, sets: Sequence[np.ndarray], groups: Sequence[int], sizes: Sizes
+        x: np.ndarray,
+        y: np.ndarray,
+        sets: Sequence[np.ndarray],
+        groups: Sequence[int],
+        sizes: Sizes,
+        times: np.ndarray | None = None,
     ) -> "RowTasks":
-        """Stores the rows that each of `sets` indexes, shuffled, which `draw_rows` relies on."""
+        """Stores the rows that each of `sets` indexes, shuffled for `draw_rows`, or by their `times`."""
         generator = np.random.default_rng(0)
-        order = np.concatenate([generator.permutation(rows) for rows in sets])
-        return RowTasks(x[order], y[order], *extents(sets), np.array(groups, np.int32), sizes)
+        mixed = [generator.permutation(rows) for rows in sets]
+        order = np.concatenate(
+            mixed if times is None else [rows[times[rows].argsort(stable=True)] for rows in mixed]
+        )
+        return RowTasks(
+            x[order], y[order], *extents(sets), np.array(groups, np.int32), sizes, ordered=times is not None
+        )
 
-    def sample(self, key: Key) -> Task:
+    def for_member(self, member: ArrayLike) -> "RowTasks":
+        return self if self.fold_starts is None else self.replace(left_out=member)
+
+    def pick(self, key: Key) -> Array:
+        if self.left_out is None:
+            return jax.random.randint(key, (), 0, len(self.starts))
+        first, end = jnp.asarray(self.fold_starts)[self.left_out + jnp.arange(2)]
+        chosen = jax.random.randint(key, (), 0, len(self.starts) - (end - first))
+        return jnp.where(chosen < first, chosen, chosen + end - first)
+
+    def numbered(self, key: Key, number: ArrayLike) -> Task:
+        return self.sample(key, None if self.turns is None else jnp.take(self.turns, number, mode="wrap"))
+
+    def sample(self, key: Key, chosen: Array | None = None) -> Task:
         set_key, rows_key, size_key, jitter_key = jax.random.split(key, 4)
-        chosen = jax.random.randint(set_key, (), 0, len(self.starts))
+        chosen = self.pick(set_key) if chosen is None else chosen
         start, length, group = (jnp.asarray(row)[chosen] for row in (self.starts, self.lengths, self.groups))
         shots, queries = self.sizes.shots, self.sizes.queries
         room = length - jnp.maximum((self.sizes.spare * length).astype(int), 1)
         taken = jnp.minimum(self.sizes.support_mask(size_key).sum(), room)
-        rows = start + draw_rows(rows_key, length, shots, queries, taken)
+        rows = start + (draw_later_rows if self.ordered else draw_rows)(
+            rows_key, length, shots, queries, taken
+        )
         x = unpack_bits(jnp.asarray(self.x)[rows], self.bits)
-        x, y = self.jitter(jitter_key, x, jnp.asarray(self.y)[rows])
+        y = jnp.asarray(self.y)[rows]
+        if self.input_jitter or self.target_jitter:
+            inputs = x.shape[-1] - self.bits - self.codes
+            x, y = jittered(jitter_key, x, y, inputs, self.input_jitter, self.target_jitter)
         support = Points(x[:shots], y[:shots], jnp.arange(shots) < taken)
         query = Points(x[shots:], y[shots:], jnp.arange(queries) < length - taken)
         return Task(support, query, self.family, group)
-
-    def jitter(self, key: Key, x: Array, y: Array) -> tuple[Array, Array]:
-        """Moves a whole task a little, so that a learner cannot recognise it and recall its targets."""
-        if not (self.input_jitter or self.target_jitter):
-            return x, y
-        inputs, targets = x.shape[-1] - self.bits, y.shape[-1]
-        noise = jax.random.normal(key, (inputs + 2 * targets,))
-        x_shift, y_shift, y_log_scale = jnp.split(noise, [inputs, inputs + targets])
-        centred = y - y.mean(0)
-        moved = y + self.target_jitter * y_shift + jnp.expm1(self.target_jitter * y_log_scale) * centred
-        return x + self.input_jitter * jnp.pad(x_shift, (0, self.bits)), moved
 
 
 def extents(parts: Iterable[Sized]) -> tuple[np.ndarray, np.ndarray]:
@@ -89,19 +119,29 @@ def draw_rows(key: Key, length: Array, shots: int, queries: int, taken: Array | 
     return (jnp.concatenate([support, query]) + (turn * length).astype(int)) % length
 
 
+def draw_later_rows(
+    key: Key, length: Array, shots: int, queries: int, taken: Array | int
+) -> Int[Array, " rows"]:
+    """The first `shots` places, and `queries` of those after the first `taken`."""
+    later = taken + _one_per_stratum(jax.random.uniform(key, (queries,)), length - taken, queries)
+    return jnp.concatenate([jnp.arange(shots) % length, later])
+
+
 def _one_per_stratum(shares: Array, length: Array, wanted: Array | int) -> Array:
-    strata = jnp.minimum(wanted, length)
+    strata = jnp.minimum(jnp.maximum(wanted, 1), length)
     index = jnp.minimum(jnp.arange(len(shares)), strata - 1)
     width = length // strata + (index < length % strata)
     first = index * (length // strata) + jnp.minimum(index, length % strata)
     return first + jnp.minimum((shares * width).astype(int), width - 1)
 
 
-def deal(names: Iterable[str], shares: Sequence[float], seed: int) -> list[set[str]]:
-    """Splits names at random: one part for each share, of at least one name, then the rest.
+def shuffled(names: Iterable[str], seed: int) -> list[str]:
+    """The order comes from a hash of each name, so that it does not depend on the order of files or rows."""
+    return sorted(set(names), key=lambda name: hashlib.sha256(f"{seed}/{name}".encode()).digest())
 
-    The order comes from a hash of each name, so that it does not depend on the order of files or rows.
-    """
-    order = sorted(set(names), key=lambda name: hashlib.sha256(f"{seed}/{name}".encode()).digest())
+
+def deal(names: Iterable[str], shares: Sequence[float], seed: int) -> list[set[str]]:
+    """Splits names at random: one part for each share, of at least one name, then the rest."""
+    order = shuffled(names, seed)
     ends = np.cumsum([max(1, round(share * len(order))) for share in shares])
     return [set(order[start:end]) for start, end in zip([0, *ends], [*ends, len(order)], strict=True)]

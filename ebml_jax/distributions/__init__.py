@@ -4,8 +4,9 @@ from ebml_jax.distributions.base import LIKELIHOODS, Likelihood, mixture_nll, mi
 from ebml_jax.distributions.bernoulli import Bernoulli
 from ebml_jax.distributions.categorical import Categorical
 from ebml_jax.distributions.gaussian import HALF_LOG_TWO_PI, Gaussian
+from ebml_jax.distributions.latent import Latent
 
-Distribution = Gaussian | Bernoulli | Categorical
+Distribution = Gaussian | Bernoulli | Categorical | Latent
 
-__all__ = ["Bernoulli", "Categorical", "Distribution", "Gaussian", "Likelihood"]
+__all__ = ["Bernoulli", "Categorical", "Distribution", "Gaussian", "Latent", "Likelihood"]
 __all__ += ["HALF_LOG_TWO_PI", "LIKELIHOODS", "mixture_nll", "mixture_std", "scale_gradient"]

@@ -45,6 +45,10 @@ class Likelihood:
     """Whether y has a density, so that chains can move it and a warp can scale it."""
     categorical: ClassVar[bool] = False
     """Whether y is one-hot."""
+    gaussian: ClassVar[bool] = False
+    """Whether the label itself is Gaussian."""
+    has_intervals: ClassVar[bool] = False
+    """Whether the report measures their coverage."""
 
     def __init_subclass__(cls) -> None:
         LIKELIHOODS.setdefault(cls.kind, cls)
@@ -61,6 +65,11 @@ class Likelihood:
         """How many numbers a network must give for each point."""
         return self.targets
 
+    @property
+    def scalable(self) -> np.ndarray:
+        """For each target, whether it is `continuous`."""
+        return np.full(self.targets, self.continuous)
+
     def distribution(self, outputs: Values) -> Any:
         raise NotImplementedError
 
@@ -75,6 +84,26 @@ class Likelihood:
         """The loss of a prediction that may be a mixture's mean."""
         raise NotImplementedError
 
+    def known(self, points: Points) -> Points:
+        """The labels that predictions are judged against, in the units of `expected`."""
+        return points
+
+    def expected(self, mean: Values, std: Values) -> Values:
+        """The prediction that a distribution with these moments makes."""
+        return mean
+
+    def label_std(self, mean: Values, std: Values) -> Values:
+        """And the standard deviation around it."""
+        return std
+
+    def residuals(self, mean: Values, std: Values, points: Points) -> Values:
+        """The multiple of `std` that an interval needs to hold each label; NaN where there is none."""
+        return jnp.where(points.mask[:, None], jnp.abs(points.y - mean) / std, jnp.nan)
+
+    def log_jacobian(self, y: Values) -> PerPoint:
+        """What turns the NLL of y into that of the `known` label."""
+        return jnp.zeros(y.shape[:-1])
+
     def metrics(self, mean: Values, points: Points, scale: np.ndarray) -> dict[str, Scalar]:
         """Of a mean prediction, in the units that `scale` restores. `error_name` is among them."""
         return {self.error_name: points.mean(self.error_of_mean(mean * scale, points.y * scale))}
@@ -87,12 +116,12 @@ class Likelihood:
         if ((y < 0) | (y > 1)).any():
             raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
 
-    def columns(self, targets: Sequence[str]) -> dict[str, tuple[str, int]]:
-        """The columns that a table gains, each with the field of a `Prediction` and the target it shows."""
+    def columns(self, targets: Sequence[str], mean: np.ndarray, *ends: np.ndarray) -> dict[str, np.ndarray]:
+        """Those that a table gains from its rows' predictions and intervals."""
         return {
-            f"{column}_{name}" if len(targets) > 1 else column: (field, index)
+            f"{column}_{name}" if len(targets) > 1 else column: values[:, index]
             for index, name in enumerate(targets)
-            for column, field in (("prediction", "mean"), ("lower", "lower"), ("upper", "upper"))
+            for column, values in zip(("prediction", "lower", "upper"), (mean, *ends), strict=True)
         }
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from ebml_jax.distributions.base import Likelihood, PerPoint, Values, scale_gradient
 from ebml_jax.task import Key, Points, Scalar
@@ -31,6 +32,9 @@ class Gaussian(NamedTuple):
         """Maps y to coordinates in which this distribution is a standard normal."""
         return (y - self.mean) / self.std
 
+    def rescaled(self, shift: Array, scale: Array) -> "Gaussian":
+        return Gaussian(self.mean * scale + shift, self.std * scale)
+
     def sample(self, key: Key) -> Values:
         return self.mean + self.std * jax.random.normal(key, self.mean.shape)
 
@@ -49,7 +53,7 @@ class GaussianLikelihood(Likelihood):
 
     error_name = "mse"
     criteria = ("mse", "nll")
-    continuous = True
+    continuous = gaussian = has_intervals = True
 
     @property
     def outputs(self) -> int:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ebml_jax.distributions import Distribution, Gaussian
+from ebml_jax.distributions import Distribution, Gaussian, Latent
 from ebml_jax.energy.ebml import Params
 from ebml_jax.learners import Learner, Offsets, TaskState
 from ebml_jax.settings import Count, Natural, NonNegative
@@ -48,15 +48,10 @@ class Warp(NamedTuple):
         """The inverse of `targets`."""
         return y * jnp.exp(self.y_log_scale) + self.y_shift
 
-    def within(self, outer: "Warp") -> "Warp":
-        """One warp of the targets for both, where this one was fitted to what `outer` gave."""
-        y_log_scale = self.y_log_scale + outer.y_log_scale
-        return self._replace(y_log_scale=y_log_scale, y_shift=outer.restore(self.y_shift))
-
     def restore_distribution(self, predicted: Distribution) -> Distribution:
-        if not isinstance(predicted, Gaussian):
+        if not isinstance(predicted, Gaussian | Latent):
             return predicted
-        return Gaussian(self.restore(predicted.mean), predicted.std * jnp.exp(self.y_log_scale))
+        return predicted.rescaled(self.y_shift, jnp.exp(self.y_log_scale))
 
 
 class Solution(NamedTuple):
@@ -66,12 +61,9 @@ class Solution(NamedTuple):
     warp: Warp
 
     def predict(self, learner: Learner, params: Params, x: Array) -> Distribution:
-        return self.warp.restore_distribution(self.predict_warped(learner, params, x))
-
-    def predict_warped(self, learner: Learner, params: Params, x: Array) -> Distribution:
-        """Of the warped targets."""
         x = self.warp.inputs(x)
-        return jax.vmap(lambda state: learner.predict(params.learner, state, x))(self.states)
+        each = jax.vmap(lambda state: learner.predict(params.learner, state, x))
+        return self.warp.restore_distribution(each(self.states))
 
     def predict_support(self, learner: Learner, params: Params, support: Points) -> Distribution:
         x, places = self.warp.inputs(support.x), jnp.arange(len(support.x))

@@ -1,15 +1,14 @@
 """Measures the calibration tasks at every support size."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ebml_jax.distributions import mixture_std
 from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
-from ebml_jax.inference.method import Method, Trained
-from ebml_jax.task import Key, Points, Task
-from ebml_jax.training.mesh import KeyedMap
+from ebml_jax.task import Points, Task
 
 QUERIES = 8
 """Residuals from each task at each size. More tasks add more than more queries would."""
@@ -17,17 +16,21 @@ NARROW = 16
 """Small sizes are measured with less padding, which is worth one more compilation."""
 
 
-def survey_task(method: Method, trained: Trained, key: Key, task: Task) -> Survey:
-    support, query = task[:2]
-    total, rows, prior = method.energies(trained, key, support)
-    predicted = method.infer(trained.params, key, support).predict(method.learner, trained.params, query.x)
-    residuals = jnp.abs(query.y - predicted.mean.mean(0)) / mixture_std(predicted)
-    return Survey(total, prior, support.mean(rows), jnp.where(query.mask[:, None], residuals, jnp.nan))
+class LearningCurve(NamedTuple):
+    """The error at each support size, on the tasks that are large enough for all of them."""
+
+    sizes: np.ndarray
+    errors: np.ndarray
+    tasks: int
 
 
-def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int, of_images: bool) -> Calibration:
-    """`survey` maps `survey_task`. `tasks` are NumPy arrays, with support rows in random order."""
+def calibrate(
+    survey: Callable[[Task], Survey], tasks: Task, step: int, of_images: bool, members: np.ndarray | None
+) -> tuple[Calibration, LearningCurve]:
+    """`tasks` are NumPy arrays, with support rows in the order in which they would be labelled."""
     sizes, weights = plan_sizes(np.asarray(tasks.support.mask).sum(-1), np.asarray(tasks.group))
+    if not of_images:
+        sizes, weights = np.append(0, sizes), np.vstack([weights[0], weights])
     points = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), tasks.support, tasks.query)
     shuffled = np.random.default_rng(0).random(points.mask.shape)
 
@@ -40,10 +43,11 @@ def calibrate(survey: KeyedMap, trained: Trained, tasks: Task, step: int, of_ima
             support = jax.tree.map(lambda part: part[:, :NARROW], support)
         return tasks._replace(support=support, query=points._replace(mask=spare).take(chosen))
 
-    surveys = [survey(trained, cut(size)) for size in sizes]
+    surveys = jax.tree.map(lambda *rows: np.stack(rows), *(survey(cut(size)) for size in sizes))
     # Pixels cannot leave their range.
     limits = Limits.fit(points)._replace(**{"inputs": np.float32(np.inf)} if of_images else {})
-    return Calibration.fit(sizes, weights, jax.tree.map(lambda *rows: np.stack(rows), *surveys), step, limits)
+    curve = LearningCurve(sizes, np.average(surveys.errors, 1, weights[-1]), round(weights[-1].sum()))
+    return Calibration.fit(sizes, weights, surveys, step, limits, members), curve
 
 
 def first_points(support: Points, count: int) -> Points:

@@ -1,6 +1,8 @@
 """Runs the measures over many held-out tasks, on all devices."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,18 +12,22 @@ from jaxtyping import Array
 
 from ebml_jax.data import Source, Splits
 from ebml_jax.evaluation import metrics
-from ebml_jax.evaluation.calibrating import calibrate, first_points, survey_task
+from ebml_jax.evaluation.calibrating import LearningCurve, calibrate, first_points
 from ebml_jax.evaluation.detectors import FeatureDetectors
 from ebml_jax.evaluation.measures import Fit, Measured, Measures
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import ALPHA, LEVEL, Calibrated, Inference
-from ebml_jax.inference.calibration import Calibration, at_most
+from ebml_jax.inference.calibration import Calibration, Survey, at_most
 from ebml_jax.inference.method import Trained, has_energy_density
+from ebml_jax.learners.base import variants
+from ebml_jax.numerics.compiling import hasty
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.task import Task
+from ebml_jax.task import PyTree, Task
 from ebml_jax.training.mesh import KeyedMap, TaskMap
 from ebml_jax.training.sampling import TrainingSample
 
+CONFIRMING = 1.0
+"""A variant must lower the error by so many standard errors, or lower it and the NLL by twice as many."""
 STREAMS = ("validation", "ood_validation", "test", "ood", "calibration")
 """Each split draws from its own stream of keys, so generated validation and test tasks differ."""
 
@@ -47,28 +53,65 @@ class Evaluator:
         self, inference: Inference, splits: Splits, settings: Evaluation, mesh: Mesh, at_once: int
     ) -> None:
         self.method, self.splits, self.settings = inference.method, splits, settings
-        self.measures = Measures(inference, splits.schema)
+        self.measures = Measures(inference, splits.schema, splits.measurable)
 
         def sample(shared: tuple[Source, Array], number: Array) -> Task:
             source, stream = shared
-            seed = jax.random.fold_in(new_key(settings.seed), stream)
-            return source.sample(jax.random.fold_in(seed, number))
+            return draw_task(source, settings.seed, stream, number)
 
-        self._sample = TaskMap(mesh, sample, at_once)
-        self._survey = KeyedMap(mesh, functools.partial(survey_task, self.method), at_once)
-        self._validated = KeyedMap(mesh, self.measures.validation, at_once)
-        self._unadapted = KeyedMap(mesh, self.measures.unadapted, at_once)
-        self._always = KeyedMap(mesh, functools.partial(self.measures.answered, "always"), at_once)
+        self._options = hasty() if splits.small else None
+        self._sample = TaskMap(mesh, sample, at_once, options=self._options)
+        keyed = functools.partial(self._out_of_fold, mesh)
+        self._survey = keyed(self.measures.survey, at_once)
+        self._validated = keyed(self.measures.validation, at_once)
+        self._unadapted = keyed(self.measures.unadapted, at_once)
+        self._always = keyed(functools.partial(self.measures.answered, "always"), at_once)
         # Each task adapts a dozen times over.
-        auto = functools.partial(self.measures.answered, "auto")
-        self._auto = KeyedMap(mesh, auto, max(at_once // 8, 1), fixed=True)
-        self._by_energy = KeyedMap(mesh, self.measures.by_energy, at_once)
+        self._auto = keyed(
+            functools.partial(self.measures.answered, "auto"), max(at_once // 8, 1), fixed=True
+        )
+        self._by_energy = keyed(self.measures.by_energy, at_once)
+        self._errors = jax.jit(jax.vmap(self.measures.errors))
         self._training = TrainingSample(self.method, mesh, at_once)
-        self.draw = functools.cache(self._draw)
+        self.draw, self._simple = functools.cache(self._draw), functools.cache(self._simple_models)
+
+    def _out_of_fold(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> Callable:
+        """A `KeyedMap` of (model, key, task), in which each task meets the member that left it out."""
+        if (folds := self.splits.folds) is None:
+            return KeyedMap(mesh, function, at_once, fixed)
+        run = KeyedMap(mesh, function, -(-at_once // 2), fixed=True, options=self._options)
+
+        def each_fold(model: Trained | Calibrated, tasks: Task, numbers: np.ndarray | None = None) -> PyTree:
+            own = folds[tasks.group]
+            numbers, parts = np.arange(len(own)) if numbers is None else numbers, []
+            for fold in np.unique(own):
+                chosen = operator.itemgetter(own == fold)
+                parts.append(run(model.member(fold), jax.tree.map(chosen, tasks), chosen(numbers)))
+            places = own.argsort(stable=True).argsort()
+            return jax.tree.map(lambda *results: np.concatenate(results)[places], *parts)
+
+        return each_fold
 
     def _draw(self, split: str, count: int) -> Task:
         source = getattr(self.splits, split) or self.splits.validation
         return self._sample((source, np.int32(STREAMS.index(split))), np.arange(count))
+
+    def choose(self, trained: Trained, count: int) -> Trained:
+        """Of the learner's variants, the simplest, unless validation tasks confirm that another is better."""
+        forms = variants(self.method.learner, trained.params.learner)
+        simplest, *others = (trained._replace(params=trained.params._replace(learner=form)) for form in forms)
+        if not others:
+            return simplest
+        tasks, name = self.draw("validation", count), self.measures.error_name
+        base, confirmed = self._validated(simplest, tasks)[0], {0.0: simplest}
+        for other in others:
+            errors = self._validated(other, tasks)[0]
+            error, nll = (
+                metrics.standard_errors(base[key] - errors[key], tasks.group) for key in (name, "nll")
+            )
+            if error > CONFIRMING or (error > 0 and nll > 2 * CONFIRMING):
+                confirmed[float((base[name] - errors[name]).mean())] = other
+        return confirmed[max(confirmed)]
 
     def validate(self, trained: Trained, count: int) -> dict[str, float]:
         """The figures of the training curves, with one that should be low first."""
@@ -79,9 +122,29 @@ class Evaluator:
             figures["auroc"] = metrics.detection(scores, ood_scores).auroc
         return figures
 
-    def calibrate(self, trained: Trained, step: int) -> Calibration:
-        tasks = self._draw("calibration", self.settings.calibration_tasks)
-        return calibrate(self._survey, trained, tasks, step, bool(self.splits.schema.picture))
+    def calibrate(self, trained: Trained, step: int) -> tuple[Calibration, LearningCurve]:
+        return self._calibrate(functools.partial(self._survey, trained), step)
+
+    def _calibrate(self, survey: Callable[[Task], Survey], step: int) -> tuple[Calibration, LearningCurve]:
+        tasks = self.draw("calibration", self.settings.calibration_tasks)
+        members = None if self.splits.folds is None else self.splits.folds[tasks.group]
+        return calibrate(survey, tasks, step, bool(self.splits.schema.picture), members)
+
+    def rehearse(self, trained: Trained) -> None:
+        """Compiles what `calibrate` and `evaluate` will run, on one task, and fits the simple models."""
+        first = functools.partial(jax.tree.map, operator.itemgetter(slice(1)))
+
+        def survey(tasks: Task) -> Survey:
+            one = self._survey(trained, first(tasks))
+            return jax.tree.map(lambda part: part.repeat(len(tasks.support.x), 0), one)
+
+        task = first(self.draw(self.settings.split, self.settings.tasks))
+        model = Calibrated(trained, self._calibrate(survey, 0)[0])
+        for program in (self._unadapted, self._always, self._auto)[: 3 if self.settings.adapt else 1]:
+            program(model, task)
+        if has_energy_density(self.method):
+            self._by_energy(trained, task)
+        self._simple(self.settings.split)
 
     def evaluate(self, model: Calibrated) -> dict[str, Results]:
         """Results for "id", for "ood" if there are such tasks, and for "id_<n>_shot" and "ood_<n>_shot"."""
@@ -89,7 +152,7 @@ class Evaluator:
         names = {"id": self.settings.split, "ood": "ood" if testing else "ood_validation"}
         present = {split: name for split, name in names.items() if getattr(self.splits, name) is not None}
         drawn = {split: self.draw(name, self.settings.tasks) for split, name in present.items()}
-        results = {split: self._in_full(model, tasks, ood=split == "ood") for split, tasks in drawn.items()}
+        results = {split: self._in_full(model, name) for split, name in present.items()}
         if "ood" in results and self.splits.schema.picture:
             domains = self.splits.schema.picture.domains
             sample = self._training.features(model.trained.params, self.splits.train, domains)
@@ -106,24 +169,32 @@ class Evaluator:
     def _unadapted_results(self, model: Calibrated, tasks: Task) -> Results:
         measured = self._unadapted(model, tasks)
         errors = measured.fit.errors | {"flagged": at_most(measured.verdict.p_value, ALPHA).astype(float)}
-        if self.method.learner.likelihood.continuous:
+        if self.method.learner.likelihood.has_intervals:
             errors["coverage"] = coverage(model.calibration, tasks, measured.fit)
         return Results(tasks, measured, errors, dict(measured.scores))
 
-    def _in_full(self, model: Calibrated, tasks: Task, ood: bool) -> Results:
+    def _in_full(self, model: Calibrated, split: str) -> Results:
+        tasks, ood = self.draw(split, self.settings.tasks), split.startswith("ood")
         results = self._unadapted_results(model, tasks)
-        errors = results.errors
+        errors, (simple_errors, simple_scores) = results.errors, self._simple(split)
         if has_energy_density(self.method):
             errors["nll_head"] = errors.pop("nll")
             errors |= {} if ood else self._by_energy(model.trained, tasks)
+        errors |= simple_errors
+        results.scores.update(simple_scores)
+        return self._with_adaptation(model, results, ood) if self.settings.adapt else results
+
+    def _simple_models(self, split: str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Their errors and their scores."""
+        tasks, errors, scores = self.draw(split, self.settings.tasks), dict[str, np.ndarray](), {}
         for name, reference in self.splits.references.items():
             mean, score = reference(tasks)
             if mean is not None:
-                theirs = jax.device_get(jax.vmap(self.measures.errors)(jax.numpy.asarray(mean), tasks.query))
+                theirs = jax.device_get(self._errors(mean, tasks.query))
                 errors |= {f"{metric}_{name}": values for metric, values in theirs.items()}
             if score is not None:
-                results.scores[name] = score
-        return self._with_adaptation(model, results, ood) if self.settings.adapt else results
+                scores[name] = score
+        return errors, scores
 
     def _with_adaptation(self, model: Calibrated, results: Results, ood: bool) -> Results:
         name, errors, always = self.measures.error_name, results.errors, self._always(model, results.tasks)
@@ -132,7 +203,9 @@ class Evaluator:
             errors["accuracy_gain"] = always.errors[name] - errors[name]
         if ood and len(self.method.margins(model.trained)) > 1 and not self.method.learner.traits.fine_tunes:
             # An infinite margin drops the prior without a new compilation.
-            unbounded = model._replace(trained=model.trained._replace(margin=np.float32(np.inf)))
+            unbounded = model._replace(
+                trained=model.trained._replace(margin=np.full_like(model.trained.margin, np.inf))
+            )
             errors[f"{name}_adapted_without_prior"] = self._always(unbounded, results.tasks).errors[name]
         errors[f"{name}_auto"], errors["auto_adapts"] = errors[name].copy(), np.zeros(len(results.groups))
         if len(doubtful := np.flatnonzero(results.measured.doubtful)):
@@ -144,8 +217,14 @@ class Evaluator:
         return results._replace(adapted=always)
 
 
+def draw_task(source: Source, seed: int, stream: Array | int, number: Array) -> Task:
+    """`stream` is an index into `STREAMS`."""
+    return source.numbered(jax.random.fold_in(jax.random.fold_in(new_key(seed), stream), number), number)
+
+
 def coverage(calibration: Calibration, tasks: Task, fit: Fit, level: float = LEVEL) -> np.ndarray:
     """The share of each task's query targets that its intervals cover."""
     widths = calibration.widths_at(tasks.support.mask.sum(-1), level)
-    inside = np.abs(tasks.query.y - fit.mean) <= np.asarray(widths)[:, None] * fit.std
-    return np.mean(inside, axis=(1, 2), where=np.asarray(tasks.query.mask)[..., None])
+    inside, known = fit.residuals <= np.asarray(widths)[:, None], ~np.isnan(fit.residuals)
+    # A task whose queries are all bounds counts as the others do on average.
+    return np.where(known.any((1, 2)), inside.sum((1, 2)) / known.sum((1, 2)).clip(1), inside[known].mean())

@@ -4,14 +4,16 @@ import dataclasses
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ebml_jax.data import Schema
-from ebml_jax.distributions import mixture_nll
+from ebml_jax.distributions import Distribution, Likelihood, mixture_nll, mixture_std
 from ebml_jax.evaluation.detectors import confidence_scores
 from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.answer import Answer, Calibrated, Inference
+from ebml_jax.inference.calibration import Survey
 from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners.base import embeddings
 from ebml_jax.task import Key, Points, Scalar, Task
@@ -22,6 +24,9 @@ class Fit(NamedTuple):
 
     mean: Array
     std: Array
+    expected: Array
+    """The prediction itself, in the units of `Likelihood.expected`."""
+    residuals: Array
     errors: dict[str, Scalar]
     adapted: Array
 
@@ -43,6 +48,7 @@ class Measures:
 
     inference: Inference
     schema: Schema
+    measurable: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def method(self) -> Method:
@@ -52,21 +58,45 @@ class Measures:
     def error_name(self) -> str:
         return self.method.learner.likelihood.error_name
 
-    def errors(self, mean: Array, points: Points) -> dict[str, Scalar]:
-        """Those that need only a mean prediction."""
-        return self.method.learner.likelihood.metrics(mean, points, self.schema.target_scale)
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.method.learner.likelihood
 
-    def error(self, mean: Array, points: Points) -> Scalar:
-        return self.errors(mean, points)[self.error_name]
+    def errors(self, expected: Array, points: Points) -> dict[str, Scalar]:
+        """Those that need only a prediction of each label. One that lies beyond a bound is right."""
+        labels = self.likelihood.known(points)
+        if self.measurable is not None:
+            expected = jnp.clip(expected, *self.measurable)
+            beyond = self.schema.layout.relation(points.x) * (expected - labels.y) > 0
+            expected = jnp.where(beyond, labels.y, expected)
+        return self.likelihood.metrics(expected, labels, self.schema.target_scale)
+
+    def error(self, expected: Array, points: Points) -> Scalar:
+        return self.errors(expected, points)[self.error_name]
 
     def nll(self, encoded_nll: Array, points: Points) -> Scalar:
-        return points.mean(encoded_nll) + np.log(self.schema.target_scale).sum()
+        change = self.likelihood.log_jacobian(points.y) + np.log(self.schema.target_scale).sum()
+        if self.schema.bounded:  # A bound has a probability, which has no unit.
+            change *= (self.schema.layout.relation(points.x) == 0).all(-1)
+        return points.mean(encoded_nll + change)
+
+    def survey(self, trained: Trained, key: Key, task: Task) -> Survey:
+        """What calibration needs of a task."""
+        support, query = task[:2]
+        total, rows, prior = self.method.energies(trained, key, support)
+        solution = self.method.infer(trained.params, key, support)
+        means, std = self.method.moments(trained.params, solution, support.size, query.x)
+        error = self.error(self.likelihood.expected(means, std).mean(0), query)
+        return Survey(
+            total, prior, support.mean(rows), self.likelihood.residuals(means.mean(0), std, query), error
+        )
 
     def validation(self, trained: Trained, key: Key, task: Task) -> tuple[dict[str, Scalar], Scalar]:
         """The learner's own errors and the main score, which need no calibration."""
         solution, query = self.method.solve(trained.params, key, task.support), task.query
         predicted = solution.predict(self.method.learner, trained.params, query.x)
-        errors = self.errors(predicted.mean.mean(0), query)
+        expected = self.likelihood.expected(predicted.mean, mixture_std(predicted)).mean(0)
+        errors = self.errors(expected, query)
         errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
         return errors, self.method.energies(trained, key, task.support).total
 
@@ -74,23 +104,35 @@ class Measures:
         return self.fit(model, self.inference.answer(adapt, model, key, task.support), task.query)
 
     def fit(self, model: Calibrated, answer: Answer, query: Points) -> Fit:
-        samples, std, _ = self.inference.forecast(model, answer, query.x)
-        return Fit(samples.mean(0), std, self.errors(samples.mean(0), query), answer.adaptation > 0)
+        means, std = self.inference.moments(model, answer, query.x)
+        mean, expected = means.mean(0), self.likelihood.expected(means, std).mean(0)
+        residuals = self.likelihood.residuals(mean, std, query)
+        return Fit(mean, std, expected, residuals, self.errors(expected, query), answer.adaptation > 0)
 
     def unadapted(self, model: Calibrated, key: Key, task: Task) -> Measured:
         """The answer with adapt="never", and all that the report says of the learner's solutions."""
         learner, params, (support, query) = self.method.learner, model.trained.params, task[:2]
         answer = self.inference.answer("never", model, key, support)
-        predicted = answer.solution.predict(learner, params, self.inference.queries(model, answer, query.x))
+        solution = jax.tree.map(lambda leaf: leaf[0], answer.solutions)
+
+        def predict(x: Array) -> Distribution:
+            return answer.units.restore_distribution(
+                solution.predict(learner, params, self.inference.queries(model, answer, x))
+            )
+
+        predicted = predict(query.x)
         fit = self.fit(model, answer, query)
         if "nll" in learner.likelihood.criteria:
             fit.errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
         if learner.stochastic:
-            each = jax.vmap(self.error, (0, None))
-            at_support = answer.solution.predict(learner, params, support.x)
-            fit.errors[f"{self.error_name}_one_sample"] = each(predicted.mean, query).mean()
-            fit.errors[f"{self.error_name}_support"] = each(at_support.mean, support).mean()
-            fit.errors["spread"] = query.mean((predicted.mean.std(0) * self.schema.target_scale).mean(-1))
+            for name, points in ("one_sample", query), ("support", support):
+                each = predict(points.x)
+                errors = jax.vmap(self.error, (0, None))(
+                    self.likelihood.expected(each.mean, each.std), points
+                )
+                fit.errors[f"{self.error_name}_{name}"] = errors.mean()
+            expected = self.likelihood.expected(predicted.mean, predicted.std)
+            fit.errors["spread"] = query.mean((expected.std(0) * self.schema.target_scale).mean(-1))
         scores, features = self.method.scores(model.trained, key, support), None
         first = jax.tree.map(lambda leaf: leaf[0], self.method.infer(params, key, support).states)
         if learner.likelihood.categorical:

@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.metrics import roc_curve
 
 from ebml_jax.task import group_numbers
 
@@ -27,6 +26,8 @@ def roc(
     familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates at every threshold. A score that is NaN counts as the least familiar."""
+    from sklearn.metrics import roc_curve  # It takes a second to import, which `predict` should not pay.
+
     labels = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
     scores = np.concatenate([familiar, unfamiliar], dtype=float)
     scores = np.nan_to_num(scores, nan=1e300, posinf=1e300, neginf=-1e300)
@@ -58,6 +59,12 @@ def half_width(statistic: Callable[[np.ndarray], float | Detection], *groups: np
 
     resamples = np.concatenate([weights(labels) for labels in groups], axis=1)
     return 1.96 * np.std([statistic(row) for row in resamples], axis=0, ddof=1)
+
+
+def standard_errors(values: np.ndarray, groups: Any) -> float:
+    """How many of them the mean lies above zero."""
+    deviations = np.bincount(group_numbers(np.asarray(groups)), values - values.mean())
+    return float(values.sum() / max(np.linalg.norm(deviations), 1e-30))
 
 
 def mean_metric(name: str, values: np.ndarray, groups: np.ndarray) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from ebml_jax.settings import Count, Range, Width
+from ebml_jax.settings import Natural, Range, Width
 
 MOST_TASKS = 100_000
 
@@ -29,4 +29,4 @@ class Evaluation:
     seed: Annotated[int, Range(0, 2**31 - 1)] = 0
     samples: Width = 16
     adapt: bool = True
-    fewer_shots: tuple[Count, ...] = ()
+    fewer_shots: tuple[Natural, ...] = ()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ebml_jax.energy.ebml import EnergySum
@@ -41,39 +42,49 @@ def assess(
     key: PRNGKeyArray,
     support: Points,
     subsets: Subsets | None = None,
+    time: int | None = None,
 ) -> Verdict:
     """A support set above the calibrated sizes gets its p-value from `subsets`, by default random ones."""
     most = method.learner.traits.most_support
-    total, rows, prior = _finite(method.energies(trained, key, support.at_most(most)))
+
+    def energies(points: Points) -> EnergySum:
+        return _finite(trained.over_members(lambda member: method.energies(member, key, points)))
+
+    whole = energies(support.at_most(most))
+    total, rows, prior = (part.mean(0) for part in whole)
     if subsets is None and len(support.x) <= min(calibration.every_size_up_to, most):
         usual = calibration.at(support.size)
-        p_value = usual.p_value(total)
+        p_value = usual.p_value(whole.total)
     else:
-        subsets = random_subsets(support, calibration) if subsets is None else subsets
-        usual, parts = (
-            calibration.at((subsets[0] >= 0).sum()),
-            support.take(subsets)._replace(mask=subsets >= 0),
-        )
-        each = _finite(jax.vmap(method.energies, (None, None, 0))(trained, key, parts))
+        subsets = random_subsets(support, calibration, time) if subsets is None else subsets
+        usual = calibration.at((subsets[0] >= 0).sum())
+        parts = support.take(subsets)._replace(mask=subsets >= 0)
+        each = jax.vmap(energies)(parts)
         p_value = usual.p_value_of_subsets(each.total, parts.mask.any(-1))
         if len(support.x) > most:
             places = jnp.where(parts.mask, subsets, len(support.x))
-            rows = jnp.zeros(len(support.x)).at[places].set(each.data, mode="drop")
+            rows = jnp.zeros(len(support.x)).at[places].set(each.data.mean(1), mode="drop")
     chex.assert_equal_shape([rows, support.mask])
     rows -= usual.usual_row
     above_usual = jax.nn.relu(jnp.stack([prior - usual.usual_prior, support.sum(rows)]))
     prior_share = above_usual[0] / jnp.maximum(above_usual.sum(), 1e-12)
     verdict = Verdict(total, p_value, usual.p_value(jnp.inf), prior_share, rows, jnp.array(False))
-    return _unless_far_off(verdict, usual, support)
+    # A task without labels gives no reason for an alarm.
+    nothing = verdict._replace(score=jnp.zeros(()), p_value=jnp.ones(()), prior_share=jnp.zeros(()))
+    return optax.tree.where(support.size == 0, nothing, _unless_far_off(verdict, usual, support))
 
 
-def random_subsets(support: Points, calibration: Calibration) -> Subsets:
-    """They do not depend on the order of the rows. The last is filled up with rows of the first."""
+def random_subsets(support: Points, calibration: Calibration, time: int | None = None) -> Subsets:
+    """They do not depend on the order of the rows. The last overlaps the one before.
+
+    If an input is the `time`, they are runs of neighbours in time, as the calibration tasks were.
+    """
     fewest, most = calibration.largest_size_bounds
     count, width = max(-(-len(support.x) // fewest), 2), min(len(support.x), most)
-    size, shuffled = calibration.at(support.size).sizes, jnp.argsort(support.ranks())
+    order = support.ranks() if time is None else jnp.where(support.mask, support.x[:, time], jnp.inf)
+    size, shuffled = calibration.at(support.size).sizes, jnp.argsort(order)
     starts, places = size * jnp.arange(count)[:, None], jnp.arange(width)
-    rows = shuffled[(starts + places) % support.size]
+    rows = shuffled[jnp.minimum(starts, support.size - size) + places]
     # In the order given, as a recurrent encoder met the calibration tasks.
     return jnp.sort(jnp.where((starts < support.size) & (places < size), rows, -1))
 
@@ -90,7 +101,7 @@ def _unless_far_off(verdict: Verdict, usual: Calibration, support: Points) -> Ve
         row_energies=rows,
         far_off=far_off,
     )
-    return jax.tree.map(lambda new, old: jnp.where(far_off, new, old), overruled, verdict)
+    return optax.tree.where(far_off, overruled, verdict)
 
 
 def _finite(energies: EnergySum) -> EnergySum:

@@ -1,6 +1,7 @@
 """One task's calibrated answer. Prediction, the export and evaluation all get theirs here."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import chex
@@ -9,8 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ebml_jax.data import Schema
-from ebml_jax.distributions import Likelihood, mixture_std
-from ebml_jax.energy.adaptation import Solution
+from ebml_jax.energy.adaptation import Solution, Warp
 from ebml_jax.inference.alarm import Subsets, Verdict, assess
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import clipped
@@ -31,6 +31,9 @@ class Calibrated(NamedTuple):
     trained: Trained
     calibration: Calibration
 
+    def member(self, number: int) -> "Calibrated":
+        return self._replace(trained=self.trained.member(number))
+
 
 class Answer(NamedTuple):
     verdict: Verdict
@@ -38,7 +41,9 @@ class Answer(NamedTuple):
     """Whether adapt="auto" considers adapting it. If not, "auto" gives what "never" gives."""
     adaptation: Int[Array, ""]
     """An index into `ADAPTATIONS`."""
-    solution: Solution
+    solutions: Solution
+    """One for each member, in the units of the support set after `units`."""
+    units: Warp
     size: Int[Array, ""]
     """The support rows that the solution stands on."""
     widening: Scalar
@@ -46,30 +51,28 @@ class Answer(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """In encoded units."""
+    """In the units of `Likelihood.expected`."""
 
     samples: Float[Array, "solutions queries targets"]
     std: Float[Array, "queries targets"]
-    half_width: Float[Array, "queries targets"]
+    lower: Float[Array, "queries targets"]
+    upper: Float[Array, "queries targets"]
 
-    def decoded(self, schema: Schema, likelihood: Likelihood) -> dict[str, Any]:
+    def decoded(self, schema: Schema) -> dict[str, Any]:
         """In the data's own units, as NumPy or JAX arrays like these."""
-        samples = schema.decode_targets(self.samples)
+        samples, lower, upper = map(schema.decode_targets, (self.samples, self.lower, self.upper))
         mean = samples.mean(0)
-        lower, upper = likelihood.interval(mean, self.half_width * schema.target_scale)
-        return {
-            "mean": mean,
-            "lower": lower,
-            "upper": upper,
-            "std": self.std * schema.target_scale,
-            "samples": samples,
-        }
+        # The mean of a skewed or whole-numbered label may lie outside its likely values.
+        ends = {"lower": lower.clip(max=mean), "upper": upper.clip(min=mean)}
+        return {"mean": mean, **ends, "std": self.std * schema.target_scale, "samples": samples}
 
 
 @dataclasses.dataclass(frozen=True)
 class Inference:
     method: Method
     selection: Selection = Selection()
+    time: int | None = None
+    """The encoded input that orders a task's rows, if one does."""
 
     def answer(
         self,
@@ -85,45 +88,61 @@ class Inference:
         only its doubtful tasks again, with `selection.mode`.
         """
         method, learner, (trained, calibration) = self.method, self.method.learner, model
-        verdict = assess(method, trained, calibration, key, support, subsets)
-        doubtful = self.selection.considers(verdict)
-        support, units = calibration.limits.into_range(
-            support, verdict.far_off, learner.likelihood.continuous
-        )
+        verdict = assess(method, trained, calibration, key, support, subsets, self.time)
+        doubtful = self.selection.considers(verdict) & (support.size > 0)
+        support, units = calibration.limits.into_range(support, verdict.far_off, learner.likelihood.scalable)
         support = support.at_most(learner.traits.most_support)
 
-        def plain() -> tuple[Any, Solution, Any]:
-            return 0, method.solve(trained.params, key, support, like_adapted=adapt == "auto"), 0.0
+        def plain(member: Trained) -> tuple[Any, Solution, Any]:
+            return 0, method.solve(member.params, key, support, like_adapted=adapt == "auto"), 0.0
 
+        def adapted(member: Trained) -> tuple[Any, Solution, Any]:
+            if adapt == "always":
+                return 1, method.adapt(member, key, support), 0.0
+            return self.selection.choose(method, member, key, support)
+
+        unless, then = (functools.partial(trained.over_members, each) for each in (plain, adapted))
         if adapt == "auto":
-            way, solution, residual = jax.lax.cond(
-                doubtful, lambda: self.selection.choose(method, trained, key, support), plain
-            )
+            ways, solutions, residuals = jax.lax.cond(doubtful, then, unless)
         else:
-            way, solution, residual = (
-                (1, method.adapt(trained, key, support), 0.0) if adapt == "always" else plain()
-            )
-        ways = jnp.array([ADAPTATIONS.index(name) for name in ("none", *method.margins(trained))])
-        adaptation = jnp.where(verdict.far_off & (way == 0), ADAPTATIONS.index("into range"), ways[way])
+            ways, solutions, residuals = then() if adapt == "always" else unless()
+        names = jnp.array([ADAPTATIONS.index(name) for name in ("none", *method.margins(trained))])
+        adaptation = jnp.where(
+            verdict.far_off & ~ways.any(), ADAPTATIONS.index("into range"), names[ways.max()]
+        )
         usual_residual = calibration.at(support.size).width(ONE_SIGMA).mean()
-        widening = jnp.fmax(residual / usual_residual, 1).clip(max=FURTHEST)
-        solution = solution._replace(warp=solution.warp.within(units))
-        return Answer(verdict, doubtful, adaptation, solution, support.size, widening)
+        if learner.likelihood.has_intervals and not learner.likelihood.continuous:
+            usual_residual = jnp.maximum(usual_residual, 0.5)  # Most whole numbers may have none.
+        widening = jnp.fmax(residuals.mean() / usual_residual, 1).clip(max=FURTHEST)
+        return Answer(verdict, doubtful, adaptation, solutions, units, support.size, widening)
 
     def queries(self, model: Calibrated, answer: Answer, x: Array) -> Array:
         """A far-off task's are clipped as its support set was."""
         return clipped(x, jnp.where(answer.verdict.far_off, model.calibration.limits.inputs, FURTHEST))
 
+    def moments(self, model: Calibrated, answer: Answer, x: Array) -> tuple[Array, Array]:
+        """The mean of each member's each solution, and the standard deviation of them all, in encoded units.
+
+        Where the learner's are not finite, the mean of all targets and their range stand in.
+        """
+        x = self.queries(model, answer, x)
+        means, stds = model.trained.over_members(
+            lambda member, solution: self.method.moments(member.params, solution, answer.size, x),
+            answer.solutions,
+        )
+        means = clipped(jnp.where(jnp.isfinite(means), means, 0), FURTHEST)
+        std, means = jnp.sqrt((stds**2).mean(0) + means.mean(1).var(0)), means.reshape(-1, *means.shape[2:])
+        std = jnp.fmin(std, jnp.maximum(model.calibration.limits.targets, jnp.abs(means).max(0)))
+        chex.assert_equal_shape_suffix([means, std], 2)
+        return answer.units.restore(means), std * jnp.exp(answer.units.y_log_scale)
+
     def forecast(
         self, model: Calibrated, answer: Answer, x: Array, level: Scalar | float = LEVEL
     ) -> Forecast:
-        """Finite, whatever the learner gives: where that is not, the mean of all targets and their range."""
-        learner, (trained, calibration), warp = self.method.learner, model, answer.solution.warp
-        predicted = answer.solution.predict_warped(learner, trained.params, self.queries(model, answer, x))
-        samples = clipped(jnp.where(jnp.isfinite(predicted.mean), predicted.mean, 0), FURTHEST)
-        widest = jnp.maximum(calibration.limits.targets, jnp.abs(samples).max(0))
-        std = jnp.fmin(mixture_std(predicted), widest) * jnp.exp(warp.y_log_scale)
-        chex.assert_equal_shape_suffix([samples, std], 2)
-        width = 1 if learner.likelihood.categorical else calibration.at(answer.size).width(level)
+        likelihood, (means, std) = self.method.learner.likelihood, self.moments(model, answer, x)
+        width = 1 if likelihood.categorical else model.calibration.at(answer.size).width(level)
         half_width = answer.widening * width * std
-        return jax.tree.map(jnp.nan_to_num, Forecast(warp.restore(samples), std, half_width))
+        samples, ends = likelihood.expected(means, std), likelihood.interval(means.mean(0), half_width)
+        return jax.tree.map(
+            jnp.nan_to_num, Forecast(samples, likelihood.label_std(means.mean(0), std), *ends)
+        )

@@ -3,6 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ SIZE_RATIO = 1.25
 LEVELS = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999])
 """The coverages at which the widths are stored."""
 ENOUGH_GROUPS = 20
+BY_SIZE = ("sizes", "scores", "weights", "usual_prior", "usual_row", "widths")
 WORST_SUBSETS_SHARE = 0.1
 """The share of α that a large support set spends on its worst subset. The median one has the rest."""
 TAIL = 0.25
@@ -36,6 +38,8 @@ class Survey(NamedTuple):
     """The mean over the support set."""
     residuals: Any
     """|y − mean| / std at a few queries, for each target. NaN for padding."""
+    errors: Any = None
+    """The headline metric at those queries."""
 
 
 class Calibration(NamedTuple):
@@ -47,6 +51,8 @@ class Calibration(NamedTuple):
         widths: The multiple of the learner's standard deviation that covers each of `LEVELS`.
         step: The checkpoint that this belongs to; -1 if nothing is calibrated.
         limits: The range of familiar values, at any size.
+        empty_widths: The widths for a task without labels.
+        members: The member that scored each task, having never trained on it.
     """
 
     sizes: Int[Array | np.ndarray, " sizes"]
@@ -57,11 +63,20 @@ class Calibration(NamedTuple):
     widths: Float[Array | np.ndarray, "sizes levels targets"]
     step: Int[Array | np.ndarray, ""]
     limits: Limits
+    empty_widths: Float[Array | np.ndarray, "levels targets"]
+    members: Int[Array | np.ndarray, " tasks"]
 
     @staticmethod
     def fit(
-        sizes: np.ndarray, weights: np.ndarray, survey: Survey, step: int, limits: Limits
+        sizes: np.ndarray,
+        weights: np.ndarray,
+        survey: Survey,
+        step: int,
+        limits: Limits,
+        members: np.ndarray | None = None,
     ) -> "Calibration":
+        """`sizes` may begin with 0."""
+
         def quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
             real = ~np.isnan(values)
             if not real.any():
@@ -80,23 +95,32 @@ class Calibration(NamedTuple):
 
         usual = medians(survey.prior_energies), medians(survey.row_energies)
         tables = survey.scores, weights, *usual, np.stack(list(map(widths, survey.residuals, weights)))
-        return Calibration._make(
-            [sizes.astype(np.int32), *(table.astype(np.float32) for table in tables), np.int32(step), limits]
+        calibration = Calibration.absent(survey.residuals.shape[-1], limits)._replace(
+            step=np.array(step, np.int32)
+        )
+        rows: list[Any] = [sizes.astype(np.int32), *(table.astype(np.float32) for table in tables)]
+        return calibration._replace(
+            **{name: table[sizes > 0] for name, table in zip(BY_SIZE, rows, strict=True)},
+            empty_widths=calibration.empty_widths if sizes[0] else rows[-1][0],
+            members=calibration.members if members is None else members.astype(np.int32),
         )
 
     @staticmethod
     def absent(targets: int, limits: Limits) -> "Calibration":
         """Gives p-values that are NaN, and a Gaussian's intervals."""
-        widths = np.tile(jax.scipy.special.ndtri(0.5 + LEVELS / 2)[None, :, None], (1, 1, targets))
-        sizes, unknown = np.ones(1, np.int32), np.full((1, 1), np.nan, np.float32)
-        return Calibration(sizes, unknown, unknown, unknown[0], unknown[0], widths, np.array(-1), limits)
+        widths = np.array([[NormalDist().inv_cdf(0.5 + level / 2)] * targets for level in LEVELS], np.float32)
+        one, unknown = np.ones(1, np.int32), np.full((1, 1), np.nan, np.float32)
+        return Calibration(
+            one, unknown, unknown, unknown[0], unknown[0], widths[None], np.array(-1), limits, widths, one - 1
+        )
 
     @staticmethod
     def from_bytes(stored: bytes, limits: Limits) -> "Calibration":
-        """`limits` stand in if it has none of its own."""
+        """Earlier versions stored less. `limits` stand in if it has none of its own."""
         arrays = np.load(io.BytesIO(stored), allow_pickle=False)
-        tables = [arrays[name] for name in Calibration._fields[:-1]]
-        return Calibration._make([*tables, Limits(*arrays.get("limits", limits))])
+        optional = {name: arrays[name] for name in ("empty_widths", "members") if name in arrays}
+        absent = Calibration.absent(arrays["widths"].shape[-1], Limits(*arrays.get("limits", limits)))
+        return absent._replace(**{name: arrays[name] for name in (*BY_SIZE, "step")}, **optional)
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
@@ -116,24 +140,34 @@ class Calibration(NamedTuple):
     def at(self, size: Array) -> "Calibration":
         """The row of the largest calibrated size that is not above `size`."""
         row = jnp.maximum((self.sizes <= size).sum() - 1, 0)
-        return Calibration._make([*(jnp.asarray(table)[row] for table in self[:-2]), self.step, self.limits])
+        rows: dict[str, Any] = {name: jnp.asarray(getattr(self, name))[row] for name in BY_SIZE}
+        own = self._replace(**rows)
+        return own._replace(widths=jnp.where(size == 0, self.empty_widths, own.widths))
 
     def p_value(self, score: Scalar | float, share_of_alpha: Scalar | float = 1.0) -> Scalar:
-        """Of a row: (1 + the tasks that score at least as high) / (1 + all tasks). NaN counts as highest."""
+        """Of a row: (1 + the tasks that score at least as high) / (1 + all tasks). NaN counts as highest.
+
+        With a score from each member, a task is compared with the score of the member that scored it.
+        """
+        score = jnp.ravel(jnp.asarray(score)).take(self.members, mode="clip")
         as_high = (self.weights * (self.scores >= score)).sum()
         return jnp.minimum((1 + as_high / share_of_alpha) / (1 + self.weights.sum()), 1)
 
-    def p_value_of_subsets(self, scores: Float[Array, " subsets"], real: Bool[Array, " subsets"]) -> Scalar:
+    def p_value_of_subsets(
+        self, scores: Float[Array, "subsets *members"], real: Bool[Array, " subsets"]
+    ) -> Scalar:
         """Of a row, for a task in several subsets: Bonferroni's rule over two tests.
 
         The median subset says whether the task as a whole is unfamiliar, and varies less than a calibration
         task. The worst one is corrected for the number of subsets, which takes smaller chances than the
         calibration tasks can count.
         """
-        count = real.sum()
-        median = jnp.nanmedian(jnp.where(real, scores, jnp.nan))
+        count, scores = real.sum(), scores.reshape(len(real), -1)
+        median = jnp.nanmedian(jnp.where(real[:, None], scores, jnp.nan), axis=0)
         typical = self.p_value(median, jnp.where(count > 1, 1 - WORST_SUBSETS_SHARE, 1))
-        worst = count * self.chance_above(scores.max(where=real, initial=-jnp.inf)) / WORST_SUBSETS_SHARE
+        worst = (
+            count * self.chance_above(scores.mean(-1).max(where=real, initial=-jnp.inf)) / WORST_SUBSETS_SHARE
+        )
         return jnp.minimum(typical, jnp.where(count > 1, jnp.maximum(worst, self.p_value(jnp.inf)), 1))
 
     def chance_above(self, score: Scalar) -> Scalar:

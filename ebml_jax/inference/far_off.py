@@ -45,18 +45,24 @@ class Limits(NamedTuple):
         standard_deviations = NARROWEST_LIMIT * self.excess(points).max()
         return jnp.maximum(points.size / standard_deviations**2, 1e-6)
 
-    def into_range(self, support: Points, far_off: Bool[Array, ""], continuous: bool) -> tuple[Points, Warp]:
+    def into_range(
+        self, support: Points, far_off: Bool[Array, ""], scalable: np.ndarray
+    ) -> tuple[Points, Warp]:
         """The support set that the learner is given, and the warp of its targets. Only a far-off one changes.
 
         A target that is mostly large, as in other units, is standardised by its median and MAD. Rows that
         are then still out of range are left out, or clipped if they are the most.
         """
         warp = Warp.identity(support)
-        if continuous:
+        if scalable.any():
             y = jnp.where(support.mask[:, None], support.y, jnp.nan)
             centre = jnp.nanmedian(y, axis=0)
             spread = jnp.maximum(STD_PER_MAD * jnp.nanmedian(jnp.abs(y - centre), axis=0), 1)
-            moves = far_off & (jnp.nanquantile(jnp.abs(y), 0.5, axis=0, method="lower") > self.targets / 2)
+            moves = (
+                far_off
+                & scalable
+                & (jnp.nanquantile(jnp.abs(y), 0.5, axis=0, method="lower") > self.targets / 2)
+            )
             warp = warp._replace(
                 y_shift=jnp.where(moves, centre, 0), y_log_scale=jnp.where(moves, jnp.log(spread), 0)
             )

@@ -28,6 +28,17 @@ class Trained(NamedTuple):
     margin: ArrayLike
     """m of Eq. 11: the mean prior energy of training tasks. An infinite one drops the prior."""
 
+    def member(self, number: int) -> "Trained":
+        """Of several members, which lie along a leading axis."""
+        return jax.tree.map(lambda leaf: leaf[number], self)
+
+    def over_members(self, function: Callable[..., Any], *each: Any) -> Any:
+        """`function(member, *each)` along an axis of members. A single model has none, and counts as one."""
+        if jnp.ndim(self.margin):
+            return jax.vmap(function)(self, *each)
+        result = function(self, *jax.tree.map(lambda leaf: leaf[0], each))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
+
 
 @dataclasses.dataclass(frozen=True)
 class Method:
@@ -84,6 +95,12 @@ class Method:
         states = self.learner.solutions(params.learner, key, support, self.samples, zeros)
         return Solution(states, Warp.identity(support))
 
+    def moments(self, params: Params, solution: Solution, size: Array, x: Array) -> tuple[Array, Array]:
+        """Each solution's mean at x, and the standard deviation of their mixture, given so many labels."""
+        predicted = solution.predict(self.learner, params, x)
+        informed = (size > 0) | self.learner.traits.solves_empty
+        return jnp.where(informed, predicted.mean, 0), jnp.where(informed, mixture_std(predicted), 1)
+
     def margins(self, trained: Trained) -> dict[str, ArrayLike]:
         """The ways in which a task may adapt, the usual one first."""
         return {"without prior": jnp.inf}
@@ -122,6 +139,8 @@ class EnergyMethod(Method):
     """A learner inside EBML. It is scored by Eq. 9, and adapts by Eq. 11."""
 
     ebml: EBML
+    centred: bool = False
+    """Measure E_λ from the margin. Each member has a level of its own, which this takes out of its scores."""
 
     main_score = "energy_sum"
     loss_names = Params._fields
@@ -177,7 +196,11 @@ class EnergyMethod(Method):
             solution = dataclasses.replace(self, adaptation=refining).adapt(trained, key, support)
         else:
             solution = self.infer(trained.params, key, support)
-        return self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
+        total, data, prior = self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
+        level = (
+            self.ebml.prior_weight * jnp.where(jnp.isfinite(trained.margin), trained.margin, 0) * self.centred
+        )
+        return EnergySum(total - level, data, prior - level)
 
     def scores(self, trained: Trained, key: Key, support: Points) -> dict[str, Scalar]:
         scores = super().scores(trained, key, support)
@@ -194,4 +217,4 @@ class EnergyMethod(Method):
 
 
 def has_energy_density(method: Method) -> TypeGuard[EnergyMethod]:
-    return isinstance(method, EnergyMethod) and method.learner.likelihood.continuous
+    return isinstance(method, EnergyMethod) and method.learner.likelihood.gaussian

@@ -96,7 +96,9 @@ class Selection:
         predicted = jax.vmap(lambda each: each.predict(learner, trained.params, support.x))(solutions)
         left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
         mean, whole = left_out.mean.mean(0), jax.tree.map(lambda part: part[-1], solutions)
-        squares = (((support.y - mean) / mixture_std(left_out)) ** 2).mean(-1)
+        squares = jnp.nan_to_num(
+            learner.likelihood.residuals(mean, mixture_std(left_out), support) ** 2
+        ).mean(-1)
         error = support.mean(learner.likelihood.error_of_mean(mean, support.y))
         nll = support.sum(method.support_nll(trained.params, whole, support))
         return Trial(error=error, residual=jnp.sqrt(support.mean(squares)), nll=nll, solution=whole)

@@ -5,6 +5,7 @@ from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
 from ebml_jax.learners.bmaml import BMAML
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
+from ebml_jax.learners.deep_mixed import DeepMixed
 from ebml_jax.learners.f_pacoh import FPACOH
 from ebml_jax.learners.hsml import HSML
 from ebml_jax.learners.maml import MAML
@@ -33,6 +34,7 @@ LEARNERS: dict[str, type[Learner]] = {
     "f_pacoh_gp": FPACOH,
     "st_maml": STMAML,
     "deep_kernel": DeepKernel,
+    "deep_mixed": DeepMixed,
     "prototypes": NearestPrototype,
     "tsa": TSA,
     "simple_cnaps": SimpleCNAPs,

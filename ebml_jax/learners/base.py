@@ -42,6 +42,8 @@ class Traits(NamedTuple):
     """Its own solution is the result of adaptation without the prior."""
     most_support: int = MOST_POINTS
     """It solves a task from at most so many of its rows."""
+    solves_empty: bool = False
+    """It predicts for a task without labels. For any other, the mean of all targets stands in."""
     backbones: tuple[type, ...] = ()
     """The kinds of backbone that it runs itself. Any other is put before it."""
     unread_keys: tuple[str, ...] = ()
@@ -106,6 +108,11 @@ class Learner(abc.ABC):
 def fit_loss(learner: Learner, params: PyTree, state: TaskState, points: Points) -> Scalar:
     predicted = learner.predict(params, state, points.x)
     return points.mean(learner.likelihood.training_loss(predicted, points.y))
+
+
+def variants(learner: Learner, params: PyTree) -> list[PyTree]:
+    """The forms of ψ among which validation chooses, the simplest first, if a learner has such a method."""
+    return getattr(learner, "variants", lambda params: [params])(params)
 
 
 def embeddings(learner: Learner, params: PyTree, state: TaskState) -> dict[str, Array]:

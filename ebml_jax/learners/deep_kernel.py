@@ -141,9 +141,14 @@ class DeepKernel(CNP):
         _, _, y, posteriors = state.weights
         return self.likelihood.from_moments(*leave_out(posteriors, y, places, self.moments(params, state, x)))
 
+    def with_some_bits(self, params: PyTree, key: Key) -> PyTree:
+        if not (self.bits and self.bit_share):
+            return params
+        return params | {
+            "kept_bits": jax.random.bernoulli(key, self.bit_share, (self.bits,)) / self.bit_share
+        }
+
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
-        if self.bits and self.bit_share:
-            kept = jax.random.bernoulli(key, self.bit_share, (self.bits,))
-            params = params | {"kept_bits": kept / self.bit_share}
+        params = self.with_some_bits(params, key)
         state = self.infer(params, key, task.support)
         return fit_loss(self, params, state, task.query), state

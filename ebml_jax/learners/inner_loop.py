@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ebml_jax.distributions import Distribution, Gaussian
+from ebml_jax.distributions import Distribution
 from ebml_jax.numerics.linear_systems import product, solve_definite
 from ebml_jax.settings import Natural, NonNegative, Range
 from ebml_jax.task import Points, PyTree
@@ -78,7 +78,7 @@ def implicit_step(
     """
     chex.assert_equal_shape_prefix([features, predicted.mean, points.y], 1)
     features = jnp.where(points.mask[:, None], features, 0)
-    curvature = jnp.ones_like(points.y) if isinstance(predicted, Gaussian) else predicted.variance
+    curvature = getattr(predicted, "variance", jnp.ones_like(points.y))  # Of the loss; 1 for a squared error.
 
     def solve(curvature: Array, residual: Array) -> Array:
         # The two forms are equal. The smaller system keeps a large support set cheap.

@@ -34,7 +34,9 @@ class Released(Learner):
     @property
     def traits(self) -> Traits:
         backbones = (Backbone,) if self.reads_pixels else ()
-        return Traits(self.latent_is_set, self.fine_tunes, self.most_support, backbones, self.unread_keys)
+        return Traits(
+            self.latent_is_set, self.fine_tunes, self.most_support, False, backbones, self.unread_keys
+        )
 
     def without_bits(self, x: Array) -> Array:
         return x[..., : x.shape[-1] - self.bits]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebml_jax.data import Splits
+from ebml_jax.evaluation.calibrating import LearningCurve
 from ebml_jax.evaluation.evaluator import Results
 from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
 from ebml_jax.inference.calibration import Calibration
@@ -19,11 +20,13 @@ class Findings(NamedTuple):
     splits: Splits
     method: Method
     model: Trained
+    """The first member, if there are several."""
     calibration: Calibration
     history: History
     step: int
     results: dict[str, Results]
     metrics: dict[str, float]
+    curve: LearningCurve
 
     @property
     def shots(self) -> int:

@@ -12,6 +12,7 @@ from ebml_jax.inference.answer import ALPHA
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots import draw_all
 from ebml_jax.report.tables import tables
+from ebml_jax.report.verdict import verdict
 from ebml_jax.task import Task
 
 
@@ -34,7 +35,10 @@ def tasks_csv(findings: Findings) -> str:
         }
         figures = dict(sorted(results.errors.items())) | results.scores
         parts.append(pd.DataFrame(identity | figures).assign(p_value=results.measured.verdict.p_value))
-    return as_inert(pd.concat(parts, ignore_index=True)).to_csv(index=False, lineterminator="\n")
+    table = pd.concat(parts, ignore_index=True)
+    # Released columns keep their places.
+    table = table[sorted(table, key=lambda name: name.endswith("_mixed_model"))]
+    return as_inert(table).to_csv(index=False, lineterminator="\n")
 
 
 def _signatures(tasks: Task) -> np.ndarray:
@@ -44,14 +48,13 @@ def _signatures(tasks: Task) -> np.ndarray:
 
 
 def text_summary(findings: Findings) -> str:
-    blocks = [" ".join(_facts(findings))]
+    blocks = [" ".join(verdict(findings)), " ".join(_facts(findings))]
     for table in tables(findings):
         rows = [table.header, *table.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
         blocks.append("\n".join("   ".join(line).rstrip() for line in lines))
-        blocks += [table.verdict] if table.verdict else []
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))
 
 
 def report_html(findings: Findings) -> str:
@@ -59,7 +62,12 @@ def report_html(findings: Findings) -> str:
     template, settings = environment.get_template("report.html.jinja"), findings.settings
     title = f"{settings['learner.name']} on {settings['data.name']}"
     facts = [*_facts(findings), *findings.splits.notes, *findings.splits.warnings]
-    content = {"facts": facts, "tables": tables(findings), "plots": list(draw_all(findings))}
+    content = {
+        "verdict": verdict(findings),
+        "facts": facts,
+        "tables": tables(findings),
+        "plots": list(draw_all(findings)),
+    }
     return template.render(content, title=title, settings=settings, version=__version__)
 
 
@@ -69,6 +77,11 @@ def _facts(findings: Findings) -> list[str]:
     facts = [f"Step {step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."]
     if settings["train.keep"] == "best":
         facts.append("The model is the one that did best on validation tasks.")
+    if findings.splits.members:
+        facts.append(
+            "Each task is predicted by the member that did not train on it. "
+            "The same tasks calibrate, so false alarms and coverage are near their targets by design."
+        )
     if (count := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
         too_few = f"too few to flag any task at α = {ALPHA}, which takes {round(1 / ALPHA) - 1}"
         facts.append(f"There are only {count} calibration tasks, {too_few}. The intervals are rough too.")

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.metrics import Detection
 from ebml_jax.report.findings import Findings
+from ebml_jax.report.verdict import simple_models
 
 MEANINGS = {
     "mse": "Mean squared error of the mean prediction",
     "bce": "Binary cross-entropy of the mean prediction",
+    "brier": "Brier score: the squared error of the probabilities, summed over classes",
+    "log_loss": "Cross-entropy of the probabilities",
     "accuracy": "Share of the queries that are labelled correctly",
     "gain": "Adapted minus not adapted, on the same tasks",
     "nll": "Negative log-likelihood of a query; under the data energy, if there is one",
@@ -39,6 +39,7 @@ MEANINGS = {
     "mahalanobis": "Distance to the nearest training class, under one covariance",
     "domain_gaussian": "Negative log-likelihood under the likeliest training domain's Gaussian",
     "domain_classifier": "The doubt of a classifier of training domains",
+    "mixed_model": "A linear mixed model with a random intercept and one random slope",
     "task_mean": "The mean of the task's support set",
     "ridge": "Ridge regression on the support set alone",
     "gp": "A Gaussian process on the support set alone",
@@ -54,7 +55,6 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     meanings: list[str]
-    verdict: str = ""
 
 
 def tables(findings: Findings) -> list[Table]:
@@ -82,7 +82,8 @@ def _meaning(name: str) -> str:
 def _errors(findings: Findings) -> Table:
     paper, found, splits = dict(findings.settings["paper"]), findings.metrics, list(findings.main_results)
     measured = {key.partition("/")[2] for key in found if key.partition("/")[0] in splits}
-    own = (name for name in measured if name.partition("_")[2] not in findings.splits.references)
+    theirs_only = tuple(f"_{name}" for name in findings.splits.references)
+    own = (name for name in measured if not name.endswith(theirs_only))
     names = sorted(name for name in own if not name.endswith("_ci95"))
     keys = {name: [f"{split}/{name}" for split in splits] for name in names}
     rows = [[name, *(figure(found, key) for key in keys[name])] for name in names]
@@ -108,29 +109,20 @@ def _sizes(findings: Findings) -> Table | None:
 
 
 def _comparison(findings: Findings) -> Table | None:
-    """The model beside each simple one that predicts, with a verdict from their paired errors."""
-    found, familiar = findings.metrics, findings.results["id"]
-    error = findings.method.learner.likelihood.error_name
-    names = [name for name in findings.splits.references if f"{error}_{name}" in familiar.errors]
+    """The model beside each simple one that predicts."""
+    found, error, names = (
+        findings.metrics,
+        findings.method.learner.likelihood.error_name,
+        simple_models(findings),
+    )
     if not names:
         return None
-    keys = [f"{split}/{name}" for split in findings.main_results for name in (error, "r2")]
+    keys = [f"{split}/{name}" for split in findings.main_results for name in (error, "r2", "accuracy")]
     keys = [key for key in keys if key in found]
     rows = [[findings.settings["learner.name"], *(figure(found, key) for key in keys)]]
     rows += [[name, *(figure(found, f"{key}_{name}") for key in keys)] for name in names]
-    best = min(names, key=lambda name: found[f"id/{error}_{name}"])
-    theirs = familiar.errors[f"{error}_{best}"]
-    gains = (theirs - familiar.errors[error]) / theirs.mean()
-    gain, interval = metrics.mean_metric("gain", gains, familiar.groups).values()
-    clear_outcome = "helped" if gain > 0 else "did not help"
-    outcome = clear_outcome if abs(gain) > interval else "made no clear difference"
-    amount, side = f"{abs(gain):.1%} ± {interval:.1%}", "below" if gain > 0 else "above"
-    evidence = f"on ID tasks its error is {amount} {side} that of the best simple model, {best}"
-    verdict = f"Meta-learning {outcome}: {evidence}."
-    if len(np.unique(familiar.groups)) < 5 and familiar.groups.min() >= 0:
-        verdict = f"There are too few held-out tasks for a verdict. The best simple model is {best}."
     meanings = ["This model", *(MEANINGS.get(name, REFERENCE) for name in names)]
-    return Table("Beside simple models", ["model", *keys], rows, meanings, verdict)
+    return Table("Beside simple models", ["model", *keys], rows, meanings)
 
 
 def _domains(findings: Findings) -> Table:

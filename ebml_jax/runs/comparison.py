@@ -1,6 +1,7 @@
 """Several work directories as one table and one plot, with the seeds of a run taken together."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,11 +22,15 @@ from ebml_jax.runs.workdir import Workdir
 
 UNIMPORTANT = tuple({*PLACE_KEYS, "seed", "train.checkpoint_every", "paper"} - {"data.weights"})
 """No fingerprint is compared here, and other weights may be another backbone."""
+SPLITTING = ("data.test_share", "data.target_kind")
+"""A table's learners differ in these by default, which must not keep them from being compared."""
 HEADLINES = (
     *("id/mse", "id/bce", "id/accuracy", "id/nll", "id/r2"),
     *("ood/mse", "ood/mse_adapted", "ood/accuracy", "ood/accuracy_adapted"),
     *("detect/energy_sum/auroc", "detect/snll/auroc"),
 )
+
+_log = logging.getLogger(__name__)
 
 
 class Run(NamedTuple):
@@ -90,7 +95,10 @@ def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """By learner, and by the settings in which runs of one learner differ."""
     if outlier := next((run for run in runs if not run.met_the_tasks_of(runs[0])), None):
         cure = "they need the same data, data.shots, eval.tasks, eval.split and eval.seed"
-        raise UserError(f"{outlier.path} and {runs[0].path} were tested on different tasks; {cure}.")
+        problem = f"{outlier.path} and {runs[0].path} were tested on different tasks"
+        if len({tuple(map(run.settings.get, SPLITTING)) for run in runs}) == 1:
+            raise UserError(f"{problem}; {cure}.")
+        _log.warning("Warning: %s, or on other encodings, so small differences may be chance.", problem)
     groups: dict[str, list[Run]] = {}
     for run in runs:
         name = run.settings["learner.name"]

@@ -1,17 +1,21 @@
 """One run from its config to its report."""
 
 import contextlib
+import functools
+import importlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
 from ebml_jax.data import Schema, Splits
 from ebml_jax.data.images import backbone
+from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.evaluator import Evaluator
 from ebml_jax.evaluation.settings import Evaluation
@@ -24,7 +28,7 @@ from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
 from ebml_jax.training.runtime import Runtime
-from ebml_jax.training.settings import Training
+from ebml_jax.training.settings import Training, steps_for
 from ebml_jax.training.step import Trainer
 
 TEST_TIME_KEYS = (
@@ -37,15 +41,24 @@ _log = logging.getLogger(__name__)
 
 
 def train(
-    config: ConfigDict, workdir: Folder, load_data: Callable[[], Splits] | None = None
+    config: ConfigDict,
+    workdir: Folder,
+    load_data: Callable[[], Splits] | None = None,
+    *,
+    rows: Any = None,
+    passed: Collection[str] = (),
 ) -> dict[str, float]:
     """Trains or resumes the run in `workdir`, evaluates it and writes its report. Returns the metrics.
 
-    `load_data` gives data that are not in files, in place of those that the config names.
+    `load_data` gives data that are not in files, in place of those that the config names, and `rows` a table.
+    `passed` are keys that the user has set, whether or not to their defaults.
     """
-    config, folder = _with_absolute_data_path(config), Workdir(workdir)
+    folder = Workdir(workdir)
     build(Runtime(), config.runtime, "runtime").start()
+    config = _with_absolute_data_path(folder.resumed(config, passed))
     on_leader(lambda: folder.require_same_run(config))
+    if rows is not None:
+        load_data = functools.partial(build(Table(), config.data, "data").split, rows)
     experiment = Experiment(config, load_data)
     splits = experiment.splits
     description = Description(config, splits.schema, splits.fingerprint())
@@ -59,8 +72,7 @@ def train(
 
     with on_leader(folder.lock) or contextlib.nullcontext():
         on_leader(claim)
-        loop = Loop(experiment.trainer, splits.train, experiment.validate, folder.path, splits.stream)
-        state, model, history = loop.run(new_key(config.seed))
+        state, model, history = experiment.loop(folder).run(new_key(config.seed))
         return experiment.report(model, history, int(state.step), folder)
 
 
@@ -102,7 +114,7 @@ class Experiment:
     def __init__(self, config: ConfigDict, load_data: Callable[[], Splits] | None = None) -> None:
         require_range("", 0, 2**31 - 1, seed=config.seed)
         runtime = build(Runtime(), config.runtime, "runtime")
-        training = build(Training(), config.train, "train")
+        build(Training(), config.train, "train")
         evaluation = build(Evaluation(), config.eval, "eval")
         build_inference(config, Schema.plain(1, 1))  # A bad setting is refused before the data are read.
         self.config, self.splits = config, (load_data or build_data(config).load)()
@@ -111,25 +123,42 @@ class Experiment:
                 _log.info("%s", note)
             for warning in self.splits.warnings:
                 _log.warning("Warning: %s", warning)
-        inference, mesh = build_inference(config, self.splits.schema, self.splits.backbone), task_mesh()
-        self.trainer = Trainer(inference.method, training, mesh, runtime)
+        (tasks, rows), members = self.splits.size, self.splits.members
+        config.train.steps = config.train.steps or steps_for(rows)
+        training = build(Training(), config.train, "train")
+        # Programs that span devices must not start from two threads, so a rehearsal needs a mesh of one.
+        self.rehearses = self.splits.small and jax.process_count() == 1
+        mesh = task_mesh(1) if self.rehearses else task_mesh()
+        tasks -= tasks // members if members else 0
+        inference = build_inference(config, self.splits.schema, self.splits.backbone, tasks)
+        self.trainer = Trainer(inference.method, training, mesh, runtime, members, self.splits.small)
         self.evaluator = Evaluator(inference, self.splits, evaluation, mesh, runtime.tasks_at_once())
 
-    def validate(self, model: Trained) -> dict[str, float]:
-        return self.evaluator.validate(model, self.trainer.settings.validation_tasks)
+    def loop(self, folder: Workdir) -> Loop:
+        splits, count = self.splits, self.trainer.settings.validation_tasks
+        validate = functools.partial(self.evaluator.validate, count=count)
+        choose = functools.partial(self.evaluator.choose, count=count)
+        rehearse = self.rehearse if self.rehearses else None
+        return Loop(self.trainer, splits.train, validate, folder.path, splits.stream, choose, rehearse)
+
+    def rehearse(self, model: Trained) -> None:
+        self.evaluator.rehearse(model)
+        importlib.import_module("ebml_jax.report.outputs")
 
     def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
         from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
 
         on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
-        calibration = self.evaluator.calibrate(model, step)
+        calibration, curve = self.evaluator.calibrate(model, step)
         on_leader(lambda: folder.write(CALIBRATION, calibration.to_bytes()))
         results = self.evaluator.evaluate(Calibrated(model, calibration))
         metrics, method, splits = summarise(results), self.trainer.method, self.splits
         if method.learner.likelihood.categorical:
             metrics |= summarise_domains(results, splits.families, method.main_score)
-        settings = flatten(self.config)
-        findings = Findings(settings, splits, method, model, calibration, history, step, results, metrics)
+        settings, model = flatten(self.config), model.member(0) if splits.members else model
+        findings = Findings(
+            settings, splits, method, model, calibration, history, step, results, metrics, curve
+        )
 
         def write() -> None:
             folder.write_json("metrics.json", outputs.json_metrics(findings))

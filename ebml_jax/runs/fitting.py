@@ -6,9 +6,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from ebml_jax.config import build, read_config, update
+from ebml_jax.config import read_config, update
 from ebml_jax.data.tables.reading import Rows
-from ebml_jax.data.tables.table import Table
 from ebml_jax.runs import experiment
 from ebml_jax.runs.loading import load
 from ebml_jax.serving.model import Model
@@ -21,6 +20,8 @@ def fit(
     target: str | Sequence[str],
     workdir: str | os.PathLike[str] | None = None,
     inputs: Sequence[str] = (),
+    time: str = "",
+    target_kind: str = "",
     learner: str = "",
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
@@ -33,16 +34,19 @@ def fit(
         workdir: Where the model and its report are kept, and from where the same call resumes. With None,
             nothing is kept.
         inputs: The columns to predict from; by default all the others.
+        time: A column that orders each task's rows, to forecast its later rows from its earliest.
+        target_kind: "number", "positive", "count" or "class"; by default the labels tell.
         learner: Another learner than the default, such as "ebml_st_maml".
         settings: Other config keys, such as {"train.steps": 2000}.
     """
     from_file = isinstance(table, str | os.PathLike)
     columns = {"data.task": str(task), "data.target": _joined(target), "data.inputs": _joined(inputs)}
-    config = read_config(f"table:{learner}")
-    update(config, {**columns, "data.path": str(table) if from_file else "", **(settings or {})})
-    load_data = None if from_file else lambda: build(Table(), config.data, "data").split(table)
+    optional = {"data.time": str(time), "data.target_kind": target_kind}
+    own = columns | {key: value for key, value in optional.items() if value} | dict(settings or {})
+    config = update(read_config(f"table:{learner}"), {"data.path": str(table) if from_file else ""} | own)
+    passed = [*own, "learner.name"] if learner else list(own)
     with tempfile.TemporaryDirectory() if workdir is None else contextlib.nullcontext(workdir) as folder:
-        experiment.train(config, folder, load_data)
+        experiment.train(config, folder, rows=None if from_file else table, passed=passed)
         return cast(Model, load(folder))
 
 

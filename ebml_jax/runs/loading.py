@@ -1,5 +1,6 @@
 """Opening a work directory as a model."""
 
+import functools
 import logging
 import os
 
@@ -28,7 +29,7 @@ def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
         _log.warning(message, step, calibration.step, cure)
     picture = stored.schema.picture
     backbone = folder.read_backbone() if picture and picture.backbone != "conv4" else None
-    inference = build_inference(stored.config, stored.schema, backbone)
+    build = functools.partial(build_inference, stored.config, backbone=backbone)
     if picture:
-        return Classifier(inference, Calibrated(trained, calibration), picture, backbone)
-    return Model(inference, Calibrated(trained, calibration), stored.schema, stored.config.data.get("task"))
+        return Classifier(build(stored.schema), Calibrated(trained, calibration), picture, backbone)
+    return Model(build, Calibrated(trained, calibration), stored.schema, stored.config.data.get("task"))

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from ebml_jax import __version__
-from ebml_jax.config import PLACE_KEYS, flatten, from_stored
+from ebml_jax.config import PLACE_KEYS, flatten, from_stored, read_config, update
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, as_user_error, require_extra
@@ -25,7 +26,8 @@ from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 adds members, kinds of target and a time. Each has a default, so 1 is read as it is."""
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 FREE_KEYS = (*PLACE_KEYS, "train.steps", "train.checkpoint_every", "train.patience", "paper")
 """Keys that may differ when a run resumes."""
@@ -90,12 +92,28 @@ class Workdir:
         try:
             return Calibration.from_bytes((self.path / CALIBRATION).read_bytes(), limits)
         except UNREADABLE:
-            return Calibration.absent(len(stored.schema.targets), limits)
+            return Calibration.absent(stored.schema.target_width, limits)
 
     def read_backbone(self) -> FrozenResNet:
         cure = "copy it again, or rerun the training command"
         with as_user_error(f"{self.path / BACKBONE} is missing or damaged; {cure}.", *UNREADABLE):
             return backbone.from_bytes((self.path / BACKBONE).read_bytes())
+
+    def resumed(self, config: ConfigDict, passed: Collection[str]) -> ConfigDict:
+        """For a table, the stored config with the user's keys: those `passed`, or not at their default.
+
+        The defaults for tables change between versions, and a new one must not make this another run.
+        """
+        if config.data.name != "table" or not (self.path / "config.json").exists():
+            return config
+        stored, new = self.read().config, flatten(config)
+        defaults = flatten(read_config(f"table:{config.learner.name}"))
+        defaults["learner.name"] = read_config("table").learner.name
+        own = {key: value for key, value in new.items() if key in passed or value != defaults.get(key)}
+        if stored.data.name != "table" or own.get("learner.name", stored.learner.name) != stored.learner.name:
+            return config
+        of_this_call = {key: value for key, value in new.items() if key.startswith(("runtime.", "data.path"))}
+        return update(stored, of_this_call | own)
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
@@ -110,7 +128,7 @@ class Workdir:
             difference = f"{key} is {old.get(key)!r} there and {new[key]!r} here{more}"
             raise UserError(f"{self.path} holds another run: {difference}. Use a new --workdir.")
         reached = max(Checkpoints(self.path / "checkpoints").steps(), default=0)
-        if new["train.steps"] < reached:
+        if 0 < new["train.steps"] < reached:
             rule = "train.steps can be raised but not lowered below that"
             cure = "Pass that number, or use a new --workdir"
             raise UserError(f"{self.path} holds a run of {reached} steps; {rule}. {cure}.")

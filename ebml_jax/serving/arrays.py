@@ -1,39 +1,81 @@
 """The arguments of `Model.predict`, checked and turned into the numbers that a schema encodes."""
 
-import dataclasses
-from typing import Any
+import contextlib
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebml_jax.data.schema import Column, Cyclic, Numeric, Schema, require_usable
+from ebml_jax.data.columns import Cyclic, Numeric
+from ebml_jax.data.schema import Column, Schema, require_usable
 from ebml_jax.errors import UserError
 from ebml_jax.task import MOST_POINTS
 
 
-def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> tuple[np.ndarray, ...]:
-    x = _values(schema.inputs, x_support, "x_support")
-    # Targets may not be missing, so they do not go the way of inputs, which stands in for what is.
-    y = _values(
-        tuple(dataclasses.replace(column, optional=True) for column in schema.targets), y_support, "y_support"
-    )
+class Arrays(NamedTuple):
+    """One task in the data's own units, or several along a leading axis."""
+
+    x: np.ndarray
+    y: np.ndarray
+    queries: np.ndarray
+    relations: np.ndarray
+    """Like y: 1 for a lower bound, and -1 for an upper one."""
+
+
+def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> Arrays:
+    x, (y, relations) = _values(schema.inputs, x_support, "x_support"), _labels(schema, y_support)
     queries = _values(schema.inputs, x_query, "x_query")
     if x.shape[:-1] != y.shape[:-1] or x.shape[:-2] != queries.shape[:-2]:
         raise UserError(
             f"The shapes {x.shape}, {y.shape} and {queries.shape} do not fit: x_support and y_support need "
             "the same number of points, and all three the same number of tasks."
         )
-    if 0 in x.shape[:-1]:
-        raise UserError("The support set is empty; a task needs at least one labelled point.")
+    if 0 in x.shape[:-2]:
+        raise UserError("There are no tasks to predict.")
     require_usable(schema.targets, y, "y_support")
-    return x, y, queries
+    return Arrays(x, y, queries, relations)
+
+
+def _labels(schema: Schema, given: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Text, and labels of a declared kind, are read as a table's are."""
+    name, targets = "y_support", schema.targets
+    if hasattr(given, "iloc"):
+        _require_points(len(given), name)
+        frame, shape = (
+            given if given.ndim == 2 else given.to_frame(targets[0].name),
+            (len(given), len(targets)),
+        )
+    else:
+        array = _shaped(targets, given, name, object)
+        if not any(getattr(target, "declared", False) for target in targets):
+            with contextlib.suppress(TypeError, ValueError):
+                return array.astype(float), np.zeros(array.shape)
+        frame, shape = _as_frame(targets, array), array.shape
+    from ebml_jax.data.tables.labels import read_labels
+    from ebml_jax.data.tables.reading import frame_sheet
+
+    y, relations = read_labels(
+        frame_sheet(frame, name, keep_empty=True),
+        targets,
+        schema.relation if len(frame.columns) > len(targets) else "",
+    )
+    return y.reshape(shape), relations.reshape(shape)
 
 
 def _values(columns: tuple[Column, ...], given: Any, name: str) -> np.ndarray:
     if hasattr(given, "iloc"):
         return _from_frame(columns, given if given.ndim == 2 else given.to_frame(columns[0].name), name)
     numeric = all(isinstance(column, Numeric | Cyclic) for column in columns)
+    array = _shaped(columns, given, name, float if numeric else object)
+    if numeric:
+        require_usable(columns, array, name)
+        return array
+    values = _from_frame(columns, _as_frame(columns, array), name, limited=False)
+    return values.reshape(*array.shape[:-1], values.shape[-1])
+
+
+def _shaped(columns: tuple[Column, ...], given: Any, name: str, dtype: type) -> np.ndarray:
     try:
-        array = np.asarray(given, float if numeric else object)
+        array: np.ndarray = np.asarray(given, dtype)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must be a rectangular array of numbers ({error}).") from error
     if array.ndim not in (2, 3):
@@ -42,14 +84,14 @@ def _values(columns: tuple[Column, ...], given: Any, name: str) -> np.ndarray:
             "Write one column as values[:, None]."
         )
     _require_points(array.shape[-2], name)
-    require_usable(columns, array if numeric else np.zeros(array.shape), name)
-    if numeric:
-        return array
+    require_usable(columns, np.zeros((0, array.shape[-1])), name)
+    return array
+
+
+def _as_frame(columns: tuple[Column, ...], array: np.ndarray) -> Any:
     import pandas as pd
 
-    frame = pd.DataFrame(array.reshape(-1, len(columns)), columns=[column.name for column in columns])
-    values = _from_frame(columns, frame, name, limited=False)
-    return values.reshape(*array.shape[:-1], values.shape[-1])
+    return pd.DataFrame(array.reshape(-1, len(columns)), columns=[column.name for column in columns])
 
 
 def _from_frame(columns: tuple[Column, ...], frame: Any, name: str, limited: bool = True) -> np.ndarray:

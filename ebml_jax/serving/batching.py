@@ -15,6 +15,7 @@ from ebml_jax.errors import require_choice, require_range, require_share
 from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.answer import LEVEL, MODES, Answer, Calibrated, Forecast, Inference
 from ebml_jax.inference.calibration import at_most
+from ebml_jax.numerics.compiling import hasty
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points
 
@@ -23,6 +24,7 @@ NUMBERS_AT_ONCE = 2**20
 """A batch of tasks holds about this many input numbers, or this many pairs of support points."""
 MOST_TASKS_AT_ONCE = {"never": 64, "always": 64, "auto": 4}
 QUERIES_AT_ONCE = 64
+FEW_NUMBERS = 2_000
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class Question(NamedTuple):
 
 
 Reply = tuple[Answer, Forecast]
-"""In NumPy arrays, and without the answer's solution."""
+"""In NumPy arrays, and without the answer's solutions."""
 
 
 class Answerer:
@@ -57,6 +59,7 @@ class Answerer:
             return jax.vmap(inference.forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), level)
 
         self._answer, self._forecast = jax.jit(answer, static_argnums=0), jax.jit(forecast)
+        self._hasty_answer = jax.jit(answer, static_argnums=0, compiler_options=hasty())
 
     def __call__(
         self, questions: Sequence[Question], adapt: str, alpha: float, seed: int, level: float = LEVEL
@@ -65,7 +68,9 @@ class Answerer:
         require_range("", 0, 2**31 - 1, seed=seed)
         require_share("alpha", alpha)
         ask = functools.partial(self._replies, new_key(seed), level)
-        replies = ask(dict(enumerate(questions)), "never" if adapt == "auto" else adapt)
+        always = {number: each for number, each in enumerate(questions) if adapt == "always" and len(each.x)}
+        others = {number: each for number, each in enumerate(questions) if number not in always}
+        replies = ask(always, "always") | ask(others, "never")
         if adapt == "auto":
             doubtful = {
                 number: questions[number] for number, (answer, _) in replies.items() if answer.doubtful
@@ -77,11 +82,15 @@ class Answerer:
     def _replies(
         self, key: PRNGKeyArray, level: float, questions: dict[int, Question], adapt: str
     ) -> dict[int, Reply]:
-        replies = {}
+        replies, numbers_in_all = {}, sum(question.x.size for question in questions.values())
+        # Adapting several members takes far longer to compile than to run on a few small tasks.
+        brief = adapt != "never" and np.ndim(self.model.trained.margin) and numbers_in_all < FEW_NUMBERS
         for numbers, support, subsets in self._batches(questions, MOST_TASKS_AT_ONCE[adapt]):
-            answers = self._answer(adapt, self.model, key, support, subsets)
+            answers = (self._hasty_answer if brief else self._answer)(
+                adapt, self.model, key, support, subsets
+            )
             forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], level)
-            leaves, structure = jax.tree.flatten(jax.device_get(answers._replace(solution=None)))
+            leaves, structure = jax.tree.flatten(jax.device_get(answers._replace(solutions=None)))
             for row, number in enumerate(numbers):
                 replies[number] = (
                     jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]),
@@ -101,7 +110,7 @@ class Answerer:
                 min(width, calibrated) if len(question.x) <= calibrated else width, []
             ).append(number)
         for width, members in by_width.items():
-            fitting = NUMBERS_AT_ONCE // (width * max(width, questions[members[0]].x[0].size))
+            fitting = NUMBERS_AT_ONCE // (width * max(width, math.prod(questions[members[0]].x.shape[1:])))
             size = bucket(min(len(members), fitting, most))
             for start in range(0, len(members), size):
                 tasks = _filled([questions[number] for number in members[start : start + size]], size)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ebml_jax.data.columns import Picture
 from ebml_jax.data.images.backbone import Extractor
 from ebml_jax.data.images.catalog import image_paths
 from ebml_jax.data.images.decoding import decode
-from ebml_jax.data.schema import Picture
-from ebml_jax.distributions.categorical import CategoricalLikelihood
+from ebml_jax.distributions.categorical import class_columns
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
 from ebml_jax.networks.backbone import FrozenResNet
@@ -54,7 +54,7 @@ class Classification(Result):
 
         columns = {
             "image": self.queries,
-            **CategoricalLikelihood.class_columns(self.classes, self.probabilities),
+            **class_columns(self.classes, self.probabilities),
         }
         verdict = {name: getattr(self, name) for name in ("ood_score", "ood_p_value", "is_ood", "adapted")}
         return pd.DataFrame(columns | verdict)

@@ -41,14 +41,12 @@ def export(
             unpack_bits(schema.encode_inputs(part), schema.bits)
             for part in (x_support[rows % count], x_query)
         )
-        support = Points(x, jnp.asarray(schema.encode_targets(y_support[rows % count])), rows < count)
+        y = y_support[rows % count]
+        support = Points(x, schema.encode_targets(jnp.nan_to_num(y)), (rows < count) & ~jnp.isnan(y).any(-1))
         answer = inference.answer(adapt, model, new_key(0), support)
         # One query at a time, so that no learner meets a symbolic size.
-        samples, std, half_width = jax.vmap(lambda x: inference.forecast(model, answer, x[None], level))(
-            queries
-        )
-        forecast = Forecast(samples[:, :, 0].swapaxes(0, 1), std[:, 0], half_width[:, 0])
-        decoded = forecast.decoded(schema, inference.method.learner.likelihood)
+        samples, *others = jax.vmap(lambda x: inference.forecast(model, answer, x[None], level))(queries)
+        decoded = Forecast(samples[:, :, 0].swapaxes(0, 1), *(part[:, 0] for part in others)).decoded(schema)
         return {
             **{name: jnp.nan_to_num(decoded[name]) for name in ("mean", "lower", "upper")},
             "ood_score": answer.verdict.score,

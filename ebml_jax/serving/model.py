@@ -13,7 +13,7 @@ from ebml_jax.data.schema import Schema, encode_each, unpack_bits
 from ebml_jax.errors import require_range, require_share
 from ebml_jax.inference.answer import ADAPTATIONS, ALPHA, LEVEL, Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import LEVELS, at_most
-from ebml_jax.serving.arrays import as_arrays
+from ebml_jax.serving.arrays import Arrays, as_arrays
 from ebml_jax.serving.batching import Answerer, Question
 
 if TYPE_CHECKING:
@@ -87,9 +87,18 @@ def result_fields(answer: Answer, points: int, alpha: float) -> dict[str, Any]:
 class Model:
     """Get one from `fit` or `load`."""
 
-    def __init__(self, inference: Inference, model: Calibrated, schema: Schema, task: str | None) -> None:
-        self._answer, self._schema, self._task = Answerer(inference, model, schema.bits), schema, task
-        self._learner = inference.method.learner
+    def __init__(
+        self, build: Callable[[Schema], Inference], model: Calibrated, schema: Schema, task: str | None
+    ) -> None:
+        self._schema, self._task = dataclasses.replace(schema, bounded=False), task
+
+        @functools.cache
+        def answerer(bounded: bool) -> Answerer:
+            """Bounds among the labels take more work, and the same parameters."""
+            return Answerer(build(dataclasses.replace(schema, bounded=bounded)), model, schema.bits)
+
+        self._answerer, self._answer = answerer, answerer(False)
+        self._learner = self._answer.inference.method.learner
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -100,6 +109,11 @@ class Model:
     def targets(self) -> tuple[str, ...]:
         """The names of the columns of y, in order."""
         return tuple(column.name for column in self._schema.targets)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Of a class target, in the order of the probabilities that are its `mean`; otherwise empty."""
+        return getattr(self._schema.targets[0], "levels", ())
 
     def predict(
         self,
@@ -118,21 +132,21 @@ class Model:
 
         Args:
             x_support: (points, inputs), or (tasks, points, inputs).
-            y_support: (points, targets), or (tasks, points, targets).
+            y_support: (points, targets), or (tasks, points, targets). A label may be a bound, such as ">5".
             x_query: (queries, inputs), or (tasks, queries, inputs).
             adapt: Whether to adapt to the support set by Eq. 11: "never", "always", or "auto" where it helps.
             alpha: The share of familiar tasks that may be flagged.
             level: The share of targets that the intervals should cover.
             seed: Decides a stochastic learner's solutions.
         """
-        x, y, queries = as_arrays(self._schema, x_support, y_support, x_query)
-        single = x.ndim == 2
-        x, y, queries = (array[None] if single else array for array in (x, y, queries))
+        arrays = as_arrays(self._schema, x_support, y_support, x_query)
+        single = arrays.x.ndim == 2
+        tasks = [arrays] if single else list(map(Arrays._make, zip(*arrays, strict=True)))
 
         def place(task: int, row: int) -> str:
             return f"support row {row}" + ("" if single else f" of task {task}")
 
-        results = self._predict_each(list(zip(x, y, queries, strict=True)), place, adapt, alpha, level, seed)
+        results = self._predict_each(tasks, place, adapt, alpha, level, seed)
         if single:
             return results[0]
         return Prediction(
@@ -152,7 +166,8 @@ class Model:
     ) -> "pd.DataFrame":
         """The table, row for row, with predictions, intervals and each task's verdict.
 
-        Rows with a target are their task's support set, and rows with an empty one are its queries.
+        Rows with a target are their task's support set, and rows with an empty one are its queries. A task
+        with no labelled row gets the prediction for an average task.
 
         Args:
             table: A DataFrame, a file or a folder of files.
@@ -177,7 +192,7 @@ class Model:
 
     def _predict_each(
         self,
-        tasks: Sequence[tuple[np.ndarray, ...]],
+        tasks: Sequence[Arrays],
         place: Callable[[int, int], str],
         adapt: str,
         alpha: float,
@@ -186,31 +201,32 @@ class Model:
     ) -> list[Prediction]:
         """`place` names a task's support row for the user."""
         _require_level(level)
-        schema, likelihood, most = self._schema, self._learner.likelihood, self._learner.traits.most_support
-        if (largest := max(len(x) for x, _, _ in tasks)) > most:
+        schema = dataclasses.replace(self._schema, bounded=any(task.relations.any() for task in tasks))
+        likelihood, most = self._learner.likelihood, self._learner.traits.most_support
+        if (largest := max(len(task.x) for task in tasks)) > most:
             _log.warning(
                 "Warning: a task has %d labelled rows; this learner predicts from a random %d.", largest, most
             )
         questions = [
-            Question(schema.encode_inputs(x), schema.encode_targets(y), schema.encode_inputs(queries))
-            for x, y, queries in tasks
+            Question(
+                schema.encode_inputs(x, relations), schema.encode_targets(y), schema.encode_inputs(queries)
+            )
+            for x, y, queries, relations in tasks
         ]
         for question in questions:
             likelihood.require_targets(question.y)
-        replies = self._answer(questions, adapt, alpha, seed, level)
+        replies = self._answerer(schema.bounded)(questions, adapt, alpha, seed, level)
         far_off = [number for number, (answer, _) in enumerate(replies) if answer.verdict.far_off]
         for number in far_off[:MOST_TASKS_TOLD]:
             self._warn_of_far_values(tasks[number], functools.partial(place, number))
         return [
-            Prediction(
-                **forecast.decoded(schema, likelihood), **result_fields(answer, len(question.x), alpha)
-            )
+            Prediction(**forecast.decoded(schema), **result_fields(answer, len(question.x), alpha))
             for (answer, forecast), question in zip(replies, questions, strict=True)
         ]
 
-    def _warn_of_far_values(self, task: tuple[np.ndarray, ...], place: Callable[[int], str]) -> None:
+    def _warn_of_far_values(self, task: Arrays, place: Callable[[int], str]) -> None:
         schema, limits = self._schema, self._answer.model.calibration.limits
-        encoded = encode_each(schema.inputs, task[0]), encode_each(schema.targets, task[1])
+        encoded = encode_each(schema.inputs, task.x), encode_each(schema.targets, task.y)
         encoded[0][-1] = unpack_bits(encoded[0][-1], schema.bits)
         for columns, features, limit in zip((schema.inputs, schema.targets), encoded, limits, strict=True):
             for column, values in zip(columns, features, strict=True):

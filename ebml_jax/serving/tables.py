@@ -12,12 +12,14 @@ import pandas as pd
 
 from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Schema
-from ebml_jax.data.tables.columns import read_inputs, read_targets
+from ebml_jax.data.tables.columns import read_inputs
 from ebml_jax.data.tables.labelled_rows import rows_by_task, task_names
+from ebml_jax.data.tables.labels import read_labels
 from ebml_jax.data.tables.reading import PARQUET, Rows, read_parquet, read_table
 from ebml_jax.data.tables.sheet import Sheet
 from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
+from ebml_jax.serving.arrays import Arrays
 
 if TYPE_CHECKING:
     from ebml_jax.serving.model import Prediction
@@ -35,11 +37,12 @@ class TableOfTasks:
     given: Rows
     sheet: Sheet
     schema: Schema
-    per_target: dict[str, tuple[str, int]]
+    likelihood: Likelihood
     per_task: tuple[str, ...]
     sets: Sets
     names: list[str]
     y: np.ndarray
+    relations: np.ndarray
 
     @staticmethod
     def read(
@@ -58,18 +61,18 @@ class TableOfTasks:
                 len(sheet),
             )
         numbers, names = task_names(sheet, task)
-        y = read_targets(sheet, [column.name for column in schema.targets])
-        per_target = likelihood.columns([column.name for column in schema.targets])
-        per_task, sets = (
-            PER_TASK + (EXPLAINING if explain else ()),
+        sets, labels = (
             rows_by_task(numbers, np.arange(len(sheet))),
+            read_labels(sheet, schema.targets, schema.relation),
         )
-        rows = TableOfTasks(table, sheet, schema, per_target, per_task, sets, names, y)
+        per_task = PER_TASK + (EXPLAINING if explain else ())
+        rows = TableOfTasks(table, sheet, schema, likelihood, per_task, sets, names, *labels)
+        per_target = rows.per_target(*np.zeros((3, 0, max(schema.target_width, 2))))
         if taken := [name for name in (*per_target, *per_task) if name in sheet.names]:
             raise UserError(
                 f"The table already has a column {taken[0]!r}, which the results need; rename or remove it."
             )
-        rows.require_support()
+        rows.warn_of_missing_labels()
         return rows
 
     @functools.cached_property
@@ -80,22 +83,29 @@ class TableOfTasks:
         _, rows = self.sets[task]
         return self.sheet.where(rows[self.labelled[rows]][support_row])
 
-    def require_support(self) -> None:
-        labelled, targets = self.labelled, " and ".join(column.name for column in self.schema.targets)
-        if bare := [(number, rows) for number, rows in self.sets if not labelled[rows].any()]:
-            (number, rows), more = bare[0], f" (nor have {len(bare) - 1:,} more tasks)" if bare[1:] else ""
-            raise UserError(
-                f"{self.sheet.where(rows[0])}: the task {self.names[number]!r} has no labelled row{more}; "
-                f"fill in {targets} for at least one of its rows."
+    def per_target(self, *mean_and_ends: np.ndarray) -> dict[str, np.ndarray]:
+        return self.likelihood.columns([column.name for column in self.schema.targets], *mean_and_ends)
+
+    def warn_of_missing_labels(self) -> None:
+        labelled = self.labelled
+        if bare := [self.names[number] for number, rows in self.sets if not labelled[rows].any()]:
+            which = (
+                f"The task {bare[0]!r} has"
+                if len(bare) == 1
+                else f"{len(bare):,} tasks, such as {bare[0]!r}, have"
             )
+            _log.info("%s no labelled row, and so the predictions of an average task.", which)
         if (partial := ~labelled & ~np.isnan(self.y).all(axis=1)).any():
             where = self.sheet.where(int(partial.argmax())) + self.sheet.other_rows(partial)
             _log.warning("Warning: %s has only some of the targets, and counts as a query.", where)
 
-    def tasks(self) -> list[tuple[np.ndarray, ...]]:
+    def tasks(self) -> list[Arrays]:
         """Every row is a query, the labelled ones too."""
-        x, labelled = read_inputs(self.sheet, self.schema.inputs), self.labelled
-        return [(x[rows[labelled[rows]]], self.y[rows[labelled[rows]]], x[rows]) for _, rows in self.sets]
+        x = read_inputs(self.sheet, self.schema.inputs)
+        parts = ((rows[self.labelled[rows]], rows) for _, rows in self.sets)
+        return [
+            Arrays(x[support], self.y[support], x[rows], self.relations[support]) for support, rows in parts
+        ]
 
     def with_results(self, results: Sequence["Prediction"]) -> pd.DataFrame:
         order, labelled = np.concatenate([rows for _, rows in self.sets]), self.labelled
@@ -109,10 +119,11 @@ class TableOfTasks:
                 return energies
             return np.repeat(values, lengths)
 
-        columns = {
-            name: np.concatenate([getattr(result, shown)[:, target] for result in results])
-            for name, (shown, target) in self.per_target.items()
-        }
+        parts = (
+            np.concatenate([getattr(result, name) for result in results])
+            for name in ("mean", "lower", "upper")
+        )
+        columns = self.per_target(*parts)
         added = pd.DataFrame(columns | {name: field(name) for name in self.per_task}, order).sort_index()
         self.tell(results)
         if not isinstance(self.given, pd.DataFrame):

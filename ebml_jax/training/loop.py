@@ -8,6 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -18,13 +19,16 @@ from ebml_jax.data import Source
 from ebml_jax.data.base import Stream
 from ebml_jax.errors import Stopped, UserError
 from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.compiling import hasty
 from ebml_jax.task import Key
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
 from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader, place
-from ebml_jax.training.progress import Progress
 from ebml_jax.training.runtime import deferred_signals
 from ebml_jax.training.sampling import TrainingSample
 from ebml_jax.training.step import PATIENCE, Trainer, TrainState
+
+if TYPE_CHECKING:
+    from ebml_jax.training.progress import Progress
 
 DISPATCH_SECONDS = 0.5
 """Long enough to hide the host's work, and short enough to answer a signal at once."""
@@ -75,12 +79,17 @@ class Loop:
     validate: Validate
     folder: epath.Path
     stream: Stream | None = None
+    choose: Callable[[Trained], Trained] = lambda model: model
+    """Picks one of the learner's variants."""
+    rehearse: Callable[[Trained], None] | None = None
+    """Is given the first model, in another thread, so that evaluation is compiled while training is."""
 
     def __post_init__(self) -> None:
         trainer, self.settings = self.trainer, self.trainer.settings
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
         self.feed = Feed(trainer.mesh, self.source, self.stream)
-        self.sample = TrainingSample(trainer.method, trainer.mesh, trainer.runtime.tasks_at_once())
+        options = hasty() if trainer.brief else None
+        self.sample = TrainingSample(trainer.method, trainer.mesh, trainer.runtime.tasks_at_once(), options)
         self.history: History = []
         self.best: Trained | None = None
         self.saved_step = 0
@@ -90,8 +99,14 @@ class Loop:
         with deferred_signals() as signals:
             state = self.resume(key)
             if state.step < self.settings.steps and not self.stalled():
+                from ebml_jax.training.progress import Progress  # tensorboardX imports PyTorch if it can.
+
                 progress = Progress(self.folder, int(state.step), self.settings.steps)
-                with contextlib.closing(progress):
+                with concurrent.futures.ThreadPoolExecutor(1) as other, contextlib.closing(progress):
+                    if self.rehearse:
+                        # Tracing holds the interpreter's lock, which compiling leaves to the other thread.
+                        self.trainer.advance.lower(*self.arguments(state, 0))
+                        other.submit(self.rehearse_on, state)
                     state = self.train(state, progress, signals)
             if state.step < self.settings.steps and is_leader() and not signals:
                 _log.info("Validation has stopped improving. To train on, raise train.patience.")
@@ -99,13 +114,20 @@ class Loop:
                 raise Stopped(self.saved_step, stop)
         return Checkpoint(state, self.model(state), self.history)
 
+    @np.errstate(all="ignore")  # An untrained model's figures may overflow, and are not kept.
+    def rehearse_on(self, state: TrainState) -> None:
+        if self.rehearse:
+            self.rehearse(self.with_margin(state))
+
     def resume(self, key: Key) -> TrainState:
+        if not largest_anywhere(bool(on_leader(self.checkpoints.steps)))[0]:
+            return self.refitted(self.trainer.start(key, self.feed.at(0)))
         template = jax.eval_shape(self.trainer.init, key, self.source)
         found = on_leader(lambda: self.checkpoints.restore(template))
-        if not largest_anywhere(found is not None)[0]:
-            return self.refitted(self.trainer.start(key, self.feed.at(0)))
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
-        found = found or Checkpoint(blank, Trained(blank.params, np.zeros((), np.float32)), [])
+        found = found or Checkpoint(
+            blank, Trained(blank.params, np.zeros(self.trainer.members or (), np.float32)), []
+        )
         state, model = from_leader((found.state, found.model))
         # Only the leader has the history, so it alone decides which parameters are the best.
         self.history, self.saved_step = found.history, int(state.step)
@@ -113,7 +135,7 @@ class Loop:
         _log.info("Resuming from step %s.", f"{self.saved_step:,}")
         return state
 
-    def train(self, state: TrainState, progress: Progress, signals: list[int]) -> TrainState:
+    def train(self, state: TrainState, progress: "Progress", signals: list[int]) -> TrainState:
         settings, step, stride = self.settings, int(state.step), 1
         profile = self.trainer.runtime.profile
         while step < settings.steps:
@@ -141,9 +163,12 @@ class Loop:
                 break
         return state
 
+    def arguments(self, state: TrainState, until: int) -> tuple:
+        counts = np.int32(until), np.int32(self.settings.steps)
+        return place(self.trainer.mesh, (state, self.feed.at(int(state.step)), *counts))
+
     def advance(self, state: TrainState, until: int) -> TrainState:
-        arguments = state, self.feed.at(int(state.step)), np.int32(until), np.int32(self.settings.steps)
-        return jax.block_until_ready(self.trainer.advance(*place(self.trainer.mesh, arguments)))
+        return jax.block_until_ready(self.trainer.advance(*self.arguments(state, until)))
 
     def profile(self, state: TrainState) -> None:
         """Traces a few steps, whose result is dropped."""
@@ -163,7 +188,7 @@ class Loop:
             "--workdir."
         )
 
-    def record(self, state: TrainState, progress: Progress) -> TrainState:
+    def record(self, state: TrainState, progress: "Progress") -> TrainState:
         """Validates, logs the mean losses since the last time, and starts new sums."""
         sums = jax.device_get(state.loss_sums)
         model = self.with_margin(state)
@@ -201,7 +226,9 @@ class Loop:
         return self.best or self.with_margin(state)
 
     def with_margin(self, state: TrainState) -> Trained:
-        return self.sample.with_margin(state.params, self.feed.at(int(state.step)))
+        return self.choose(
+            self.sample.with_margin(state.params, self.feed.at(int(state.step)), self.trainer.members)
+        )
 
     def refitted(self, state: TrainState) -> TrainState:
         return state._replace(params=self.sample.refitted(state.params, self.feed.at(int(state.step))))

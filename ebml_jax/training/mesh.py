@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ebml_jax.errors import UserError
+from ebml_jax.numerics.compiling import Options
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 
@@ -68,12 +69,14 @@ def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:
 class TaskMap:
     """Applies `function(shared, item)` to many items, `at_once` on each device, with one compilation."""
 
-    def __init__(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> None:
+    def __init__(
+        self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False, options: Options = None
+    ) -> None:
         """With `fixed`, even a few items fill a whole batch, so no count needs a new compilation."""
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
         each = jax.vmap(function, (None, 0))
         sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
-        self._run = jax.jit(sharded, out_shardings=NamedSharding(mesh, whole))
+        self._run = jax.jit(sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=options)
         self._mesh, self._at_once, self._fixed = mesh, at_once, fixed
 
     def __call__(self, shared: PyTree, items: PyTree) -> PyTree:
@@ -94,11 +97,13 @@ class TaskMap:
 class KeyedMap(TaskMap):
     """Of `function(shared, key, item)`, where each item's key comes from its number."""
 
-    def __init__(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> None:
+    def __init__(
+        self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False, options: Options = None
+    ) -> None:
         def keyed(shared: PyTree, numbered: PyTree) -> PyTree:
             return function(shared, new_key(numbered[0]), numbered[1])
 
-        super().__init__(mesh, keyed, at_once, fixed)
+        super().__init__(mesh, keyed, at_once, fixed, options)
 
     def __call__(self, shared: PyTree, items: PyTree, numbers: np.ndarray | None = None) -> PyTree:
         numbers = np.arange(len(jax.tree.leaves(items)[0])) if numbers is None else numbers

@@ -11,6 +11,7 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.set_prior import Sample
 from ebml_jax.inference.method import Method, Trained
+from ebml_jax.numerics.compiling import Options
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.mesh import TaskMap
 
@@ -22,7 +23,7 @@ MOST_IMAGES = 100_000
 class TrainingSample:
     """Every process must make the same calls."""
 
-    def __init__(self, method: Method, mesh: Mesh, at_once: int) -> None:
+    def __init__(self, method: Method, mesh: Mesh, at_once: int, options: Options = None) -> None:
         self.method = method
 
         def energy(shared: tuple[Params, Source], number: Array) -> Array:
@@ -37,11 +38,16 @@ class TrainingSample:
             viewed = learner.view(params.learner, learner.infer(params.learner, new_key(0), task.support), x)
             return Sample(viewed, y * mask[:, None], task.family, task.classes)  # type: ignore[arg-type]
 
-        self._energies, self._features = TaskMap(mesh, energy, at_once), TaskMap(mesh, features, at_once)
+        self._energies = TaskMap(mesh, energy, at_once, options=options)
+        self._features = TaskMap(mesh, features, at_once)
 
-    def with_margin(self, params: Params, source: Source) -> Trained:
-        energies = self._energies((params, source), np.arange(MARGIN_TASKS))
-        return Trained(jax.device_get(params), np.asarray(energies.mean()))
+    def with_margin(self, params: Params, source: Source, members: int = 0) -> Trained:
+        trained = Trained(jax.device_get(params), np.zeros(members or (), np.float32))
+        each = [(trained.member(m).params, source.for_member(np.int32(m))) for m in range(members)]
+        margins = [
+            self._energies(shared, np.arange(MARGIN_TASKS)).mean() for shared in each or [(params, source)]
+        ]
+        return trained._replace(margin=np.reshape(margins, members or ()))
 
     def features(self, params: Params, source: Source, domains: int) -> Sample:
         points = len(jax.eval_shape(lambda: source.sample(new_key(0)).points).x)

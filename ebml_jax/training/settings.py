@@ -59,7 +59,7 @@ class Training:
     """The config section `train`.
 
     Attributes:
-        steps: Updates in all. Raising it continues a run that reached them.
+        steps: Updates in all; 0 for a number that suits the size of a table. Raising it continues a run.
         batch_size: Tasks per step, over all devices.
         checkpoint_every: Steps between checkpoints.
         validate_every: Steps between validations, which are also the points of the training curves.
@@ -75,7 +75,7 @@ class Training:
         prior_energy: The optimizer of λ.
     """
 
-    steps: Annotated[int, Range(1, 2**31 - 1)] = 10_000
+    steps: Annotated[int, Range(0, 2**31 - 1)] = 10_000
     batch_size: Annotated[int, Range(1, MOST_TASKS)] = 32
     checkpoint_every: Annotated[int, Range(1, 2**31 - 1)] = 5_000
     validate_every: Annotated[int, Range(1, 2**31 - 1)] = 1_000
@@ -97,3 +97,8 @@ class Training:
         rising = (step + 1) / (self.warmup + 1)
         falling = (steps - step) / jnp.maximum(self.decay_share * steps, 1)
         return jnp.minimum(jnp.minimum(rising, falling), 1)
+
+
+def steps_for(rows: int) -> int:
+    """From 300 steps for a small table to 6,000 for one of 430,000 rows."""
+    return 100 * min(max(round(rows**0.5 / 11), 3), 60)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
+from ebml_jax.numerics.compiling import hasty
 from ebml_jax.numerics.keys import from_words
 from ebml_jax.task import Key, PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
@@ -38,7 +40,7 @@ class TrainState(NamedTuple):
     key: UInt32[Array, " key"]
     params: Params
     optimizer_states: Params
-    chains: Float[Array, "slots batch latent"] | None
+    chains: Float[Array, "*members slots batch latent"] | None
     """Persistent prior chains. Step t continues slot t mod `slots`."""
     loss_sums: Losses
     """Sums over the updates since the last validation, whose number is under "updates"."""
@@ -56,14 +58,31 @@ class Trainer:
     settings: Training
     mesh: Mesh
     runtime: Runtime = Runtime()
+    members: int = 0
+    """Models that train side by side, along a leading axis of the parameters. 0 for one without that axis."""
+    brief: bool = False
+    """Whether compiling would take longer than training."""
+
+    def over_members(self, function: Callable[..., Any], key: Key, source: Source, *each: PyTree) -> Any:
+        """`function(key, source, *each)`, where each member has its own key and part of the source."""
+        if not self.members:
+            return function(key, source, *each)
+
+        def one(member: Array, *own: PyTree) -> Any:
+            return function(jax.random.fold_in(key, member), source.for_member(member), *own)
+
+        return jax.vmap(one)(jnp.arange(self.members), *each)
 
     def init(self, key: Key, source: Source) -> TrainState:
+        def init_member(key: Key, source: Source) -> tuple[Params, Params, Chain]:
+            task = source.sample(key)
+            params = self.method.init(key, task)
+            optimizers = zip(self.settings.optimizers(), params, strict=True)
+            states = Params(*(optimizer.init(group) if group else () for optimizer, group in optimizers))
+            return params, states, self.method.new_chains(params, key, task, self.settings.batch_size)
+
         init_key, steps_key = jax.random.split(key)
-        task = source.sample(init_key)
-        params = self.method.init(init_key, task)
-        optimizers = zip(self.settings.optimizers(), params, strict=True)
-        states = Params(*(optimizer.init(group) if group else () for optimizer, group in optimizers))
-        chains = self.method.new_chains(params, init_key, task, self.settings.batch_size)
+        params, states, chains = self.over_members(init_member, init_key, source)
         sums = dict.fromkeys([*self.method.loss_names, "updates"], jnp.zeros(()))
         zero = jnp.zeros((), int)
         return TrainState(zero, jax.random.key_data(steps_key), params, states, chains, sums, zero, zero)
@@ -75,7 +94,7 @@ class Trainer:
             return self.init(from_words(key), source)
 
         # This runs once, and optimising its many random generators would take seconds.
-        compiled = jax.jit(init, compiler_options={"xla_backend_optimization_level": 0})
+        compiled = jax.jit(init, compiler_options=hasty())
         return jax.device_get(compiled(*place(self.mesh, (jax.random.key_data(key), source))))
 
     def task_losses(self, params: Params, source: Source, key: Key, chain: Chain) -> tuple[Losses, Chain]:
@@ -102,7 +121,7 @@ class Trainer:
         new_chains = None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
         return gradient, losses, new_chains
 
-    def gradient(self, params: Params, source: Source, key: Key, chains: Chain) -> Sums:
+    def gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
         """Sums `partial_gradient` over this device's micro-batches, then over devices."""
         share = -(-self.settings.batch_size // self.mesh.size)
         rounds = -(-share // self.runtime.tasks_at_once())
@@ -119,9 +138,10 @@ class Trainer:
         flat, unflatten = ravel_pytree(total)
         return unflatten(jax.lax.psum(flat, TASKS))
 
-    def update(self, state: TrainState, gradient: Params, steps: Count) -> tuple[Params, Params]:
+    def update(
+        self, factor: Scalar, params: Params, states: Params, gradient: Params
+    ) -> tuple[Params, Params]:
         """New parameters and optimizer states: each of ψ, ω and λ goes through its own optimizer."""
-        factor = self.settings.rate_factor(state.step, steps)
 
         def group(
             optimizer: optax.GradientTransformation, params: PyTree, slope: PyTree, old: PyTree
@@ -131,21 +151,26 @@ class Trainer:
             updates, new = optimizer.update(slope, old, params)
             return optax.tree.add_scale(params, factor, updates), new
 
-        groups = map(group, self.settings.optimizers(), state.params, gradient, state.optimizer_states)
-        params, states = zip(*groups, strict=True)
-        return Params(*params), Params(*states)
+        groups = map(group, self.settings.optimizers(), params, gradient, states)
+        new_params, new_states = zip(*groups, strict=True)
+        return Params(*new_params), Params(*new_states)
 
     def step(self, state: TrainState, source: Source, steps: Count) -> TrainState:
         """One update, out of `steps` in all. One that is not finite changes nothing but the counters."""
         key = jax.random.fold_in(from_words(state.key), state.step)
-        slot = 0 if state.chains is None else state.step % len(state.chains)
+        of_members = (slice(None),) * bool(self.members)
+        slot = () if state.chains is None else (*of_members, state.step % state.chains.shape[len(of_members)])
         chains = None if state.chains is None else state.chains[slot]
-        gradient, losses, chains = self.gradient(state.params, source, key, chains)
+        gradient, losses, chains = self.over_members(self.gradient, key, source, state.params, chains)
+        losses = jax.tree.map(jnp.mean, losses)
         loss = jnp.abs(jnp.stack(list(losses.values()))).sum()
         finite = jnp.isfinite(loss + jnp.square(ravel_pytree(gradient)[0]).sum())
 
         def updated() -> TrainState:
-            params, states = self.update(state, gradient, steps)
+            update = functools.partial(self.update, self.settings.rate_factor(state.step, steps))
+            params, states = (jax.vmap(update) if self.members else update)(
+                state.params, state.optimizer_states, gradient
+            )
             moved = None if state.chains is None else state.chains.at[slot].set(chains)
             sums = optax.tree.add(state.loss_sums, {**losses, "updates": 1.0})
             return state._replace(params=params, optimizer_states=states, chains=moved, loss_sums=sums)
@@ -166,4 +191,5 @@ class Trainer:
 
         # With check_vma, JAX would sum each inner-loop gradient over devices, and tasks would mix.
         whole = PartitionSpec()
-        return jax.jit(jax.shard_map(run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False))
+        sharded = jax.shard_map(run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        return jax.jit(sharded, compiler_options=hasty(1) if self.brief else None)

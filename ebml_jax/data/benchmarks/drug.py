@@ -54,7 +54,8 @@ class Drug(Table):
 
     unread_keys = (
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks"),
-        *("data.validation_share", "data.calibration_share", "data.test_share"),
+        *("data.validation_share", "data.calibration_share", "data.test_share", "data.folds"),
+        *("data.target_kind", "data.relation", "data.time", "data.rich_inputs"),
     )
 
     def load(self) -> Splits:
@@ -82,7 +83,7 @@ class Drug(Table):
         ranges = ", ".join(f"{split} {part[0][0]} to {part[-1][0]}" for split, part in sets.items())
         rows.notes.append(f"Atoms: {ranges.replace('_', ' ')}.")
         names = tuple(f"{size} atoms" for size in range(atoms.max() + 1))
-        splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names)
+        splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names=names)
         # New ID tasks come from these very sizes, so draws of one size are not repeats of one task.
         calibration = cast(RowTasks, splits.calibration)
         calibration = calibration.replace(groups=np.full_like(calibration.groups, -1))

@@ -8,8 +8,9 @@ import numpy as np
 
 from ebml_jax.data.base import FewShotData, Splits
 from ebml_jax.data.benchmarks.linear_reference import LinearReference
+from ebml_jax.data.columns import Cyclic, Numeric
 from ebml_jax.data.rows import RowTasks, deal
-from ebml_jax.data.schema import Cyclic, Numeric, Schema
+from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError
 from ebml_jax.settings import NonNegative, Range
 

@@ -12,11 +12,12 @@ import numpy as np
 import platformdirs
 
 from ebml_jax.data.base import Data, Splits, Stream
+from ebml_jax.data.columns import Numeric, Picture
 from ebml_jax.data.images.backbone import Extractor, pretrained
 from ebml_jax.data.images.catalog import Catalog
 from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
 from ebml_jax.data.images.store import Store, open_store
-from ebml_jax.data.schema import Numeric, Picture, Schema
+from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError
 from ebml_jax.settings import Count, Natural, NonNegative, Range
 

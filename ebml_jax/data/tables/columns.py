@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ebml_jax.data import molecules
-from ebml_jax.data.schema import Categorical, Column, Date, Molecule, Numeric
+from ebml_jax.data.columns import Categorical, Date, Levels, Molecule, Numeric, skewness
+from ebml_jax.data.schema import Column
 from ebml_jax.data.tables.sheet import Sheet, matches
 from ebml_jax.data.tables.values import present, read_categories, read_days, read_molecules, read_numbers
 from ebml_jax.errors import UserError
@@ -29,6 +29,9 @@ LOOKS_LIKE_DATE = (
 _DIGITS = [(whole, part) for whole in range(2, 8) for part in range(3) if 3 <= whole + part <= 7]
 NINES = sorted(float(f"{sign}{'9' * whole}.{'9' * part}") for sign in "+-" for whole, part in _DIGITS)
 MOST_LEVELS = 48
+"""Up to so many levels have a feature each."""
+MOST_CODES = 200_000
+SKEWED = 1.5
 FEWEST_TASKS_WITH_LEVEL = 2
 LEAST_COVERAGE = 0.2
 """Text whose common categories cover less than this share of the rows is a name or a remark."""
@@ -52,12 +55,12 @@ def kind_of(sheet: Sheet, name: str) -> type[Column]:
 
 
 def fit_input(
-    sheet: Sheet, name: str, kind: type[Column], rows: np.ndarray, tasks: np.ndarray
+    sheet: Sheet, name: str, kind: type[Column], rows: np.ndarray, tasks: np.ndarray, rich: bool
 ) -> tuple[Column, np.ndarray] | None:
     """The encoding that `rows`, of these `tasks`, give, and the values of all rows. None if it is useless."""
     if kind is Categorical:
         cells = read_categories(sheet, name)
-        column = _fit_categorical(name, cells.take(rows), tasks)
+        column = _fit_categorical(name, cells.take(rows), tasks, rich)
         return (column, _level_numbers(column, cells)) if column else None
     try:
         values = read_days(sheet, name) if kind is Date else read_numbers(sheet, name)
@@ -65,7 +68,21 @@ def fit_input(
         raise UserError(f"{error} If it holds categories, name it in data.categorical.") from error
     if not (numeric := _fit_numeric(name, values[rows])):
         return None
-    return Date.fit(name, values[rows]) if kind is Date else numeric, values
+    if kind is Date:
+        return Date.fit(name, values[rows]), values
+    return _logged_if_skewed(numeric, values[rows]) if rich else numeric, values
+
+
+def _logged_if_skewed(column: Numeric, values: np.ndarray) -> Numeric:
+    known = column.without_codes(values)
+    known = known[~np.isnan(known)]
+    if not column.squash or known.min() < 0 or not np.ptp(known) or skewness(known) < SKEWED:
+        return column
+    knee = float(np.quantile(known[known > 0], 0.05))
+    logs = np.arcsinh(known / knee)
+    if abs(skewness(logs)) > skewness(known) / 2:
+        return column
+    return dataclasses.replace(column, center=float(logs.mean()), scale=float(logs.std()), knee=knee)
 
 
 def _fit_numeric(name: str, values: np.ndarray) -> Numeric | None:
@@ -80,28 +97,23 @@ def _fit_numeric(name: str, values: np.ndarray) -> Numeric | None:
     return dataclasses.replace(Numeric.fit(name, trimmed if np.nanstd(trimmed) else values), codes=codes)
 
 
-def _fit_categorical(name: str, categories: pa.ChunkedArray, tasks: np.ndarray) -> Categorical | None:
+def _fit_categorical(
+    name: str, categories: pa.ChunkedArray, tasks: np.ndarray, rich: bool
+) -> Categorical | None:
     """Keeps the commonest categories that several tasks share: no other says anything about a new task."""
     rows = pd.DataFrame({"level": categories.dictionary_encode().to_pandas(), "task": tasks})
     counts = rows.groupby("level", observed=True).task.agg(["size", "nunique"])
     shared = counts.loc[counts["nunique"] >= FEWEST_TASKS_WITH_LEVEL, "size"]
-    kept = sorted(shared.items(), key=lambda item: (-item[1], item[0]))[:MOST_LEVELS]
+    kept = sorted(shared.items(), key=lambda item: (-item[1], item[0]))[: MOST_CODES if rich else MOST_LEVELS]
     if len(counts) < 2 or sum(size for _, size in kept) < LEAST_COVERAGE * len(rows):
         return None
-    return Categorical(name, tuple(level for level, _ in kept))
+    return (Levels if len(kept) > MOST_LEVELS else Categorical)(name, tuple(level for level, _ in kept))
 
 
 def fit_molecule(name: str, values: np.ndarray) -> Molecule:
     descriptors = values[:, : molecules.WIDTH].astype(float)
     scales = np.where(np.ptp(descriptors, axis=0) > 0, descriptors.std(0), 1)
     return Molecule(name, tuple(descriptors.mean(0).tolist()), tuple(scales.tolist()), molecules.BITS)
-
-
-def fit_target(name: str, values: np.ndarray) -> Numeric:
-    if not np.ptp(values):
-        problem = f"The target {name} is constant, {values[0]:g}, in the training tasks"
-        raise UserError(f"{problem}; choose another.")
-    return Numeric.fit(name, values, target=True)
 
 
 def missing_codes(values: np.ndarray) -> tuple[float, ...]:
@@ -116,16 +128,6 @@ def missing_codes(values: np.ndarray) -> tuple[float, ...]:
         return ()
     low, high = np.nanmin(others), np.nanmax(others)
     return tuple(code for code in repeated if max(low - code, code - high) > 2 * (high - low) > 0)
-
-
-def read_targets(sheet: Sheet, names: Sequence[str]) -> np.ndarray:
-    """A target that looks like a code is refused: to guess wrong either way would spoil the model."""
-    columns = [read_numbers(sheet, name) for name in names]
-    for name, values in zip(names, columns, strict=True):
-        if codes := missing_codes(values):
-            cure = "that looks like a code for a missing value, so leave such cells empty"
-            sheet.refuse(name, np.isclose(values, codes[0]), cure)
-    return np.column_stack(columns)
 
 
 def read_inputs(sheet: Sheet, columns: tuple[Column, ...]) -> np.ndarray:

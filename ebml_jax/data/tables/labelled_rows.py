@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from ebml_jax.data.columns import Categorical, Date, Molecule, Numeric
 from ebml_jax.data.rows import Sets
-from ebml_jax.data.schema import Categorical, Column, Molecule, Numeric, Schema
-from ebml_jax.data.tables.columns import fit_input, fit_molecule, fit_target, kind_of, read_targets
-from ebml_jax.data.tables.sheet import MOST_CELLS, Sheet
-from ebml_jax.data.tables.values import read_molecules
+from ebml_jax.data.schema import Column, Schema
+from ebml_jax.data.tables.columns import LOOKS_NUMERIC, fit_input, fit_molecule, kind_of
+from ebml_jax.data.tables.labels import declared_targets, fit_target, read_labels
+from ebml_jax.data.tables.sheet import MOST_CELLS, Sheet, matches
+from ebml_jax.data.tables.values import present, read_days, read_molecules, read_numbers
 from ebml_jax.errors import UserError
 
 MOST_FEATURES = 2 * MOST_CELLS
@@ -45,28 +48,55 @@ def rows_by_task(tasks: np.ndarray, rows: np.ndarray, fewest: int = 1) -> Sets:
     return [(int(task), rows[places[task]]) for task in sorted(places) if len(places[task]) >= fewest]
 
 
-class LabelledRows:
-    """A sheet, and which of its rows count. `notes` and `warnings` collect what was done.
+class Roles(NamedTuple):
+    """Names of columns. `smiles`, if not empty, is the last input, and `time` one of them."""
 
-    `smiles`, if not empty, is the last input. `categorical` inputs are categories, whatever they look like.
-    """
+    targets: list[str]
+    inputs: list[str]
+    categorical: list[str]
+    """They are categories, whatever they look like."""
+    smiles: str = ""
+    time: str = ""
+    relation: str = ""
+
+
+class LabelledRows:
+    """A sheet, and which of its rows count. `notes` and `warnings` collect what was done."""
 
     def __init__(
-        self, sheet: Sheet, targets: list[str], inputs: list[str], smiles: str, categorical: list[str]
+        self, sheet: Sheet, roles: Roles, target_kind: str = "number", rich_inputs: bool = False
     ) -> None:
-        self.sheet, self.targets, self.smiles, self.categorical = sheet, targets, smiles, categorical
-        self.inputs = [name for name in inputs if name != smiles] + [smiles] if smiles else inputs
+        self.sheet, self.roles, self.target_kind, self.rich_inputs = sheet, roles, target_kind, rich_inputs
+        smiles = roles.smiles
+        self.inputs = [name for name in roles.inputs if name != smiles] + [smiles] if smiles else roles.inputs
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.usable = np.ones(len(sheet), bool)
-        self.y = read_targets(sheet, targets)
-        for name, values in zip(targets, self.y.T, strict=True):
+        self.targets = declared_targets(sheet, roles.targets, target_kind)
+        self.y, self.relations = read_labels(sheet, self.targets, roles.relation)
+        for name, values in zip(roles.targets, self.y.T, strict=True):
             if np.isnan(values).all():
                 raise UserError(f"The target {name} is empty in every row.")
             self.leave_out(np.isnan(values), f"{name} is empty")
         if smiles:
             self.molecules = read_molecules(sheet, smiles)
             self.leave_out(np.isnan(self.molecules[:, 0]), f"RDKit cannot parse {smiles}")
+        self.times = self._read_times(roles.time) if roles.time else None
+
+    def _read_times(self, name: str) -> np.ndarray:
+        kind, rule = (
+            kind_of(self.sheet, name),
+            "the time column needs a number or a date in every labelled row",
+        )
+        if kind is Categorical:
+            self.sheet.refuse(name, self.usable & ~matches(present(self.sheet, name), LOOKS_NUMERIC), rule)
+        times = read_days(self.sheet, name) if kind is Date else read_numbers(self.sheet, name)
+        self.sheet.refuse(name, self.usable & np.isnan(times), rule)
+        if not np.ptp(times[self.usable]):
+            self.sheet.refuse(
+                name, self.usable, "so is every other time, which leaves the rows without an order"
+            )
+        return times
 
     def leave_out(self, wrong: np.ndarray, why: str) -> None:
         if wrong.any():
@@ -86,7 +116,8 @@ class LabelledRows:
         """The schema that the `training` rows give, and the features and targets of all rows."""
         rows = np.concatenate([members for _, members in training])
         tasks = np.repeat(np.arange(len(training)), [len(members) for _, members in training])
-        targets = tuple(map(fit_target, self.targets, self.y[rows].T))
+        labels = zip(self.targets, self.y[rows].T, self.relations[rows].T, strict=True)
+        targets = tuple(fit_target(*each, tasks, self.target_kind == "auto") for each in labels)
         inputs, features, useless = [], [], []
         for name in self.inputs:
             if not (fitted := self._fit_input(name, rows, tasks)):
@@ -104,14 +135,20 @@ class LabelledRows:
         if not inputs:
             raise UserError(f"The table has no usable input column. {' '.join(self.warnings[-1:])}")
         self.notes.append(f"Inputs: {', '.join(map(_described, inputs))}.")
-        schema = Schema(tuple(inputs), targets)
-        return schema, np.concatenate(features, axis=-1), schema.encode_targets(self.y)
+        bounds = int(self.relations[self.usable].any(-1).sum())
+        kinds = ", ".join(f"{target.name} ({target.title})" for target in targets)
+        self.notes.append(f"Targets: {kinds}" + (f"; {bounds:,} rows give a bound." if bounds else "."))
+        schema = Schema(tuple(inputs), targets, self.roles.time, self.roles.relation, bool(bounds))
+        return schema, schema.joined(features, self.relations), schema.encode_targets(self.y)
 
     def _fit_input(self, name: str, rows: np.ndarray, tasks: np.ndarray) -> tuple[Column, np.ndarray] | None:
-        if self.smiles and name == self.smiles:
+        if self.roles.smiles and name == self.roles.smiles:
             return fit_molecule(name, self.molecules[rows]), self.molecules
-        kind = Categorical if name in map(self.sheet.find, self.categorical) else kind_of(self.sheet, name)
-        fitted = fit_input(self.sheet, name, kind, rows, tasks)
+        kind = (
+            Categorical if name in map(self.sheet.find, self.roles.categorical) else kind_of(self.sheet, name)
+        )
+        kind = Numeric if name == self.roles.time and kind is Categorical else kind
+        fitted = fit_input(self.sheet, name, kind, rows, tasks, self.rich_inputs)
         if fitted and kind is Categorical and (rare := fitted[1] < 0).any():
             where = f"in {rare.sum():,} of the rows, such as {self.sheet.where(int(rare.argmax()))}"
             self.warnings.append(f"{name} has a rare category, counted as none, {where}.")
@@ -120,7 +157,11 @@ class LabelledRows:
 
 def _described(column: Column) -> str:
     if isinstance(column, Numeric):
-        return column.name + "".join(f" ({code:g} read as missing)" for code in column.codes)
+        return (
+            column.name
+            + " (logged)" * bool(column.knee)
+            + "".join(f" ({code:g} read as missing)" for code in column.codes)
+        )
     if isinstance(column, Categorical):
         return f"{column.name} ({len(column.levels)} categories)"
     return f"{column.name} ({'molecule' if isinstance(column, Molecule) else 'date'})"

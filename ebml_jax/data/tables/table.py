@@ -3,16 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
 from ebml_jax.data.base import Data, Sizes, Splits, names_in
-from ebml_jax.data.rows import RowTasks, Sets, deal
-from ebml_jax.data.schema import Categorical
+from ebml_jax.data.columns import Categorical
+from ebml_jax.data.rows import RowTasks, Sets, deal, shuffled
+from ebml_jax.data.schema import Schema
 from ebml_jax.data.tables.references import table_references
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.settings import NonNegative, Range
+from ebml_jax.task import unpadded
 
 if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do without.
     from ebml_jax.data.tables.labelled_rows import LabelledRows
@@ -22,31 +24,41 @@ if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do with
 FEWEST_TASKS = 8
 CALIBRATION_TASKS_WANTED = 20
 """Just enough for a p-value below 0.05."""
+SHARES = {"test": 0.15, "calibration": 0.15, "validation": 0.1}
+NOT_GIVEN = -1
 MOST_SHOTS = 1_024
 DEFAULT_MOST_SHOTS = 64
+CROSS_FITTED_SHOTS = 32
+"""Larger support sets cost several members much time, and teach them no more."""
+SMALL_ROWS, SMALL_SHOTS = 10_000, 24
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Table(Data):
-    """Whole tasks are held out for validation, calibration and testing.
+    """Each task both trains and calibrates, by cross-fitting, unless one of the three shares is given.
 
     Attributes:
         path: A CSV, TSV or Parquet file, or a folder of them.
         task: The column that names each row's task; empty if each file is one task.
         target: The columns to predict, between commas.
+        target_kind: "number", "positive", "count", "class", or "auto" to tell from the labels.
+        relation: A column of =, < and > that says which labels are only bounds.
+        time: A column that orders each task's rows. The earliest are then its support set, as in a forecast.
         inputs: The columns to predict from; empty for all the others.
         ignore: Columns to leave out of those.
         categorical: Columns that hold categories, although they look like numbers or dates.
         smiles: The column of molecules; by default, an input with "smiles" in its name.
+        rich_inputs: Take the logarithm of skewed amounts, and keep all levels of a category of more than 48.
         ood_tasks: Tasks to keep out of training, and to report as out of distribution.
         min_rows: Tasks with fewer labelled rows are left out.
         shots: Support rows of a test task, if it has enough.
-        min_shots: The fewest support rows in training.
+        min_shots: The fewest support rows in training; may be 0.
         max_shots: The most in training and calibration; 0 for 64, or fewer if the tasks are small.
         queries: Query rows of a training task.
         test_queries: Query rows of a held-out task.
         split_seed: Decides which tasks are held out; `seed` does not.
-        validation_share: The share of the tasks that decides when training stops.
+        folds: Parts of the tasks for cross-fitting. One model is trained without each.
+        validation_share: The share of the tasks that decides when training stops; -1 for not given.
         calibration_share: The share for alarms and intervals. It rises to as much as 0.3 to reach 20 tasks.
         test_share: The share for the report.
         input_jitter: The scale of a random shift of each training task's standardised inputs.
@@ -56,10 +68,14 @@ class Table(Data):
     path: str = ""
     task: str = ""
     target: str = ""
+    target_kind: Literal["auto", "number", "positive", "count", "class"] = "number"
+    relation: str = ""
+    time: str = ""
     inputs: str = ""
     ignore: str = ""
     categorical: str = ""
     smiles: str = ""
+    rich_inputs: bool = False
     ood_tasks: str = ""
     min_rows: Annotated[int, Range(2)] = 2
     shots: Annotated[int, Range(1, MOST_SHOTS)] = 10
@@ -68,17 +84,28 @@ class Table(Data):
     queries: Annotated[int, Range(1, MOST_SHOTS)] = 24
     test_queries: Annotated[int, Range(1, MOST_SHOTS)] = 64
     split_seed: int = 0
-    validation_share: Annotated[float, Range(0, 0.3)] = 0.1
-    calibration_share: Annotated[float, Range(0, 0.3)] = 0.15
-    test_share: Annotated[float, Range(0, 0.3)] = 0.15
+    folds: Annotated[int, Range(2, FEWEST_TASKS)] = 5
+    validation_share: float = SHARES["validation"]
+    calibration_share: float = SHARES["calibration"]
+    test_share: float = SHARES["test"]
     input_jitter: NonNegative = 0.0
     target_jitter: NonNegative = 0.0
 
     likelihoods = ("gaussian",)
 
     def __post_init__(self) -> None:
-        require_range("data", 1, self.shots, min_shots=self.min_shots)
+        require_range("data", 0, 0.3, **{f"{name}_share": share for name, share in self.given_shares.items()})
+        require_range("data", 0, self.shots, min_shots=self.min_shots)
         require_range("data", self.shots if self.max_shots else 0, MOST_SHOTS, max_shots=self.max_shots)
+
+    @property
+    def given_shares(self) -> dict[str, float]:
+        shares = {name: getattr(self, f"{name}_share") for name in SHARES}
+        return {name: share for name, share in shares.items() if share != NOT_GIVEN}
+
+    @property
+    def cross_fits(self) -> bool:
+        return not self.given_shares
 
     def load(self) -> Splits:
         if not self.path:
@@ -98,31 +125,40 @@ class Table(Data):
         rows = self.labelled_rows(sheet)
         tasks, names = task_names(sheet, self.task)
         sets = rows.sets(tasks, self.min_rows, names)
-        return self.assemble(rows, self.hold_out(sets, names), tuple(names))
+        return self.assemble(rows, *self.hold_out(sets, names), names=tuple(names))
 
     def labelled_rows(self, sheet: "Sheet") -> "LabelledRows":
         """Gives each column its role."""
         from ebml_jax.data.tables.columns import kind_of
-        from ebml_jax.data.tables.labelled_rows import LabelledRows
+        from ebml_jax.data.tables.labelled_rows import LabelledRows, Roles
         from ebml_jax.data.tables.sheet import UNNAMED
 
         def found(names: list[str]) -> list[str]:
             return list(dict.fromkeys(sheet.find(name) for name in names if name))
 
         targets, task = found(names_in(self.target)), found([self.task])
-        chosen = found([*names_in(self.inputs), self.smiles])
-        roles = [*task, *targets, *chosen]
+        time, relation = (sheet.find(name) if name else "" for name in (self.time, self.relation))
+        chosen = found([*names_in(self.inputs), time, self.smiles])
+        roles = [*task, *targets, *found([relation]), *chosen]
         if twice := [name for name in roles if roles.count(name) > 1]:
-            raise UserError(f"{twice[0]} is named as more than one of the task, a target and an input.")
-        unused = {*task, *targets, *found(names_in(self.ignore))}
+            raise UserError(
+                f"{twice[0]} is named as more than one of the task, a target, the relation and an input."
+            )
+        unused = {*task, *targets, relation, *found(names_in(self.ignore))} - {time}
         offered = chosen if names_in(self.inputs) else sheet.names
         inputs = [name for name in offered if name not in unused and not name.startswith(UNNAMED)]
         hinted = [name for name in inputs if "smiles" in name.casefold()]
         molecules = (name for name in hinted if kind_of(sheet, name) is Categorical)
         smiles = sheet.find(self.smiles) if self.smiles else next(molecules, "")
-        return LabelledRows(sheet, targets, inputs, smiles, names_in(self.categorical))
+        return LabelledRows(
+            sheet,
+            Roles(targets, inputs, names_in(self.categorical), smiles, time, relation),
+            self.target_kind,
+            self.rich_inputs,
+        )
 
-    def hold_out(self, sets: Sets, names: list[str]) -> dict[str, Sets]:
+    def hold_out(self, sets: Sets, names: list[str]) -> tuple[dict[str, Sets], np.ndarray | None]:
+        """The tasks of each split, and with cross-fitting each task's fold."""
         # A split by the names alone does not depend on the order of rows, or on their letter case.
         keys = {number: names[number].casefold() for number, _ in sets}
         apart = {name.casefold() for name in names_in(self.ood_tasks)}
@@ -133,42 +169,111 @@ class Table(Data):
             problem = f"The table has {len(familiar)} tasks with at least {self.min_rows} labelled rows"
             cure = f"check that {self.task or 'a file'} is the task"
             raise UserError(f"{problem}, and {FEWEST_TASKS} are needed; {cure}.")
-        calibration = max(self.calibration_share, min(CALIBRATION_TASKS_WANTED / len(familiar), 0.3))
-        dealt = deal(familiar, (self.test_share, calibration, self.validation_share), self.split_seed)
-        parts = dict(zip(("test", "calibration", "validation", "train"), dealt, strict=True))
-        large = {keys[number] for number, rows in sets if len(rows) > self.shots}
-        traded = _trade(parts["calibration"], parts["train"], large)
-        parts["calibration"] ^= traded
-        parts["train"] ^= traded
-        if apart:
-            parts |= {"ood": apart}
-        return {split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()}
+        parts, folds = {"ood": apart} if apart else {}, None
+        if not self.cross_fits:
+            parts |= self.fixed_split(
+                familiar, {keys[number] for number, rows in sets if len(rows) > self.shots}
+            )
+        else:
+            parts |= dict.fromkeys(("train", *SHARES), familiar)
+            turns = {
+                key: turn for turn, key in enumerate([*shuffled(familiar, self.split_seed), *sorted(apart)])
+            }
+            folds = np.array([turns.get(name.casefold(), 0) % self.folds for name in names])
+            sets = sorted(sets, key=lambda item: folds[item[0]])  # type: ignore[index]
+        return {
+            split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()
+        }, folds
 
-    def assemble(self, rows: "LabelledRows", sets: Mapping[str, Sets], names: tuple[str, ...]) -> Splits:
-        """Encodes the rows by the training tasks alone, and makes a source of each split."""
-        schema, x, y = rows.encode(sets["train"])
-        lengths = [len(members) for _, members in sets["train"]]
+    def fixed_split(self, tasks: set[str], large: set[str]) -> dict[str, set[str]]:
+        shares = SHARES | self.given_shares
+        shares["calibration"] = max(shares["calibration"], min(CALIBRATION_TASKS_WANTED / len(tasks), 0.3))
+        parts = dict(
+            zip((*shares, "train"), deal(tasks, list(shares.values()), self.split_seed), strict=True)
+        )
+        traded = _trade(parts["calibration"], parts["train"], large)
+        return parts | {split: parts[split] ^ traded for split in ("calibration", "train")}
+
+    def sizes(self, lengths: list[int]) -> dict[str, Sizes]:
+        """Of the tasks of each split, for training tasks with so many rows."""
         usual = min(DEFAULT_MOST_SHOTS, math.ceil(np.quantile(lengths, 0.75)) - 1)
         most = self.max_shots or max(self.shots, usual)
-        varied = Sizes(most, self.min_shots, self.queries, log_uniform=True, spare=1 / 3)
-        tested = Sizes(self.shots, self.shots, self.test_queries, spare=1 / 4)
-        sizes = {
-            "train": varied,
-            "validation": dataclasses.replace(varied, queries=self.test_queries),
-            "calibration": Sizes(most, most, self.queries),
+        # Queries that no task could fill would only be padding.
+        queries, test_queries = (
+            min(count, max(lengths)) if self.cross_fits else count
+            for count in (self.queries, self.test_queries)
+        )
+        trained = (
+            min(most, max(self.shots, CROSS_FITTED_SHOTS)) if self.cross_fits and not self.max_shots else most
+        )
+        return {
+            "train": Sizes(trained, self.min_shots, queries, log_uniform=True, spare=1 / 3),
+            "validation": Sizes(most, max(self.min_shots, 1), test_queries, log_uniform=True, spare=1 / 3),
+            "calibration": Sizes(most, most, queries),
+            "test": Sizes(self.shots, self.shots, test_queries, spare=1 / 4),
         }
+
+    def assemble(
+        self,
+        rows: "LabelledRows",
+        sets: Mapping[str, Sets],
+        folds: np.ndarray | None = None,
+        *,
+        names: tuple[str, ...],
+    ) -> Splits:
+        """Encodes the rows by the training tasks alone, and makes a source of each split."""
+        schema, x, y = rows.encode(sets["train"])
+        layout, sizes = schema.layout, self.sizes([len(members) for _, members in sets["train"]])
+
+        def gathered(split: str) -> RowTasks:
+            groups, members = zip(*sets[split], strict=True)
+            tasks = RowTasks.gather(x, y, members, groups, sizes["train"], rows.times)
+            return tasks.replace(bits=schema.bits, codes=len(layout.levels) + layout.relations)
+
+        train = gathered("train")
         sources: dict[str, Any] = {}  # The splits are named as the fields of `Splits`.
-        for split, part in sets.items():
-            groups, members = zip(*part, strict=True)
-            tasks = RowTasks.gather(x, y, members, groups, sizes.get(split, tested))
-            sources[split] = tasks.replace(family=int(split.startswith("ood")), bits=schema.bits)
-        references = table_references(sources["train"], sources["validation"].replace(sizes=tested))
-        train = sources.pop("train").replace(input_jitter=self.input_jitter, target_jitter=self.target_jitter)
-        counts = ", ".join(f"{len(part):,} {split.replace('_', ' ')}" for split, part in sorted(sets.items()))
-        splits = Splits(train, **sources, schema=schema, group_names=names, references=references)
-        families = ("familiar", "held apart") if "ood" in sets else ("task",)
-        notes = (*rows.notes, f"Tasks: {counts}.")
-        return dataclasses.replace(splits, families=families, notes=notes, warnings=tuple(rows.warnings))
+        for split in sets.keys() - {"train"}:
+            tasks = train if folds is not None and split in SHARES else gathered(split)
+            turns = None if folds is None else np.random.default_rng(0).permutation(len(tasks.starts))
+            size, family = sizes.get(split, sizes["test"]), int(split.startswith("ood"))
+            sources[split] = tasks.replace(sizes=size, family=family, turns=turns)
+        if folds is None:
+            counts = ", ".join(
+                f"{len(part):,} {name.replace('_', ' ')}" for name, part in sorted(sets.items())
+            )
+        else:
+            counts = (
+                f"{len(train.groups):,}, in {self.folds} folds, each tested by the model that left it out"
+            )
+            fold_starts = np.searchsorted(folds[train.groups], range(self.folds + 1))
+            train = train.replace(fold_starts=np.int32(fold_starts))
+        tuning = sources["validation"].replace(sizes=sizes["test"])
+        target_jitter = 0.0 if any(target.discrete for target in schema.targets) else self.target_jitter
+        small = len(train.x) < SMALL_ROWS and train.sizes.shots <= SMALL_SHOTS and not schema.bits
+        return Splits(
+            train.replace(input_jitter=self.input_jitter, target_jitter=target_jitter),
+            **sources,
+            schema=schema,
+            group_names=names,
+            references=table_references(schema, train, tuning, folds),
+            families=("familiar", "held apart") if "ood" in sets else ("task",),
+            notes=(*rows.notes, f"Tasks: {counts}."),
+            warnings=tuple(rows.warnings),
+            folds=folds,
+            measurable=_measurable(schema, train) if schema.bounded else None,
+            size=(len(train.starts), len(train.x)),
+            small=small and folds is not None,
+        )
+
+
+def _measurable(schema: Schema, train: RowTasks) -> tuple[np.ndarray, np.ndarray]:
+    """A target's labels end where they do because of its bounds, if it has any on that side."""
+    points = unpadded(train.x, train.y)  # type: ignore[arg-type]
+    labels, relations = np.asarray(schema.likelihood().known(points).y), schema.layout.relation(train.x)
+    return (
+        np.where((relations < 0).any(0), labels.min(0), -np.inf),
+        np.where((relations > 0).any(0), labels.max(0), np.inf),
+    )
 
 
 def _trade(calibration: set[str], train: set[str], large: set[str]) -> set[str]:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import matplotlib
 
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots import domains, fits, latents, overview
+from ebml_jax.report.plots import domains, fits, latents, overview, trust
 from ebml_jax.report.plots.canvas import STYLE, Plot
 
 MAKERS = (
+    trust.error_by_labels,
     overview.training_curves,
-    overview.calibration_curves,
+    trust.calibration_curves,
     domains.domain_overview,
     domains.adaptation_path,
     overview.score_histograms,

@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ebml_jax.data import Schema
-from ebml_jax.data.schema import Cyclic, Date, Numeric
+from ebml_jax.data.columns import Cyclic, Date, Numeric
+from ebml_jax.data.targets import YesNo
 from ebml_jax.distributions import mixture_nll
 from ebml_jax.evaluation.calibrating import first_points
 from ebml_jax.evaluation.measures import Fit
@@ -22,6 +23,8 @@ from ebml_jax.task import Points, PyTree, Task
 
 MOST_DOTS = 100
 """More queries would merge into a line, and hide what is drawn under them."""
+FEWEST_PLACES = 3
+"""A task with fewer values of the first input makes no curve."""
 MOST_LANDSCAPE_INPUTS = 2
 """Against one of more columns, a landscape is only noise."""
 LANDSCAPE_LEVELS = 160
@@ -73,9 +76,21 @@ class Example:
 
 
 def has_curves(findings: Findings) -> bool:
-    """Whether the first input column can be an axis."""
-    first = findings.splits.schema.inputs[0]
-    return isinstance(first, Numeric | Cyclic | Date) and not findings.splits.image_shape
+    """Whether the first input column and the first target can be axes."""
+    first, target = findings.splits.schema.inputs[0], findings.splits.schema.targets[0]
+    if (
+        not isinstance(first, Numeric | Cyclic | Date)
+        or findings.splits.image_shape
+        or isinstance(target, YesNo)
+    ):
+        return False
+    return bool((_places(findings.results["id"].tasks) >= FEWEST_PLACES).any())
+
+
+def _places(tasks: Task) -> np.ndarray:
+    """How many values the first feature takes among each task's queries."""
+    x, _, mask = jax.device_get(tasks.query)
+    return np.array([len(np.unique(rows[real, 0])) for rows, real in zip(x, mask, strict=True)])
 
 
 def pick_examples(findings: Findings, split: str, count: int) -> list[Example]:
@@ -89,7 +104,8 @@ def pick_examples(findings: Findings, split: str, count: int) -> list[Example]:
         name = groups[task.group][-24:] if groups else names[families[index]].replace("_", " ")
         return Example(split, index, f"{split.upper()}: {name}", task, findings.splits.schema)
 
-    turns = itertools.zip_longest(*(np.flatnonzero(families == each)[:count] for each in np.unique(families)))
+    order = np.argsort(_places(tasks) < FEWEST_PLACES, stable=True)
+    turns = itertools.zip_longest(*(order[families[order] == each][:count] for each in np.unique(families)))
     candidates = [example(index) for turn in turns for index in turn if index is not None]
     return sorted(candidates, key=lambda candidate: not candidate.is_curve)[:count]
 

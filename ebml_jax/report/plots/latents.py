@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from matplotlib.axes import Axes
-from sklearn.decomposition import PCA
-from sklearn.manifold import TSNE
 
 from ebml_jax.inference.method import has_energy_density
 from ebml_jax.numerics.keys import new_key
@@ -19,8 +17,11 @@ PROBED_TASKS = 200
 
 
 def latent_space(findings: Findings) -> Plot | None:
-    if "prior_energy" not in findings.results["id"].scores:
+    # Each member has a latent space of its own.
+    if "prior_energy" not in findings.results["id"].scores or findings.splits.members:
         return None
+    from sklearn.decomposition import PCA
+
     results = findings.main_results.values()
     latents = np.nan_to_num(np.concatenate([result.measured.latent for result in results]))
     latents = np.pad(latents, ((0, 0), (0, 1)))  # A latent of one number still needs two axes.
@@ -42,6 +43,8 @@ def embedding_maps(findings: Findings) -> Plot | None:
     embeddings = results.measured.embeddings
     if not embeddings or len(findings.splits.families) == 1:
         return None
+    from sklearn.manifold import TSNE
+
     figure, (row,) = panels(1, len(embeddings), height=4.2)
     families = np.asarray(results.tasks.family)[:MOST_MAPPED_TASKS]
     for axes, (name, vectors) in zip(row, embeddings.items(), strict=True):
@@ -63,7 +66,7 @@ def _scatter_families(axes: Axes, places: np.ndarray, families: np.ndarray, find
 def energy_probes(findings: Findings) -> Plot | None:
     """Figure 2 of the EBML paper."""
     method, results = findings.method, findings.results["id"]
-    if not has_energy_density(method):
+    if not has_energy_density(method) or findings.splits.members:
         return None
     ebml = method.ebml
     supports, latents = results.tasks.support.take(slice(PROBED_TASKS)), np.asarray(results.measured.latent)

@@ -4,13 +4,10 @@ import numpy as np
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from ebml_jax.evaluation import metrics
-from ebml_jax.evaluation.evaluator import coverage
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots.canvas import ID_COLOUR, OOD_COLOUR, SPLIT_COLOURS, Plot, finish, panels
+from ebml_jax.report.plots.canvas import ID_COLOUR, OOD_COLOUR, Plot, finish, panels
 
 HISTOGRAM_SCORES = ("energy_sum", "data_energy", "prior_energy", "snll", "std")
-SHOWN_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-MOST_DOTS = 3_000
 
 
 def training_curves(findings: Findings) -> Plot | None:
@@ -67,25 +64,3 @@ def roc_curves(findings: Findings) -> Plot | None:
     row[1].set(xlim=(-0.003, 0.3), ylim=(0.7, 1.003))
     caption = "The right panel enlarges the top left corner. FPR95 is where a curve meets the dotted line."
     return finish(figure, "ROC curves", caption)
-
-
-def calibration_curves(findings: Findings) -> Plot | None:
-    continuous = findings.method.learner.likelihood.continuous
-    figure, ((alarms, *others),) = panels(1, 3 if continuous else 1, height=3.2)
-    for split, results in findings.main_results.items():
-        alphas, colour = np.linspace(0, 0.3, 121), SPLIT_COLOURS[split]
-        flagged = np.mean(np.asarray(results.measured.verdict.p_value)[:, None] <= alphas, axis=0)
-        alarms.plot(alphas, flagged, color=colour, label=split.upper())
-        if continuous:
-            tasks, fit, target = results.tasks, results.measured.fit, findings.splits.schema.targets[0]
-            covered = [coverage(findings.calibration, tasks, fit, level).mean() for level in SHOWN_LEVELS]
-            others[0].plot(SHOWN_LEVELS, covered, ".-", color=colour)
-            guess, truth = (target.decode(np.asarray(y)[tasks.query.mask]) for y in (fit.mean, tasks.query.y))
-            stride = -(-len(truth) // MOST_DOTS)
-            others[1].plot(guess[::stride], truth[::stride], ".", color=colour, markersize=2, alpha=0.4)
-            others[0].set(xlabel="level of the intervals", ylabel="share of targets covered")
-            others[1].set(xlabel=f"predicted {target.name}", ylabel=f"observed {target.name}")
-    alarms.set(xlabel="α", ylabel="share of tasks flagged")
-    for axes in (alarms, *others):
-        axes.axline((axes.get_xlim()[0],) * 2, slope=1, color="grey", linestyle=":")
-    return finish(figure, "Calibration", "On test tasks. ID tasks should follow the dotted lines.")

@@ -1,0 +1,218 @@
+"""The learner for tables: a mixed model, to which a network adds as much as held-out tasks confirm."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from ebml_jax.distributions import Distribution
+from ebml_jax.distributions.latent import Latent, LatentLikelihood
+from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
+from ebml_jax.learners.cnp import CNP
+from ebml_jax.learners.deep_kernel import DeepKernel
+from ebml_jax.learners.gaussian_process import Posterior, leave_out, squared_distances
+from ebml_jax.learners.mixed_model import MixedModel, Rows
+from ebml_jax.learners.propagation import propagate
+from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
+from ebml_jax.numerics.linear_systems import product
+from ebml_jax.settings import NonNegative, derived
+from ebml_jax.task import Key, Layout, Points, PyTree, Scalar, Task, jittered
+
+SPEED = 30.0
+"""The mixed model's parameters are stored divided by this, so that they move faster than the network's."""
+TRUSTS = (0.0, 0.5, 1.0)
+EVIDENCE_ROWS = 40
+"""The mixed model learns from so many rows of a task at a time."""
+
+
+class Fitted(NamedTuple):
+    """One of each for every target, but for the first two."""
+
+    film: Film | None
+    trust: Scalar
+    support: Rows
+    values: Float[Array, "targets points"]
+    """z, or what stands in for it where a label gives only an interval."""
+    blur: Float[Array, "targets points"]
+    """The variance of that stand-in."""
+    posteriors: Posterior
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepMixed(DeepKernel):
+    """`deep_kernel`'s network on top of a `MixedModel`, with its outputs times a factor, the trust.
+
+    The mixed model is trained alone, by its marginal likelihood. The network is trained to improve on it, at
+    full trust. Validation then picks the trust from `variants`, and at 0 the mixed model alone predicts.
+
+    Attributes:
+        input_jitter: The scale of a random shift of the inputs of each task that the network trains on.
+        target_jitter: The same for a shift and a stretch of its targets.
+    """
+
+    input_jitter: NonNegative = 0.05
+    target_jitter: NonNegative = 0.15
+    layout: Layout | None = derived(None)
+    tasks: int = derived(1_000)
+    """How many it trains on, which sets the weight of the priors."""
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(solves_empty=True)
+
+    @property
+    def decoder(self) -> MLP:
+        return MLP(self.hidden, 3 * self.likelihood.targets + 2 * self.feature_size, output_gain=0.3)
+
+    def model(self, x: Array) -> MixedModel:
+        layout = self.layout or Layout.plain(x.shape[-1] - self.bits, self.bits)
+        return MixedModel(layout, self.likelihood.min_std)
+
+    def without_bits(self, x: Array) -> Array:
+        return self.model(x).layout.split(x)[0]
+
+    def init(self, key: Key, task: Task) -> PyTree:
+        network_key, mixer_key, decoder_key, model_key = jax.random.split(key, 4)
+        x, latent, targets = task.support.x, jnp.zeros(self.latent_size), self.likelihood.targets
+        mixed = jax.vmap(self.model(x).init)(jax.random.split(model_key, targets))
+        return CNP.init(self, network_key, task) | {
+            "decoder": initialize(self.decoder, decoder_key, self.decoder_inputs({}, x), latent),
+            "mixer": initialize(Dense(self.model(x).kernels * targets, gain=0.1), mixer_key, latent),
+            "mixed": optax.tree.scale(1 / SPEED, mixed),
+            "trust": jnp.ones(()),
+        }
+
+    def variants(self, params: PyTree) -> list[PyTree]:
+        """The simplest first."""
+        return [params | {"trust": 0 * params["trust"] + trust} for trust in TRUSTS]
+
+    def joint_rows(self, params: PyTree, latent: Array, film: Film | None, trust: Scalar, x: Array) -> Rows:
+        """For each target, the mixed model's rows as the network changes them."""
+        model, targets = self.model(x), self.likelihood.targets
+        outputs = trust * apply(
+            self.decoder, params["decoder"], self.decoder_inputs(params, x), latent, film=film
+        )
+        changes, linear, smooth = jnp.split(outputs, [3 * targets, 3 * targets + self.feature_size], -1)
+
+        def changed(mixed: PyTree, change: Float[Array, "3 rows"]) -> Rows:
+            rows, log_factors = model.rows(mixed, x), 4 * jnp.tanh(change[1:] / 4)
+            noise = rows.noise + model.level_variance(mixed, rows.levels)
+            return rows._replace(
+                mean=rows.mean + change[0],
+                noise=jnp.maximum(noise * jnp.exp(2 * log_factors[0]), self.likelihood.min_std**2),
+                amplitude=rows.amplitude * jnp.exp(log_factors[1]),
+                linear=jnp.hstack([rows.linear, 0.5 * linear]),
+                smooth=jnp.hstack([rows.smooth, smooth]),
+                rough=jnp.hstack([rows.rough, smooth]),
+            )
+
+        return jax.vmap(changed)(_mixed(params), changes.T.reshape(targets, 3, -1))
+
+    def kernel_weights(self, params: PyTree, latent: Array, trust: Scalar, x: Array) -> Array:
+        weights = jax.vmap(self.model(x).weights)(_mixed(params))
+        log_factors = trust * apply(Dense(weights.size), params["mixer"], latent).reshape(weights.shape)
+        return weights * jnp.exp(8 * jnp.tanh(log_factors / 4))
+
+    def condition(self, weights: Array, rows: Rows, points: Points) -> tuple[Array, Array, Posterior]:
+        """The values, their blur and the posterior of each target."""
+        kernels, likelihood = jax.vmap(covariance)(weights, rows, rows), self.likelihood
+        values, blur = points.y.T, jnp.zeros_like(rows.noise)
+        if isinstance(likelihood, LatentLikelihood) and not likelihood.exact:
+            lower, upper = likelihood.ends(points.y, likelihood.layout.relation(points.x))
+            ends = lower.T - rows.mean, upper.T - rows.mean
+            sites = jax.vmap(propagate, (0, 0, 0, 0, None))(kernels, rows.noise, *ends, points.mask)
+            values, blur = jax.lax.stop_gradient((rows.mean + sites[0], sites[1]))
+        given = jax.vmap(Posterior.given, (0, 0, 0, None))
+        return values, blur, given(kernels, rows.noise + blur, values - rows.mean, points.mask)
+
+    def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
+        latent, film, _ = CNP.infer(self, params, key, support, offsets)
+        trust = jax.lax.stop_gradient(params["trust"])
+        rows = self.joint_rows(params, latent, film, trust, support.x)
+        conditioned = self.condition(self.kernel_weights(params, latent, trust, support.x), rows, support)
+        return TaskState(latent, Fitted(film, trust, rows, *conditioned))
+
+    def moments(self, params: PyTree, state: TaskState, x: Array) -> tuple[Array, Array]:
+        latent, fitted, _ = state
+        rows = self.joint_rows(params, latent, fitted.film, fitted.trust, x)
+        weights = self.kernel_weights(params, latent, fitted.trust, x)
+        cross = jax.vmap(covariance)(weights, rows, fitted.support)
+        mean, variance = jax.vmap(Posterior.at)(
+            fitted.posteriors, cross, jax.vmap(own_variance)(weights, rows)
+        )
+        return (rows.mean + mean).T, (rows.noise + variance).T
+
+    def distribution(self, x: Array, mean: Array, variance: Array) -> Distribution:
+        predicted = self.likelihood.from_moments(mean, variance)
+        if isinstance(predicted, Latent):
+            return predicted.replace(relation=predicted.relation + predicted.likelihood.layout.relation(x))
+        return predicted
+
+    def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
+        return self.distribution(x, *self.moments(params, state, x))
+
+    def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
+        fitted = state.weights
+        mean, variance = leave_out(fitted.posteriors, fitted.values.T, places, self.moments(params, state, x))
+        blur = jnp.where((places < fitted.blur.shape[1])[:, None], fitted.blur.T[places], 0)
+        return self.distribution(x, mean, jnp.maximum(variance - blur, self.likelihood.min_std**2))
+
+    def mixed_loss(self, params: PyTree, points: Points) -> Scalar:
+        """One task's share of the negative evidence lower bound."""
+        model, mixed = self.model(points.x), _mixed(params)
+        rows = jax.vmap(model.rows, (0, None))(mixed, points.x)
+        *_, posteriors = self.condition(jax.vmap(model.weights)(mixed), rows, points)
+        uncertainty = jax.vmap(model.uncertainty_cost, (0, None, 0))(mixed, points.x, posteriors.whitener)
+        return (
+            jax.vmap(Posterior.nll)(posteriors) + uncertainty + jax.vmap(model.penalty)(mixed) / self.tasks
+        ).sum()
+
+    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+        bits_key, jitter_key = jax.random.split(key)
+        # Real rows first, and the queries before the support set, which may be large.
+        points = task.query.join(task.support)
+        points = points.take(jnp.argsort(~points.mask, stable=True)[:EVIDENCE_ROWS])
+        network = self.with_some_bits(params, bits_key) | {"mixed": jax.lax.stop_gradient(params["mixed"])}
+        network["trust"] = jnp.ones(())
+        moved = self.jittered(jitter_key, task)
+        state = self.infer(network, key, moved.support)
+        return self.mixed_loss(params, points) / EVIDENCE_ROWS + fit_loss(
+            self, network, state, moved.query
+        ), state
+
+    def jittered(self, key: Key, task: Task) -> Task:
+        (x, y, mask), shots = task.points, len(task.support.x)
+        target_jitter = self.target_jitter if self.likelihood.continuous else 0.0
+        scales = self.input_jitter, target_jitter
+        moved = Points(*jittered(key, x, y, self.without_bits(x).shape[-1], *scales, mask[:, None]), mask)
+        return Task(moved.take(slice(shots)), moved.take(slice(shots, None)))
+
+
+def _mixed(params: PyTree) -> PyTree:
+    return optax.tree.scale(SPEED, params["mixed"])
+
+
+def covariance(weights: Float[Array, " kernels"], first: Rows, second: Rows) -> Float[Array, "a b"]:
+    kernels = [
+        product(first.linear, second.linear.T),
+        jnp.exp(-0.5 * squared_distances(first.smooth, second.smooth)),
+        jnp.exp(-jnp.sqrt(squared_distances(first.rough, second.rough) + 1e-4)),
+        *(
+            (mine[:, None] == theirs) & (theirs >= 0)
+            for mine, theirs in zip(first.levels.T, second.levels.T, strict=True)
+        ),
+    ]
+    if first.bits.shape[-1]:
+        shared = product(first.bits, second.bits.T)
+        tanimoto = shared / jnp.maximum(
+            (first.bits**2).sum(-1)[:, None] + (second.bits**2).sum(-1) - shared, 1e-6
+        )
+        kernels += [tanimoto, tanimoto**2]
+    return first.amplitude[:, None] * second.amplitude * sum(map(jnp.multiply, weights, kernels))
+
+
+def own_variance(weights: Float[Array, " kernels"], rows: Rows) -> Float[Array, " rows"]:
+    return rows.amplitude**2 * (weights[0] * (rows.linear**2).sum(-1) + weights[1:].sum())

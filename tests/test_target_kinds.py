@@ -1,0 +1,181 @@
+"""Counts, amounts, classes and bounds: how each is read, and its likelihood against SciPy's."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from ebml_jax.data import Schema
+from ebml_jax.data.columns import Numeric
+from ebml_jax.data.tables.labels import read_labels
+from ebml_jax.data.tables.reading import frame_sheet
+from ebml_jax.data.tables.table import Table
+from ebml_jax.data.targets import MISFIT, Classes, Count, Positive, YesNo
+from ebml_jax.distributions.latent import OPEN_END, truncated
+from ebml_jax.errors import UserError
+from ebml_jax.evaluation.measures import Measures
+from ebml_jax.inference.answer import Inference
+from ebml_jax.inference.method import Method
+from ebml_jax.learners.propagation import propagate
+from ebml_jax.task import unpadded
+from tests.small import assert_close, small_learner
+
+GENERATOR = np.random.default_rng(0)
+ROWS = pd.DataFrame({"task": np.arange(240) // 12, "x": np.arange(240) % 12})
+Z = np.repeat(GENERATOR.normal(size=20), 12) + 0.5 * GENERATOR.normal(size=240)
+LABELS = {
+    Numeric: Z,
+    Positive: np.exp(Z),
+    Count: GENERATOR.poisson(np.exp(Z)),
+    YesNo: (Z > 0).astype(int),
+    Classes: np.array(["low", "middle", "high"])[np.digitize(Z, [-0.5, 0.5])],
+}
+AMOUNT, COUNT = Positive("y", center=1.0, scale=2.0), Count("y", center=1.0, scale=0.7, dispersion=2.0)
+compiled = jax.jit(truncated)
+
+
+def split(labels, rows=ROWS, **settings):
+    return Table(**{"task": "task", "target": "y", "target_kind": "auto"} | settings).split(
+        rows.assign(y=labels)
+    )
+
+
+def likelihood_of(target):
+    return Schema((Numeric("x"),), (target,)).likelihood()
+
+
+def with_cell(values, row, value):
+    return [value if index == row else each for index, each in enumerate(values)]
+
+
+@given(st.floats(-3, 3), st.floats(0.2, 3), st.floats(-5, 5), st.sampled_from([0.3, 2.0, OPEN_END]))
+def test_a_truncated_gaussian_has_scipys_mass_and_moments(mean, std, start, width):
+    lower, upper = mean + std * start, mean + std * (start + width)
+    mass = stats.norm.sf(start) - stats.norm.sf(start + width)
+    moments = stats.truncnorm.stats(start, min(start + width, 40), mean, std)
+    assert_close(compiled(mean, std, lower, upper), (np.log(mass), *moments), 5e-3)
+
+
+def test_an_amount_is_log_normal():
+    likelihood, labels = likelihood_of(AMOUNT), np.array([[0.2], [3.0], [90.0]])
+    mean, std, z = np.full((3, 1), 0.3), np.full((3, 1), 0.4), AMOUNT.encode(labels[:, 0])
+    theirs = stats.lognorm(0.8, scale=np.exp(1.6))
+    nll = likelihood.from_moments(mean, std**2).nll(z) + likelihood.log_jacobian(z)
+    assert_close(nll, -theirs.logpdf(labels[:, 0]))
+    assert_close(
+        (likelihood.expected(mean, std), likelihood.label_std(mean, std)), (theirs.mean(), theirs.std())
+    )
+
+
+@pytest.mark.parametrize(("mean", "std"), [(-1.5, 0.5), (0.0, 1.0), (1.5, 0.4)])
+def test_the_chances_of_all_counts_sum_to_one_and_give_the_expected_count(mean, std):
+    likelihood, counts = likelihood_of(COUNT), np.arange(2_000.0)
+    mean, std = np.full((2_000, 1), mean), np.full((2_000, 1), std)
+    chances = np.exp(-likelihood.from_moments(mean, std**2).nll(COUNT.encode(counts)))
+    assert_close((chances.sum(), chances @ counts), (1.0, likelihood.expected(mean, std)[0, 0]), 5e-3)
+
+
+def test_yes_or_no_is_a_probit():
+    likelihood, mean = likelihood_of(YesNo("y")), np.array([[0.6], [0.6]])
+    nll = likelihood.from_moments(mean, np.full((2, 1), 4.0)).nll(YesNo("y").encode(np.array([1.0, 0.0])))
+    assert_close(np.exp(-nll), stats.norm.cdf([0.3, -0.3]))
+    assert_close(likelihood.expected(mean, 2.0 + 0 * mean), stats.norm.cdf(0.3))
+
+
+@pytest.mark.parametrize("target", [AMOUNT, COUNT, YesNo("y")], ids=lambda target: target.title)
+@given(st.floats(-1e6, 1e6), st.floats(0, 1e6))
+def test_an_interval_never_leaves_the_targets_range(target, mean, half_width):
+    lower, upper = likelihood_of(target).interval(np.float32([[mean]]), np.float32([[half_width]]))
+    assert lower <= upper < np.inf and target.fits(np.array([lower, upper])).all()
+
+
+def test_a_bound_counts_with_the_mass_beyond_it():
+    likelihood = Schema((Numeric("x"),), (Numeric("y"),), bounded=True).likelihood()
+    predicted = likelihood.from_moments(np.zeros((3, 1)), np.full((3, 1), 4.0))
+    nll = predicted.replace(relation=np.array([[1.0], [-1.0], [0.0]])).nll(np.ones((3, 1)))
+    assert_close(np.exp(-nll), np.array([stats.norm.sf(0.5), stats.norm.cdf(0.5), stats.norm.pdf(1, 0, 2)]))
+
+
+def test_expectation_propagation_gives_the_posterior_that_rejection_sampling_does():
+    kernel, noise = 0.6 + 0.4 * np.eye(4), np.full(3, 0.5)
+    lower, upper = np.array([0.0, -0.5, -OPEN_END]), np.array([OPEN_END, 1.0, 0.3])
+    values, blur = propagate(kernel[:3, :3], noise, lower, upper, np.ones(3, bool))
+    weights = np.linalg.solve(kernel[:3, :3] + np.diag(noise + blur), kernel[:3, 3])
+    draws = GENERATOR.multivariate_normal(np.zeros(4), kernel + np.diag([*noise, 0]), 400_000)
+    kept = draws[((draws[:, :3] > lower) & (draws[:, :3] < upper)).all(1), 3]
+    assert_close((weights @ values, 1 - weights @ kernel[:3, 3]), (kept.mean(), kept.var()), 0.02)
+
+
+@pytest.mark.parametrize("kind", LABELS, ids=lambda kind: kind.__name__)
+def test_the_labels_tell_their_kind_and_it_is_stored(kind):
+    schema = split(LABELS[kind]).schema
+    assert type(schema.targets[0]) is kind and Schema.from_json(schema.to_json()) == schema
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind"),
+    [
+        (np.where(Z > -0.5, ">=64", np.where(Z < -1, "≤0.5", "4")), Positive),
+        ([">10000" if z > 0.5 else f"{np.exp(8.7 + z):.1f}" for z in Z], Positive),
+        ([f"={z:.2f}" for z in Z], Numeric),
+        ([f"{round(12 + 3 * z):02d}" for z in Z], Numeric),
+    ],
+)
+def test_numbers_with_signs_or_leading_zeros_are_no_classes(labels, kind):
+    assert type(split(labels).schema.targets[0]) is kind
+
+
+def test_a_prediction_beyond_a_bound_or_beyond_all_labels_has_no_error():
+    splits = split([">1" if z > 1 else f"{z:.3f}" for z in Z])
+    schema, inference = (
+        splits.schema,
+        Inference(Method(small_learner("cnp", likelihood=splits.schema.likelihood()))),
+    )
+    x = schema.encode_inputs(np.zeros((3, 1)), np.array([[1.0], [1.0], [0.0]]))
+    y, guesses = (schema.encode_targets(np.array(each)[:, None]) for each in ([0.5, 1, 0.5], [0.8, 0.75, 7]))
+    errors = Measures(inference, schema, splits.measurable).errors(guesses, unpadded(x, y))
+    assert_close(errors["mse"], (0 + 0.25**2 + 0.5**2) / 3)
+
+
+def test_a_class_that_was_saved_as_a_float_is_the_same_class_and_a_half_is_no_yes_or_no():
+    sheet = frame_sheet(pd.DataFrame({"y": ["2.0", "", "1"]}), "rows", keep_empty=True)
+    np.testing.assert_equal(read_labels(sheet, [Classes("y", levels=("1", "2"))])[0][:, 0], [1, np.nan, 0])
+    assert YesNo("y").encode(np.array([0.5])) == MISFIT
+
+
+def test_classes_in_another_letter_case_are_the_same_classes():
+    shouted = [name.upper() if row % 5 == 0 else name for row, name in enumerate(LABELS[Classes])]
+    assert split(shouted).fingerprint() == split(LABELS[Classes]).fingerprint()
+
+
+def test_a_bound_in_the_cell_and_one_in_a_relation_column_are_the_same():
+    capped, above = np.minimum(Z, 1).round(3), Z > 1
+    in_cells = split(
+        [f"> {value}" if bound else str(value) for value, bound in zip(capped, above, strict=True)]
+    )
+    apart = split(capped, ROWS.assign(sign=np.where(above, "'>'", "'='")), relation="sign")
+    assert_close((in_cells.train.x, in_cells.train.y), (apart.train.x, apart.train.y))
+    relations = apart.schema.layout.relation(apart.train.x)
+    assert np.array_equal(relations > 0, apart.train.y == apart.train.y.max()) and relations.any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        ({"y": with_cell(LABELS[Count], 3, -1)}, {"target_kind": "count"}, "line 5: y is '-1'.*not negative"),
+        ({"y": with_cell(LABELS[Count], 3, 1.5)}, {"target_kind": "count"}, "line 5: y is '1.5'.*whole"),
+        ({"y": with_cell(np.exp(Z), 4, 0)}, {"target_kind": "positive"}, "line 6: y is '0"),
+        ({"y": "yes"}, {"target_kind": "class"}, "line 2: y is 'yes'.*needs two"),
+        ({"x": with_cell(ROWS.x, 7, "spring")}, {"time": "x"}, "line 9: x is 'spring'"),
+        ({"x": with_cell(ROWS.x, 7, "")}, {"time": "x"}, "line 9: x .*needs a number or a date"),
+        ({"y": with_cell(Z, 1, ">2"), "sign": "<"}, {"relation": "sign"}, "line 3: sign is '<'.*opposite"),
+        ({"sign": with_cell("=" * 240, 1, "about")}, {"relation": "sign"}, "line 3: sign is 'about'"),
+    ],
+)
+def test_a_label_or_time_that_does_not_fit_is_named_with_its_line(tmp_path, changes, settings, message):
+    ROWS.assign(**{"y": Z} | changes).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(UserError, match=message):
+        Table(path=str(tmp_path / "a.csv"), task="task", target="y", **settings).load()
