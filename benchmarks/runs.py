@@ -89,11 +89,11 @@ AS_CONFIGURED = {
     "weather_shift": Benchmark("weather_shift", "The config as it is.", "gsod"),
     "drug_default": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),
     "weather_table": Benchmark(
-        "table", "The weather files as a plain table, with default settings.", "gsod", WEATHER_TABLE
+        "table", "The weather files as a plain table, with the learner's defaults.", "gsod", WEATHER_TABLE
     ),
     "assays": Benchmark(
         "table",
-        "ChEMBL's assays as a plain table, with 16 shots and default settings.",
+        "ChEMBL's assays as a plain table, with 16 shots and the learner's defaults.",
         "chembl",
         ASSAY_TABLE,
     ),

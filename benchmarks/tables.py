@@ -165,7 +165,7 @@ REGRESSION = {
 }
 SHIFTED = {name: REGRESSION[name] for name in ("sine", "curves_shift", "weather_shift")}
 PAPER_MSE = {"sine": 0.009, "curves": 0.37}
-SIMPLE = ("task_mean", "ridge", "boosting", "boosting_shifted")
+SIMPLE = ("mixed_model", "task_mean", "ridge", "boosting", "boosting_shifted")
 
 TABLES = {
     "ebml_1": Table(
@@ -286,7 +286,7 @@ TABLES = {
         {
             name: cells(run, ["id/flagged", "id/coverage"])
             for name, run in REGRESSION.items()
-            if name != "table, weather"  # benchmarks.support_sizes measures it at every size.
+            if not name.startswith("table")  # benchmarks.held_out measures the default learner's.
         },
     ),
     "frozen_cnaps": Table(

@@ -1,0 +1,139 @@
+"""What a user would fit in place of ebml-jax. Each is trained on the training tasks, then meets new ones."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.grouped_data import Problem, episodes, splits
+
+TREES = (25, 75, 200)
+
+
+class Peer(NamedTuple):
+    """A mean for any row, and the covariance of a task's intercept and slope over the noise's variance."""
+
+    mean: Callable[[pd.DataFrame], np.ndarray]
+    covariance: np.ndarray
+
+
+class Design:
+    """Standardised numbers, and an indicator for each level but the first."""
+
+    def __init__(self, rows: pd.DataFrame, problem: Problem) -> None:
+        self.problem, numbers = problem, self.numbers(rows, problem)
+        self.centre, self.scale = numbers.mean(), numbers.std()
+        self.levels = {name: np.unique(rows[name])[1:] for name in problem.categories}
+
+    @staticmethod
+    def numbers(rows: pd.DataFrame, problem: Problem) -> pd.DataFrame:
+        return rows[list(problem.numbers)].assign(**{name: np.log(rows[name]) for name in problem.skewed})
+
+    def fixed(self, rows: pd.DataFrame) -> np.ndarray:
+        numbers = (self.numbers(rows, self.problem) - self.centre) / self.scale
+        indicators = (rows[[name]].to_numpy() == levels for name, levels in self.levels.items())
+        return np.column_stack([np.ones(len(rows)), numbers, *indicators])
+
+    def random(self, rows: pd.DataFrame) -> np.ndarray:
+        slope = [1 + self.problem.numbers.index(self.problem.slope)] if self.problem.slope else []
+        return self.fixed(rows)[:, [0, *slope]]
+
+    def groups(self, rows: pd.DataFrame) -> np.ndarray:
+        return rows[list(filter(None, [self.problem.task, self.problem.crossed]))].to_numpy(str)
+
+    def predict(self, peer: Peer, new: pd.DataFrame) -> np.ndarray:
+        """The best linear unbiased prediction from each episode's given rows."""
+        mean, random, given = peer.mean(new), self.random(new), new.given.to_numpy()
+        residuals = new[self.problem.target].to_numpy() - mean
+        for rows in new.groupby("episode").indices.values():
+            known = rows[given[rows]]
+            gram = random[known] @ peer.covariance @ random[known].T + np.eye(len(known))
+            mean[rows] += (
+                random[rows] @ peer.covariance @ random[known].T @ np.linalg.solve(gram, residuals[known])
+            )
+        return mean
+
+
+def mixed_model(design: Design, rows: pd.DataFrame) -> Peer:
+    """statsmodels' by REML. It takes too long for crossed effects, so GPBoost's linear model fits those."""
+    from statsmodels.regression.mixed_linear_model import MixedLM
+
+    y, problem = rows[design.problem.target].to_numpy(float), design.problem
+    if problem.crossed:
+        (model := _grouped_effects(design, rows)).fit(y, design.fixed(rows))
+
+        def mean(new: pd.DataFrame) -> np.ndarray:
+            return model.predict(X_pred=design.fixed(new), group_data_pred=design.groups(new))["mu"]
+
+        return Peer(mean, _covariance(model, design))
+    with warnings.catch_warnings(action="ignore"):
+        fitted = MixedLM(y, design.fixed(rows), rows[problem.task], design.random(rows)).fit()
+    return Peer(lambda new: design.fixed(new) @ fitted.fe_params, np.asarray(fitted.cov_re) / fitted.scale)
+
+
+def gpboost(design: Design, rows: pd.DataFrame) -> Peer:
+    """Trees with random effects. A fifth of the tasks choose the number of trees, and then train too."""
+    import gpboost as gpb
+
+    def trained(part: pd.DataFrame, trees: int) -> Peer:
+        model, data = (
+            _grouped_effects(design, part),
+            gpb.Dataset(design.fixed(part), part[design.problem.target]),
+        )
+        settings = {"learning_rate": 0.05, "max_depth": 4, "min_data_in_leaf": 10, "verbose": -1}
+        # Without the line search, a step depends on the scale of the target.
+        booster = gpb.train(settings | {"line_search_step_length": True}, data, trees, gp_model=model)
+
+        def mean(new: pd.DataFrame) -> np.ndarray:
+            slopes = design.random(new)[:, 1:] if design.problem.slope else None
+            arguments = {"group_data_pred": design.groups(new), "group_rand_coef_data_pred": slopes}
+            return booster.predict(design.fixed(new), **arguments)["response_mean"]
+
+        return Peer(mean, _covariance(model, design))
+
+    training, validation = next(splits(rows, design.problem, seed=0))
+    tried = episodes(validation, design.problem, forecast=False, draws=3)
+
+    def error(trees: int) -> float:
+        misses = design.predict(trained(training, trees), tried) - tried[design.problem.target]
+        return float((misses[~tried.given] ** 2).mean())
+
+    return trained(rows, min(TREES, key=error))
+
+
+def pooled_boosting(design: Design, rows: pd.DataFrame) -> Peer:
+    """One model of all rows, shifted by its mean error on a task's given rows."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+    from sklearn.preprocessing import TargetEncoder
+
+    problem, y, encoder = design.problem, rows[design.problem.target], TargetEncoder(target_type="continuous")
+    crossed = [encoder.fit_transform(rows[[problem.crossed]], y)] if problem.crossed else []
+    model = HistGradientBoostingRegressor(random_state=0).fit(np.hstack([design.fixed(rows), *crossed]), y)
+
+    def mean(new: pd.DataFrame) -> np.ndarray:
+        crossed = [encoder.transform(new[[problem.crossed]])] if problem.crossed else []
+        return model.predict(np.hstack([design.fixed(new), *crossed]))
+
+    # The shift is shrunk as a random intercept's would be, with as much variance between tasks as within.
+    return Peer(mean, np.diag([1.0, 0.0][: 1 + bool(problem.slope)]))
+
+
+def _grouped_effects(design: Design, rows: pd.DataFrame) -> Any:
+    import gpboost as gpb
+
+    if not design.problem.slope:
+        return gpb.GPModel(group_data=design.groups(rows))
+    slopes = design.random(rows)[:, 1:]
+    return gpb.GPModel(
+        group_data=design.groups(rows), group_rand_coef_data=slopes, ind_effect_group_rand_coef=[1]
+    )
+
+
+def _covariance(model: Any, design: Design) -> np.ndarray:
+    noise, intercept, *others = np.asarray(model.get_cov_pars()).ravel()
+    return np.diag([intercept, *others[: bool(design.problem.slope)]]) / noise
+
+
+PEERS = {"mixed model": mixed_model, "GPBoost": gpboost, "pooled boosting": pooled_boosting}
