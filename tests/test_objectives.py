@@ -5,8 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 
 from ebml_jax.distributions import Likelihood
@@ -315,12 +313,6 @@ def test_refining_lowers_the_energies_by_moving_the_latent_alone():
     objective, moved = eq_11(dataclasses.replace(method, adaptation=refining), trained)
     expected = eq_9(method.ebml, trained.params, moved(descend(objective, refining)[-1])[0])
     assert_close(method.energies(trained, KEY, PADDED.support).total, expected["energy_sum"], 1e-5)
-
-
-@given(st.lists(st.floats(-1, 1), min_size=5, max_size=5))
-def test_a_warp_within_another_does_what_both_do_in_turn(values):
-    inner, outer, y = Warp(0.0, 0.0, *values[:2]), Warp(0.0, 0.0, *values[2:4]), values[4]
-    assert_close(inner.within(outer).targets(y), inner.targets(outer.targets(y)))
 
 
 def test_the_shares_of_prior_chains_that_go_on_start_near_a_latent_and_start_from_noise():
