@@ -51,11 +51,11 @@ def _class_key(text: str) -> str:
 
 def _classes(sheet: Sheet, name: str) -> Classes:
     """Each class takes its commonest spelling."""
-    counts = _class_names(sheet, name).value_counts()
+    names = _class_names(sheet, name)
+    counts, labelled = names.value_counts(), names.notna().to_numpy()
     spellings = {
         _class_key(text): text for text in sorted(counts.index, key=lambda text: (counts[text], text))
     }
-    labelled = _class_names(sheet, name).notna().to_numpy()
     if len(spellings) < 2:
         sheet.refuse(name, labelled, "no row has another class, and a class target needs two")
     if len(spellings) > MOST_CLASSES:
