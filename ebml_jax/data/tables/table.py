@@ -53,7 +53,8 @@ class Table(Data):
         min_rows: Tasks with fewer labelled rows are left out.
         shots: Support rows of a test task, if it has enough.
         min_shots: The fewest support rows in training; may be 0.
-        max_shots: The most in training and calibration; 0 for 64, or fewer if the tasks are small.
+        max_shots: The most in training and calibration; 0 for 64, or fewer if the tasks are small. With 0,
+            cross-fitted members train on up to 32.
         queries: Query rows of a training task.
         test_queries: Query rows of a held-out task.
         split_seed: Decides which tasks are held out; `seed` does not.
