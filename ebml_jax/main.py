@@ -4,6 +4,7 @@
   ebml-jax --config=configs/curves.py:maml --workdir=runs/maml --config.seed=1
   ebml-jax --config=table --workdir=runs/mine \\
       --config.data.path=rows.csv --config.data.task=station --config.data.target=temp
+  ebml-jax check --config=table ...             how each column would be read; trains nothing
   ebml-jax predict --workdir=runs/mine --input=new.csv --output=out.csv
   ebml-jax predict --workdir=runs/images --support=examples/ --input=photos/ --output=out.csv
   ebml-jax export --workdir=runs/mine --output=model.jaxexport

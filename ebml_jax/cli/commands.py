@@ -81,6 +81,13 @@ def train(call: Call) -> None:
     experiment.train(config, call.options.workdir or Path("runs", name), passed=passed)
 
 
+def check(call: Call) -> None:
+    config = call.config()
+    from ebml_jax.cli.checking import checked
+
+    print(checked(config))
+
+
 def evaluate(call: Call) -> None:
     from ebml_jax import config
     from ebml_jax.runs import experiment, workdir
@@ -91,11 +98,12 @@ def evaluate(call: Call) -> None:
 
 
 def predict(call: Call) -> None:
-    from ebml_jax.data.tables.writing import write_table
+    from ebml_jax.data.tables.writing import require_writable, write_table
 
     source, output = (Path(path).expanduser() for path in (call.options.input, call.options.output))
     if output.resolve().is_relative_to(source.resolve()):
         raise UserError("--output would overwrite --input, or add to it; choose another place.")
+    require_writable(output)
     model, support = call.model(), call.options.support
     if hasattr(model, "predict_table") == bool(support):
         cure = "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
@@ -149,6 +157,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command(train, takes=("workdir", "overrides")),
+    "check": Command(check, takes=("workdir", "overrides")),
     "eval": Command(evaluate, ("workdir",), ("output", "overrides")),
     "predict": Command(
         predict, ("workdir", "input", "output"), ("task", "support", "adapt", "alpha", "level", "explain")

@@ -4,18 +4,26 @@ from pathlib import Path
 
 import pandas as pd
 
-from ebml_jax.data.tables.reading import PARQUET, WORKBOOKS
+from ebml_jax.data.tables.reading import PARQUET
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
 
 FORMULA = r"[=@\t\r].*|[+-](?![\d.,' ]*(?:[eE][+-]?\d+)?$).+"
 """Text that a spreadsheet would run."""
+TEXT_SUFFIXES = ("", ".csv", ".tsv", ".txt", ".dat", ".out", ".tmp")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
+
+
+def require_writable(path: Path) -> None:
+    """Refuses a name that promises another format than the one that would be written."""
+    inner = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    if path.suffix.lower() not in PARQUET and inner.suffix.lower() not in TEXT_SUFFIXES:
+        raise UserError(f"Cannot write {path} as {inner.suffix}; end the name in .csv, .tsv or .parquet.")
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     """Parquet, TSV or CSV, by the suffix. A reader finds the old file or the new one, never half of one."""
-    if path.suffix.lower() in WORKBOOKS:
-        raise UserError(f"Cannot write the workbook {path}; end the name in .csv, .tsv or .parquet.")
+    require_writable(path)
     with replacing(path) as partial:
         if path.suffix.lower() in PARQUET:
             frame.to_parquet(partial, index=False)
