@@ -157,7 +157,6 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command(train, takes=("workdir", "overrides")),
-    "check": Command(check, takes=("workdir", "overrides")),
     "eval": Command(evaluate, ("workdir",), ("output", "overrides")),
     "predict": Command(
         predict, ("workdir", "input", "output"), ("task", "support", "adapt", "alpha", "level", "explain")
@@ -165,6 +164,7 @@ COMMANDS = {
     "export": Command(export, ("workdir", "output"), ("adapt", "alpha", "level")),
     "compare": Command(compare, takes=("arguments", "output")),
     "example": Command(example, takes=("output",)),
+    "check": Command(check, takes=("workdir", "overrides")),
     "show": Command(show, takes=("overrides", "all")),
 }
 
