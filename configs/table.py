@@ -34,6 +34,8 @@ SETTINGS = {
     "adapt.steps": 30,
     "adapt.prior_weight": 0.3,
     "adapt.input_scale": 0.0,
+    "auto.fallback": True,
+    "eval.task_energy": True,
     "eval.samples": 8,
     "eval.fewer_shots": (2, 5),
 }

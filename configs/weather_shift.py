@@ -8,6 +8,7 @@ SETTINGS = {
     "data.shift": True,
     "data.target_jitter": 0.1,
     "adapt.weight_scale": 0.2,
+    "auto.fallback": True,
     "paper": (),
 }
 

@@ -180,7 +180,7 @@ def build_inference(
 ) -> Inference:
     """`tasks` is how many a member trains on, which matters only to training."""
     method, selection = build_method(config, schema, backbone, tasks), build(Selection(), config.auto, "auto")
-    return Inference(method, selection, schema.layout.time if schema.time else None)
+    return Inference(method, selection, schema)
 
 
 def build_method(

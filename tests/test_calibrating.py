@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from ebml_jax.data import Schema
-from ebml_jax.evaluation.calibrating import calibrate
+from ebml_jax.evaluation.calibrating import survey_every_size
 from ebml_jax.evaluation.measures import Measures
 from ebml_jax.inference.answer import Inference
 from ebml_jax.inference.calibration import Survey
@@ -38,7 +38,8 @@ def test_each_size_keeps_the_first_rows_and_is_judged_on_real_rows_that_it_has_n
         sizes = tasks.support.mask.sum(-1)
         return Survey(sizes, sizes, sizes, np.ones((*tasks.query.mask.shape, 1)), -sizes)
 
-    calibration, curve = calibrate(survey, Task(support, query, group=np.full(3, -1)), 0, False, None)
+    surveyed = survey_every_size(survey, Task(support, query, group=np.full(3, -1)), False)
+    calibration, curve = surveyed.calibration(0, None), surveyed.curve
     assert curve.sizes.tolist() == (-curve.errors).tolist() == list(range(41))
     assert calibration.sizes.tolist() == calibration.scores[:, 0].tolist() == list(range(1, 41))
     for size, (seen, asked) in enumerate(cuts):

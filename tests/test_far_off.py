@@ -54,7 +54,7 @@ def spoiled_wave(inputs, rows, part, value, query):
 def test_any_finite_task_gets_a_finite_answer(kind, adapt, rows, part, value, query):
     model = released(kind)
     result = model.predict(*spoiled_wave(len(model.inputs), rows, part, value, query), adapt=adapt)
-    assert all(np.isfinite(field).all() for name, field in vars(result).items() if name != "adaptation")
+    assert all(np.isfinite(field).all() for name, field in vars(result).items() if field.dtype.kind != "U")
     assert (result.lower <= result.upper).all() and (result.is_ood or abs(value) < 1e3)
 
 
@@ -167,4 +167,4 @@ def test_limits_are_twice_the_usual_extent_whatever_one_task_holds():
     limits = Limits.fit(Points(np.ones((40, 3, 2)), y, np.tile([True, True, False], (40, 1))))
     assert limits == (6, 10)
     stored = calibration_of(np.arange(3.0), 1)._replace(limits=limits).to_bytes()
-    assert Calibration.from_bytes(stored, Limits(1, 1)).limits == limits
+    assert Calibration.from_bytes(stored, Limits(1, 1))[0].limits == limits

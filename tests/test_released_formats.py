@@ -36,6 +36,9 @@ def assert_predicts_the_table(workdir, **options):
     expected = pd.read_csv(Path(workdir, "expected.csv"), dtype={"farm": str})
     given = expected.iloc[:, : expected.columns.get_loc("prediction")]
     result = ebml_jax.load(workdir).predict_table(given, **options)
+    newer = ["in_range", "ood_reason"][: 1 + options.get("explain", False)]
+    assert list(result) == [*expected, *newer]
+    result = result.drop(columns=newer)
     pd.testing.assert_frame_equal(result, expected, rtol=2e-3, atol=2e-3, check_dtype=False)
 
 

@@ -49,7 +49,7 @@ def test_a_task_adapts_if_it_gains_enough_and_cross_validation_allows_it():
     y = generator.normal(size=(300, 1)) + generator.normal(size=(300, 5))
     supports = Points(np.zeros((300, 5, 1)), y[..., None], masks)
     choose = jax.vmap(lambda support: selection.choose(Shrinking(Level()), TRAINED, KEY, support))
-    ways, solutions, residuals = jax.device_get(jax.jit(choose)(supports))
+    ways, (_, residuals, _, solutions) = jax.device_get(jax.jit(choose)(supports))
 
     def expected(*settings):
         return np.array([by_the_rules(row[mask], *settings) for row, mask in zip(y, masks, strict=True)])
@@ -64,7 +64,9 @@ def test_a_task_adapts_if_it_gains_enough_and_cross_validation_allows_it():
 
 def test_without_folds_a_task_adapts_under_the_prior():
     support = Points(np.zeros((2, 1)), np.array([[1.0], [3.0]]), np.ones(2, bool))
-    way, solution, _ = jax.jit(lambda: Selection(folds=0).choose(Shrinking(Level()), TRAINED, KEY, support))()
+    way, (*_, solution) = jax.jit(
+        lambda: Selection(folds=0).choose(Shrinking(Level()), TRAINED, KEY, support)
+    )()
     assert_close((way, np.mean(np.asarray(solution.states.latent))), (1, SHARES[1] * 2))
 
 

@@ -24,7 +24,7 @@ SHORTER = " ".join(
         *("eval.tasks=128", "eval.calibration_tasks=256", "eval.adapt=false", "eval.fewer_shots="),
     )
 )
-ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted"]
+ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted", "in_range"]
 
 
 def run_block(language, code, folder):

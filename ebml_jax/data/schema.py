@@ -69,9 +69,33 @@ class Schema:
         return self.inputs[0] if isinstance(self.inputs[0], Picture) else None
 
     @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.inputs + self.targets
+
+    @property
+    def raw_widths(self) -> list[int]:
+        """How many numbers each input and each target has before it is encoded."""
+        return [len(c.centers) + c.bits // 8 if isinstance(c, Molecule) else 1 for c in self.columns]
+
+    @property
     def raw_width(self) -> int:
-        """How many numbers a row of inputs has before it is encoded."""
-        return sum(len(c.centers) + c.bits // 8 if isinstance(c, Molecule) else 1 for c in self.inputs)
+        """Of a row of inputs."""
+        return sum(self.raw_widths[: len(self.inputs)])
+
+    @property
+    def dense_widths(self) -> list[int]:
+        """How many of the dense features each input has."""
+        return [
+            len(c.centers)
+            if isinstance(c, Molecule)
+            else c.encode(np.zeros(1)).shape[-1] - isinstance(c, Levels)
+            for c in self.inputs
+        ]
+
+    @property
+    def with_codes(self) -> np.ndarray:
+        """The inputs whose levels have a code."""
+        return np.flatnonzero([isinstance(column, Levels) for column in self.inputs])
 
     @property
     def target_scale(self) -> Float[np.ndarray, " targets"]:
@@ -87,13 +111,10 @@ class Schema:
         columns: list[int] = []
         numbers: list[int] = []
         time = None
-        for column in self.inputs:
+        for column, width in zip(self.inputs, self.dense_widths, strict=True):
             first, group = len(columns), max(columns, default=-1) + 1
             if isinstance(column, Molecule):
-                width = len(column.centers)
                 numbers += range(first, first + width)
-            else:
-                width = column.encode(np.zeros(1)).shape[-1] - isinstance(column, Levels)
             if isinstance(column, Date) or (isinstance(column, Numeric) and column.unit != (0, 1)):
                 numbers.append(first)
             # The features of a category share their variances.
@@ -136,6 +157,20 @@ class Schema:
         """From the units of `Likelihood.expected`, which for plain numbers are the encoded ones."""
         return y * self.target_scale + np.array([column.unit[0] for column in self.targets])
 
+    def decode(self, x: Any, y: Any) -> np.ndarray:
+        """The values behind encoded rows, whose fingerprint is still packed: inputs, then targets."""
+        dense, levels, packed = self.layout.split(np.asarray(x, float))
+        widths = [*self.dense_widths, *(target.width for target in self.targets)]
+        parts = np.split(np.concatenate([dense, y], axis=-1), np.cumsum(widths)[:-1], axis=-1)
+        codes = dict(zip(self.with_codes, np.moveaxis(levels, -1, 0), strict=True))
+        values = []
+        for place, (column, part) in enumerate(zip(self.columns, parts, strict=True)):
+            if isinstance(column, Molecule):
+                values += [part * column.scales + column.centers, packed]
+            else:
+                values.append((codes[place] if place in codes else _decoded(column, part))[..., None])
+        return np.concatenate(values, axis=-1)
+
     def to_json(self) -> dict[str, Any]:
         def described(column: Column) -> dict[str, Any]:
             return {"kind": type(column).__name__.lower(), **dataclasses.asdict(column)}
@@ -152,6 +187,23 @@ class Schema:
         columns = {role: tuple(column(**each) for each in stored[role]) for role in ("inputs", "targets")}
         fields: Any = stored | columns
         return Schema(**fields)
+
+
+def _decoded(column: Any, features: np.ndarray) -> np.ndarray:
+    blank = ~features.any(-1)
+    if isinstance(column, Categorical):
+        return np.where(blank, -1, features.argmax(-1))
+    if isinstance(column, YesNo):
+        return features.argmax(-1) if column.width > 1 else features[..., 0] > 0
+    if isinstance(column, Numeric):
+        return np.where(column.optional & (features[..., -1] > 0), np.nan, column.decode(features))
+    return np.where(blank, np.nan, getattr(column, "trend", column).decode(features))
+
+
+def is_choice(column: Column) -> bool:
+    """Whether its values name something, as a category's or a flag's do, and measure nothing."""
+    is_flag = type(column) is Numeric and column.unit == (0, 1)
+    return is_flag or isinstance(column, Categorical | YesNo)
 
 
 def require_usable(columns: tuple[Column, ...], values: Features, name: str) -> None:

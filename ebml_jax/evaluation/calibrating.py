@@ -24,9 +24,24 @@ class LearningCurve(NamedTuple):
     tasks: int
 
 
-def calibrate(
-    survey: Callable[[Task], Survey], tasks: Task, step: int, of_images: bool, members: np.ndarray | None
-) -> tuple[Calibration, LearningCurve]:
+class Surveyed(NamedTuple):
+    """The calibration tasks at each size, which begins with 0 unless they are of images."""
+
+    sizes: np.ndarray
+    weights: np.ndarray
+    survey: Survey
+    limits: Limits
+
+    @property
+    def curve(self) -> LearningCurve:
+        errors = np.average(self.survey.errors, 1, self.weights[-1])
+        return LearningCurve(self.sizes, errors, round(self.weights[-1].sum()))
+
+    def calibration(self, step: int, members: np.ndarray | None) -> Calibration:
+        return Calibration.fit(self.sizes, self.weights, self.survey, step, self.limits, members)
+
+
+def survey_every_size(survey: Callable[[Task], Survey], tasks: Task, of_images: bool) -> Surveyed:
     """`tasks` are NumPy arrays, with support rows in the order in which they would be labelled."""
     sizes, weights = plan_sizes(np.asarray(tasks.support.mask).sum(-1), np.asarray(tasks.group))
     if not of_images:
@@ -39,15 +54,19 @@ def calibrate(
         # Support rows that this size leaves over are queries too: a small task has hardly any others.
         spare = np.concatenate([tasks.support.mask & ~support.mask, tasks.query.mask], axis=1)
         chosen = np.arange(len(spare))[:, None], np.argsort(shuffled - spare)[:, :QUERIES]
-        if sizes[-1] > 2 * NARROW and not support.mask[:, NARROW:].any():
-            support = jax.tree.map(lambda part: part[:, :NARROW], support)
+        width = padded_width(size, support.mask.shape[1])
+        if not support.mask[:, width:].any():
+            support = jax.tree.map(lambda part: part[:, :width], support)
         return tasks._replace(support=support, query=points._replace(mask=spare).take(chosen))
 
     surveys = jax.tree.map(lambda *rows: np.stack(rows), *(survey(cut(size)) for size in sizes))
     # Pixels cannot leave their range.
     limits = Limits.fit(points)._replace(**{"inputs": np.float32(np.inf)} if of_images else {})
-    curve = LearningCurve(sizes, np.average(surveys.errors, 1, weights[-1]), round(weights[-1].sum()))
-    return Calibration.fit(sizes, weights, surveys, step, limits, members), curve
+    return Surveyed(sizes, weights, surveys, limits)
+
+
+def padded_width(size: int, most: int) -> int:
+    return NARROW if size <= NARROW and most > 2 * NARROW else most
 
 
 def first_points(support: Points, count: int) -> Points:

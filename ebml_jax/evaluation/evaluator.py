@@ -12,13 +12,16 @@ from jaxtyping import Array
 
 from ebml_jax.data import Source, Splits
 from ebml_jax.evaluation import metrics
-from ebml_jax.evaluation.calibrating import LearningCurve, calibrate, first_points
+from ebml_jax.evaluation.calibrating import LearningCurve, first_points, survey_every_size
+from ebml_jax.evaluation.contrasting import Contrast
 from ebml_jax.evaluation.detectors import FeatureDetectors
 from ebml_jax.evaluation.measures import Fit, Measured, Measures
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.evaluation.task_alarm import AlarmCalibrator
 from ebml_jax.inference.answer import ALPHA, LEVEL, Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration, Survey, at_most
 from ebml_jax.inference.method import Trained, has_energy_density
+from ebml_jax.inference.task_models import input_relevance
 from ebml_jax.learners.base import variants
 from ebml_jax.numerics.compiling import hasty
 from ebml_jax.numerics.keys import new_key
@@ -28,6 +31,7 @@ from ebml_jax.training.sampling import TrainingSample
 
 CONFIRMING = 1.0
 """A variant must lower the error by so many standard errors, or lower it and the NLL by twice as many."""
+SCORED_AT_ONCE = 1_024
 STREAMS = ("validation", "ood_validation", "test", "ood", "calibration")
 """Each split draws from its own stream of keys, so generated validation and test tasks differ."""
 
@@ -62,7 +66,13 @@ class Evaluator:
         self._options = hasty() if splits.small else None
         self._sample = TaskMap(mesh, sample, at_once, options=self._options)
         keyed = functools.partial(self._out_of_fold, mesh)
-        self._survey = keyed(self.measures.survey, at_once)
+        self._contrast = (
+            Contrast(inference.statistics, splits, settings.seed) if settings.task_energy else None
+        )
+        profile = self._contrast.blank_alarm.profile if self._contrast else None
+        self._survey = keyed(functools.partial(self.measures.survey, profile=profile), at_once)
+        self._parts = keyed(self.measures.alarm_parts, SCORED_AT_ONCE, fixed=True)
+        self._inputs_alone = keyed(self.measures.inputs_alone, at_once)
         self._validated = keyed(self.measures.validation, at_once)
         self._unadapted = keyed(self.measures.unadapted, at_once)
         self._always = keyed(functools.partial(self.measures.answered, "always"), at_once)
@@ -122,13 +132,22 @@ class Evaluator:
             figures["auroc"] = metrics.detection(scores, ood_scores).auroc
         return figures
 
-    def calibrate(self, trained: Trained, step: int) -> tuple[Calibration, LearningCurve]:
-        return self._calibrate(functools.partial(self._survey, trained), step)
+    def calibrate(self, trained: Trained, step: int) -> tuple[Calibrated, LearningCurve, dict[str, float]]:
+        """With the task energy, if there is to be one, and then the shares of faults that the alarm flags."""
+        return self._calibrate(trained, functools.partial(self._survey, trained), step)
 
-    def _calibrate(self, survey: Callable[[Task], Survey], step: int) -> tuple[Calibration, LearningCurve]:
-        tasks = self.draw("calibration", self.settings.calibration_tasks)
-        members = None if self.splits.folds is None else self.splits.folds[tasks.group]
-        return calibrate(survey, tasks, step, bool(self.splits.schema.picture), members)
+    def _calibrate(
+        self, trained: Trained, survey: Callable[[Task], Survey], step: int
+    ) -> tuple[Calibrated, LearningCurve, dict[str, float]]:
+        splits, tasks = self.splits, self.draw("calibration", self.settings.calibration_tasks)
+        surveyed = survey_every_size(survey, tasks, bool(splits.schema.picture))
+        calibration = surveyed.calibration(step, None if splits.folds is None else splits.folds[tasks.group])
+        if self.measures.inference.selection.falls_back:
+            calibration = calibration._replace(relevance=input_relevance(splits.schema.layout, tasks.support))
+        model, faults = Calibrated(trained, calibration), dict[str, float]()
+        if self._contrast:
+            model, faults = AlarmCalibrator(self._contrast, survey, self._parts, tasks)(model, surveyed)
+        return model, surveyed.curve, faults
 
     def rehearse(self, trained: Trained) -> None:
         """Compiles what `calibrate` and `evaluate` will run, on one task, and fits the simple models."""
@@ -139,7 +158,7 @@ class Evaluator:
             return jax.tree.map(lambda part: part.repeat(len(tasks.support.x), 0), one)
 
         task = first(self.draw(self.settings.split, self.settings.tasks))
-        model = Calibrated(trained, self._calibrate(survey, 0)[0])
+        model = self._calibrate(trained, survey, 0)[0]
         for program in (self._unadapted, self._always, self._auto)[: 3 if self.settings.adapt else 1]:
             program(model, task)
         if has_energy_density(self.method):
@@ -164,6 +183,10 @@ class Evaluator:
             for split, tasks in drawn.items():
                 cut = tasks._replace(support=first_points(tasks.support, shots))
                 results[f"{split}_{shots}_shot"] = self._unadapted_results(model, cut)
+                if not shots and model.calibration.alarm is not None:
+                    verdict, unlabelled = self._inputs_alone(model, tasks), results[f"{split}_0_shot"]
+                    unlabelled.errors["flagged"] = at_most(verdict.p_value, ALPHA).astype(float)
+                    unlabelled.scores["alarm"] = verdict.score
         return results
 
     def _unadapted_results(self, model: Calibrated, tasks: Task) -> Results:

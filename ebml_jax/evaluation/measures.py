@@ -1,7 +1,7 @@
 """What is measured on one task, in the data's own units."""
 
 import dataclasses
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ from jaxtyping import Array
 
 from ebml_jax.data import Schema
 from ebml_jax.distributions import Distribution, Likelihood, mixture_nll, mixture_std
+from ebml_jax.energy.tasks.statistics import Profile
 from ebml_jax.evaluation.detectors import confidence_scores
-from ebml_jax.inference.alarm import Verdict
+from ebml_jax.inference.alarm import UNLABELLED_ROWS, Verdict
 from ebml_jax.inference.answer import Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import Survey
+from ebml_jax.inference.evidence import weigh
 from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners.base import embeddings
 from ebml_jax.task import Key, Points, Scalar, Task
@@ -80,15 +82,28 @@ class Measures:
             change *= (self.schema.layout.relation(points.x) == 0).all(-1)
         return points.mean(encoded_nll + change)
 
-    def survey(self, trained: Trained, key: Key, task: Task) -> Survey:
+    def survey(self, trained: Trained, key: Key, task: Task, profile: Profile | None = None) -> Survey:
         """What calibration needs of a task."""
         support, query = task[:2]
         total, rows, prior = self.method.energies(trained, key, support)
         solution = self.method.infer(trained.params, key, support)
         means, std = self.method.moments(trained.params, solution, support.size, query.x)
         error = self.error(self.likelihood.expected(means, std).mean(0), query)
-        return Survey(
-            total, prior, support.mean(rows), self.likelihood.residuals(means.mean(0), std, query), error
+        residuals = self.likelihood.residuals(means.mean(0), std, query)
+        survey = Survey(total, prior, support.mean(rows), residuals, error)
+        if profile is None:
+            return survey
+        left_out = self.method.left_out(trained, key, support)
+        return survey._replace(statistics=self.inference.statistics(profile, support, left_out))
+
+    def alarm_parts(self, trained: Trained, key: Key, sets: Any) -> Array:
+        return weigh(self.inference.statistics, trained.task_energy, sets.readings).parts
+
+    def inputs_alone(self, model: Calibrated, key: Key, task: Task) -> Verdict:
+        """As if no row of the task had a label. Its support rows are those that come first."""
+        most = min(UNLABELLED_ROWS, model.calibration.every_size_up_to)
+        return self.inference.assess_inputs(
+            model, task.support.x[:most], jnp.minimum(task.support.size, most)
         )
 
     def validation(self, trained: Trained, key: Key, task: Task) -> tuple[dict[str, Scalar], Scalar]:
@@ -117,7 +132,7 @@ class Measures:
 
         def predict(x: Array) -> Distribution:
             return answer.units.restore_distribution(
-                solution.predict(learner, params, self.inference.queries(model, answer, x))
+                solution.predict(learner, params, self.inference.queries(answer, x))
             )
 
         predicted = predict(query.x)
@@ -134,6 +149,9 @@ class Measures:
             expected = self.likelihood.expected(predicted.mean, predicted.std)
             fit.errors["spread"] = query.mean((expected.std(0) * self.schema.target_scale).mean(-1))
         scores, features = self.method.scores(model.trained, key, support), None
+        scores["alarm"] = answer.verdict.score
+        if (evidence := answer.verdict.evidence) is not None:
+            scores |= {"task_energy": evidence.parts[0], "tails": evidence.parts[1]}
         first = jax.tree.map(lambda leaf: leaf[0], self.method.infer(params, key, support).states)
         if learner.likelihood.categorical:
             scores |= confidence_scores(learner, params.learner, first, support)

@@ -21,6 +21,8 @@ class Evaluation:
         adapt: Also measure the errors after Eq. 11.
         fewer_shots: Also measure the tasks with their support sets cut to these sizes,
             where those are smaller.
+        task_energy: For a table: train an energy of whole support sets, and raise alarms by all the evidence.
+            Without it, the Energy Sum alone raises them.
     """
 
     tasks: Annotated[int, Range(2, MOST_TASKS)] = 1000
@@ -30,3 +32,4 @@ class Evaluation:
     samples: Width = 16
     adapt: bool = True
     fewer_shots: tuple[Natural, ...] = ()
+    task_energy: bool = False

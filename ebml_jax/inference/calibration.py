@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.serialization import to_state_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Bool, Float, Int
 
+from ebml_jax.energy.tasks.statistics import Profile
+from ebml_jax.inference.evidence import TaskAlarm, Usual
 from ebml_jax.inference.far_off import Limits
-from ebml_jax.task import Scalar, group_numbers
+from ebml_jax.task import PyTree, Scalar, group_numbers
 
 EVERY_SIZE_UP_TO = 64
 SIZE_RATIO = 1.25
@@ -20,6 +24,7 @@ LEVELS = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999])
 """The coverages at which the widths are stored."""
 ENOUGH_GROUPS = 20
 BY_SIZE = ("sizes", "scores", "weights", "usual_prior", "usual_row", "widths")
+OPTIONAL = ("empty_widths", "members", "span", "relevance")
 WORST_SUBSETS_SHARE = 0.1
 """The share of α that a large support set spends on its worst subset. The median one has the rest."""
 TAIL = 0.25
@@ -40,6 +45,8 @@ class Survey(NamedTuple):
     """|y − mean| / std at a few queries, for each target. NaN for padding."""
     errors: Any = None
     """The headline metric at those queries."""
+    statistics: Any = None
+    """Those of the support set, if there is a task energy."""
 
 
 class Calibration(NamedTuple):
@@ -53,6 +60,9 @@ class Calibration(NamedTuple):
         limits: The range of familiar values, at any size.
         empty_widths: The widths for a task without labels.
         members: The member that scored each task, having never trained on it.
+        span: For each encoded input, the familiar range, where more is known of it than `limits` say.
+        relevance: How much each dense input mattered within tasks, for a task's own Gaussian process.
+        alarm: Set if `scores` are those of all the evidence, and not of the method's main score.
     """
 
     sizes: Int[Array | np.ndarray, " sizes"]
@@ -65,6 +75,9 @@ class Calibration(NamedTuple):
     limits: Limits
     empty_widths: Float[Array | np.ndarray, "levels targets"]
     members: Int[Array | np.ndarray, " tasks"]
+    span: Float[Array | np.ndarray, "2 *inputs"] = np.array([-np.inf, np.inf], np.float32)
+    relevance: Float[Array | np.ndarray, "*features"] = np.ones((), np.float32)
+    alarm: TaskAlarm | None = None
 
     @staticmethod
     def fit(
@@ -115,16 +128,23 @@ class Calibration(NamedTuple):
         )
 
     @staticmethod
-    def from_bytes(stored: bytes, limits: Limits) -> "Calibration":
-        """Earlier versions stored less. `limits` stand in if it has none of its own."""
+    def from_bytes(stored: bytes, limits: Limits) -> tuple["Calibration", PyTree]:
+        """With its task energy, or None. Earlier versions stored less; `limits` stand in if it has none."""
         arrays = np.load(io.BytesIO(stored), allow_pickle=False)
-        optional = {name: arrays[name] for name in ("empty_widths", "members") if name in arrays}
+        optional = {name: arrays[name] for name in OPTIONAL if name in arrays}
         absent = Calibration.absent(arrays["widths"].shape[-1], Limits(*arrays.get("limits", limits)))
-        return absent._replace(**{name: arrays[name] for name in (*BY_SIZE, "step")}, **optional)
+        calibration = absent._replace(**{name: arrays[name] for name in (*BY_SIZE, "step")}, **optional)
+        if not (nested := unflatten_dict({name: arrays[name] for name in arrays if "/" in name}, "/")):
+            return calibration, None
+        parts = {"profile": Profile(**nested["alarm"]["profile"]), "usual": Usual(**nested["alarm"]["usual"])}
+        return calibration._replace(alarm=TaskAlarm(**nested["alarm"] | parts)), nested["task_energy"]
 
-    def to_bytes(self) -> bytes:
-        file = io.BytesIO()
-        np.savez_compressed(file, **self._asdict())
+    def to_bytes(self, task_energy: PyTree = None) -> bytes:
+        """One file holds both, so that the scores are never those of other weights."""
+        arrays, file = self._asdict(), io.BytesIO()
+        if (alarm := arrays.pop("alarm")) is not None:
+            arrays |= flatten_dict(to_state_dict({"alarm": alarm, "task_energy": task_energy}), sep="/")
+        np.savez_compressed(file, **arrays)
         return file.getvalue()
 
     @property
@@ -137,10 +157,16 @@ class Calibration(NamedTuple):
         *_, before, last = 0, *itertools.islice(_ladder(), len(self.sizes))
         return before + 1, last
 
+    @property
+    def query_span(self) -> Array:
+        return jnp.clip(self.span, -self.limits.inputs, self.limits.inputs)
+
+    def row(self, size: Array) -> Array:
+        """That of the largest calibrated size that is not above `size`."""
+        return jnp.maximum((self.sizes <= size).sum() - 1, 0)
+
     def at(self, size: Array) -> "Calibration":
-        """The row of the largest calibrated size that is not above `size`."""
-        row = jnp.maximum((self.sizes <= size).sum() - 1, 0)
-        rows: dict[str, Any] = {name: jnp.asarray(getattr(self, name))[row] for name in BY_SIZE}
+        rows: dict[str, Any] = {name: jnp.asarray(getattr(self, name))[self.row(size)] for name in BY_SIZE}
         own = self._replace(**rows)
         return own._replace(widths=jnp.where(size == 0, self.empty_widths, own.widths))
 

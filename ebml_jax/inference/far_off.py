@@ -16,6 +16,7 @@ NARROWEST_LIMIT = 6.0
 """In encoded units, which are standard deviations."""
 SURELY_FAR = 3.0
 """So many times a limit is far off whatever the task's score. A smaller excess needs the score to agree."""
+SPAN_MARGIN = 1.0
 STD_PER_MAD = 1.4826
 
 
@@ -70,6 +71,25 @@ class Limits(NamedTuple):
         kept = mask & (self.excess(Points(x, y, mask)) <= 1)
         mask = jnp.where(far_off & (2 * kept.sum() >= support.size), kept, mask)
         return Points(clipped(x, self.inputs, far_off), clipped(y, self.targets, far_off), mask), warp
+
+
+def input_span(x: np.ndarray) -> Float[np.ndarray, "2 features"]:
+    """The range of each encoded input in which a query counts as familiar."""
+    return np.stack([x.min(0) - SPAN_MARGIN, x.max(0) + SPAN_MARGIN], dtype=np.float32)
+
+
+def stretched(span: Array, points: Points) -> Array:
+    """To hold these points' inputs too."""
+    real = jnp.expand_dims(points.mask, range(1, points.x.ndim))
+    x = points.x.astype(jnp.float32)
+    least, most = x.min(0, where=real, initial=jnp.inf), x.max(0, where=real, initial=-jnp.inf)
+    return jnp.stack([jnp.minimum(span[0], least), jnp.maximum(span[1], most)])
+
+
+def beyond(x: Array, span: Array) -> Float[Array, " rows"]:
+    """How far each row's furthest input lies outside the span."""
+    distances = jnp.maximum(span[0] - x, x - span[1]).reshape(len(x), -1)
+    return distances.max(-1, initial=0)
 
 
 def clipped(values: Array, limit: Any, where: Any = True) -> Array:

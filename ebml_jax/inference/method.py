@@ -15,8 +15,9 @@ from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
 from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.energy.prior import Chain
+from ebml_jax.energy.tasks.statistics import LeftOut
 from ebml_jax.learners import Learner
-from ebml_jax.task import Key, Points, Scalar, Task, traced_once
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task, traced_once
 
 Losses = dict[str, Scalar]
 
@@ -31,6 +32,15 @@ class Trained(NamedTuple):
     def member(self, number: int) -> "Trained":
         """Of several members, which lie along a leading axis."""
         return jax.tree.map(lambda leaf: leaf[number], self)
+
+    @property
+    def task_energy(self) -> PyTree:
+        """The part of λ that is trained last, since it reads the trained learner's residuals."""
+        return self.params.prior_energy["task"]
+
+    def with_task_energy(self, weights: PyTree) -> "Trained":
+        prior = {**self.params.prior_energy, "task": weights}
+        return self._replace(params=self.params._replace(prior_energy=prior))
 
     def over_members(self, function: Callable[..., Any], *each: Any) -> Any:
         """`function(member, *each)` along an axis of members. A single model has none, and counts as one."""
@@ -125,6 +135,13 @@ class Method:
         """The main score and its terms."""
         nll = self.support_nll(trained.params, self.infer(trained.params, key, support), support)
         return EnergySum(support.mean(nll), nll, jnp.zeros(()))
+
+    def left_out(self, trained: Trained, key: Key, support: Points) -> LeftOut:
+        predicted = self.infer(trained.params, key, support).predict_support(
+            self.learner, trained.params, support
+        )
+        _, rows, prior = self.energies(trained, key, support)
+        return LeftOut(support.y - predicted.mean.mean(0), mixture_std(predicted), rows, prior)
 
     def scores(self, trained: Trained, key: Key, support: Points) -> dict[str, Scalar]:
         """OOD scores of a task from its support set: the higher, the less familiar."""

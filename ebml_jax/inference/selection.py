@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ebml_jax.distributions import mixture_std
+from ebml_jax.distributions import Likelihood, mixture_std
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import require_range
 from ebml_jax.inference.alarm import Verdict
@@ -29,6 +29,10 @@ class Trial(NamedTuple):
     nll: Scalar
     solution: Solution
 
+    @staticmethod
+    def untried(solution: Solution) -> "Trial":
+        return Trial(*jnp.zeros(3), solution)  # type: ignore[call-arg]
+
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
@@ -45,12 +49,15 @@ class Selection:
             which suits classes of one example.
         tolerance: Adaptation is refused if its cross-validated error is over this many times the unadapted
             one.
+        fallback: A task that passes the gate may also lose one wrong label, or be answered by its own mean or
+            its own Gaussian process. It needs `folds`.
     """
 
     gate: Share = 0.05
     min_gain: NonNegative = 2.5
     folds: int = 5
     tolerance: NonNegative = 3.0
+    fallback: bool = False
 
     def __post_init__(self) -> None:
         require_range("auto", 2 if self.folds else 0, 64, folds=self.folds)
@@ -60,20 +67,19 @@ class Selection:
         """What "auto" comes to for a task that passed the gate."""
         return "auto" if self.folds else "always"
 
+    @property
+    def falls_back(self) -> bool:
+        return self.fallback and self.folds > 0
+
     def considers(self, verdict: Verdict) -> Array:
         """With too few calibration tasks to reach the gate, a score above all of theirs passes it."""
         gate = jnp.fmax(self.gate, verdict.smallest_p_value)
         return jnp.isnan(verdict.p_value) | at_most(verdict.p_value, gate)
 
-    def choose(
-        self, method: Method, trained: Trained, key: Key, support: Points
-    ) -> tuple[Any, Solution, Any]:
-        """For a task that passed the gate: the way, its solution, and its typical residual.
-
-        Way 0 is not to adapt, and the others are `method.margins` in order.
-        """
+    def choose(self, method: Method, trained: Trained, key: Key, support: Points) -> tuple[Any, Trial]:
+        """For a task that passed the gate. Way 0 is not to adapt, and the others are `method.margins`."""
         if self.mode == "always":
-            return 1, method.adapt(trained, key, support), 0.0
+            return 1, Trial.untried(method.adapt(trained, key, support))
         trial = partial(self.trial, method, trained, support)
         plain = trial(partial(method.solve, trained.params, key, like_adapted=True))
         margins = jnp.array([*method.margins(trained).values()])
@@ -84,21 +90,28 @@ class Selection:
         lowest_error = jnp.nan_to_num(errors, nan=jnp.inf).argmin()
         way = jnp.where(can_leave_out & gains_enough, lowest_error, 0)
         chosen = jax.tree.map(lambda first, rest: jnp.where(way == 0, first, rest[way - 1]), plain, adapted)
-        return way, chosen.solution, jnp.where(can_leave_out, chosen.residual, 0)
+        return way, chosen._replace(residual=jnp.where(can_leave_out, chosen.residual, 0))
 
     def trial(
         self, method: Method, trained: Trained, support: Points, solve: Callable[[Points], Solution]
     ) -> Trial:
-        learner, fold = method.learner, support.ranks() % self.folds
-        # Mask i leaves fold i out, and the last mask nothing.
-        masks = support.mask & (fold != jnp.arange(self.folds + 1)[:, None])
+        learner, (fold, masks) = method.learner, cross_validation_masks(support, self.folds)
         solutions = jax.vmap(lambda mask: solve(support._replace(mask=mask)))(masks)
         predicted = jax.vmap(lambda each: each.predict(learner, trained.params, support.x))(solutions)
         left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
         mean, whole = left_out.mean.mean(0), jax.tree.map(lambda part: part[-1], solutions)
-        squares = jnp.nan_to_num(
-            learner.likelihood.residuals(mean, mixture_std(left_out), support) ** 2
-        ).mean(-1)
-        error = support.mean(learner.likelihood.error_of_mean(mean, support.y))
+        std = mixture_std(left_out)
+        squares = jnp.nan_to_num(learner.likelihood.residuals(mean, std, support) ** 2).mean(-1)
+        error = label_error(learner.likelihood, mean, std, support)
         nll = support.sum(method.support_nll(trained.params, whole, support))
         return Trial(error=error, residual=jnp.sqrt(support.mean(squares)), nll=nll, solution=whole)
+
+
+def cross_validation_masks(support: Points, folds: int) -> tuple[Array, Array]:
+    """Each row's fold, and the masks: mask i leaves fold i out, and the last one nothing."""
+    fold = support.ranks() % folds
+    return fold, support.mask & (fold != jnp.arange(folds + 1)[:, None])
+
+
+def label_error(likelihood: Likelihood, mean: Array, std: Array, points: Points) -> Scalar:
+    return points.mean(likelihood.error_of_mean(likelihood.expected(mean, std), likelihood.known(points).y))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
-from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances
+from ebml_jax.learners.gaussian_process import MOST_SUPPORT, Posterior, leave_out, squared_distances, tanimoto
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
 from ebml_jax.settings import Share, Width, derived
@@ -114,10 +114,8 @@ class DeepKernel(CNP):
         return jnp.stack([sum(map(jnp.multiply, row, kernels)) for row in weights])
 
     def kernel(self, params: PyTree, latent: Array, first: Rows, second: Rows) -> Float[Array, "targets a b"]:
-        shared = product(first.bits, second.bits.T)
-        either = (first.bits**2).sum(-1)[:, None] + (second.bits**2).sum(-1) - shared
         dots, squares = product(first.linear, second.linear.T), squared_distances(first.smooth, second.smooth)
-        return self.mix(params, latent, dots, squares, shared / jnp.maximum(either, 1e-6))
+        return self.mix(params, latent, dots, squares, tanimoto(first.bits, second.bits))
 
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         latent, film, _ = super().infer(params, key, support, offsets)

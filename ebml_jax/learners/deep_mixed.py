@@ -13,7 +13,7 @@ from ebml_jax.distributions.latent import Latent, LatentLikelihood
 from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
-from ebml_jax.learners.gaussian_process import Posterior, leave_out, squared_distances
+from ebml_jax.learners.gaussian_process import Posterior, leave_out, squared_distances, tanimoto
 from ebml_jax.learners.mixed_model import MixedModel, Rows
 from ebml_jax.learners.propagation import propagate
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
@@ -206,11 +206,8 @@ def covariance(weights: Float[Array, " kernels"], first: Rows, second: Rows) -> 
         ),
     ]
     if first.bits.shape[-1]:
-        shared = product(first.bits, second.bits.T)
-        tanimoto = shared / jnp.maximum(
-            (first.bits**2).sum(-1)[:, None] + (second.bits**2).sum(-1) - shared, 1e-6
-        )
-        kernels += [tanimoto, tanimoto**2]
+        alike = tanimoto(first.bits, second.bits)
+        kernels += [alike, alike**2]
     return first.amplitude[:, None] * second.amplitude * sum(map(jnp.multiply, weights, kernels))
 
 

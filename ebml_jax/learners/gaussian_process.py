@@ -62,6 +62,11 @@ def squared_distances(first: Float[Array, "a features"], second: Float[Array, "b
     return jnp.maximum(squares, 0)
 
 
+def tanimoto(first: Float[Array, "a bits"], second: Float[Array, "b bits"]) -> Array:
+    shared = product(first, second.T)
+    return shared / jnp.maximum((first**2).sum(-1)[:, None] + (second**2).sum(-1) - shared, 1e-6)
+
+
 def leave_out(posteriors: Posterior, y: Array, places: Array, moments: Moments) -> Moments:
     """`moments`, but where `places` index the support set, each target's posterior leaves that point out."""
     residual, variance = jax.vmap(Posterior.left_out, out_axes=1)(posteriors)

@@ -15,6 +15,8 @@ from ebml_jax.report.tables import tables
 from ebml_jax.report.verdict import verdict
 from ebml_jax.task import Task
 
+NEWER_SCORES = ("alarm", "task_energy", "tails")
+
 
 def json_metrics(findings: Findings) -> dict[str, float | None]:
     """JSON has no NaN, so a figure that is not finite becomes null."""
@@ -37,7 +39,7 @@ def tasks_csv(findings: Findings) -> str:
         parts.append(pd.DataFrame(identity | figures).assign(p_value=results.measured.verdict.p_value))
     table = pd.concat(parts, ignore_index=True)
     # Released columns keep their places.
-    table = table[sorted(table, key=lambda name: name.endswith("_mixed_model"))]
+    table = table[sorted(table, key=lambda name: (name in NEWER_SCORES, name.endswith("_mixed_model")))]
     return as_inert(table).to_csv(index=False, lineterminator="\n")
 
 

@@ -19,7 +19,6 @@ from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.evaluator import Evaluator
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings, summarise, summarise_domains
@@ -149,10 +148,11 @@ class Experiment:
         from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
 
         on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
-        calibration, curve = self.evaluator.calibrate(model, step)
-        on_leader(lambda: folder.write(CALIBRATION, calibration.to_bytes()))
-        results = self.evaluator.evaluate(Calibrated(model, calibration))
-        metrics, method, splits = summarise(results), self.trainer.method, self.splits
+        calibrated, curve, faults = self.evaluator.calibrate(model, step)
+        calibration = calibrated.calibration
+        on_leader(lambda: folder.write(CALIBRATION, calibrated.to_bytes()))
+        results = self.evaluator.evaluate(calibrated)
+        metrics, method, splits = summarise(results) | faults, self.trainer.method, self.splits
         if method.learner.likelihood.categorical:
             metrics |= summarise_domains(results, splits.families, method.main_score)
         settings, model = flatten(self.config), model.member(0) if splits.members else model

@@ -5,7 +5,6 @@ import logging
 import os
 
 from ebml_jax.config import build_inference
-from ebml_jax.inference.answer import Calibrated
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.serving.classifier import Classifier
 from ebml_jax.serving.model import Model
@@ -19,7 +18,8 @@ def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
     folder = Workdir(workdir)
     stored = folder.read()
     trained, _, step = Checkpoints(folder.path / "checkpoints").restore_model()
-    calibration = folder.read_calibration(stored)
+    model = folder.calibrated(trained, stored)
+    calibration = model.calibration
     cure = "Run its training command again, or `ebml-jax eval`."
     if calibration.step < 0:
         message = "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s"
@@ -31,5 +31,5 @@ def load(workdir: str | os.PathLike[str]) -> Model | Classifier:
     backbone = folder.read_backbone() if picture and picture.backbone != "conv4" else None
     build = functools.partial(build_inference, stored.config, backbone=backbone)
     if picture:
-        return Classifier(build(stored.schema), Calibrated(trained, calibration), picture, backbone)
-    return Model(build, Calibrated(trained, calibration), stored.schema, stored.config.data.get("task"))
+        return Classifier(build(stored.schema), model, picture, backbone)
+    return Model(build, model, stored.schema, stored.config.data.get("task"))

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, as_user_error, require_extra
 from ebml_jax.files import replacing
+from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
+from ebml_jax.inference.method import Trained
 from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
@@ -34,7 +37,7 @@ FREE_KEYS = (*PLACE_KEYS, "train.steps", "train.checkpoint_every", "train.patien
 EVALUATED = "evaluated.json"
 """The config behind results that `eval` wrote outside their work directory."""
 CALIBRATION = "calibration.npz"
-UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
+UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 BACKBONE = "backbone.npz"
 ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROWEST_LIMIT) | {"curves": 16.0}
 """For a calibration that records none. A user's own kind of data may not be standardised at all."""
@@ -85,14 +88,18 @@ class Workdir:
             stored = from_stored(stored)
         return flatten(stored)
 
-    def read_calibration(self, stored: Description) -> Calibration:
-        """An absent one if there is none that can be read."""
+    def calibrated(self, trained: Trained, stored: Description) -> Calibrated:
+        """With an absent calibration if the run has none yet."""
         limit = np.float32(ASSUMED_LIMITS.get(stored.config.data.name, 1e4))
-        limits = Limits(np.float32(np.inf) if stored.schema.picture else limit, limit)
-        try:
-            return Calibration.from_bytes((self.path / CALIBRATION).read_bytes(), limits)
-        except UNREADABLE:
-            return Calibration.absent(stored.schema.target_width, limits)
+        limits, file = (
+            Limits(np.float32(np.inf) if stored.schema.picture else limit, limit),
+            self.path / CALIBRATION,
+        )
+        if not file.exists():
+            return Calibrated(trained, Calibration.absent(stored.schema.target_width, limits))
+        cure = "copy it again, or make it anew with `ebml-jax eval`"
+        with as_user_error(f"{file} is damaged; {cure}.", *UNREADABLE):
+            return Calibrated.from_bytes(trained, file.read_bytes(), limits)
 
     def read_backbone(self) -> FrozenResNet:
         cure = "copy it again, or rerun the training command"
@@ -102,10 +109,15 @@ class Workdir:
     def resumed(self, config: ConfigDict, passed: Collection[str]) -> ConfigDict:
         """For a table, the stored config with the user's keys: those `passed`, or not at their default.
 
-        The defaults for tables change between versions, and a new one must not make this another run.
+        The defaults for tables change between versions, and a new one must not make this another run. For
+        other data, only a key that is newer than the run is left as the run had it.
         """
-        if config.data.name != "table" or not (self.path / "config.json").exists():
+        if not (self.path / "config.json").exists():
             return config
+        if config.data.name != "table":
+            newer = flatten(config).keys() - flatten(self.read_stored()["config"]).keys() - set(passed)
+            as_it_was = {key: value for key, value in flatten(self.read().config).items() if key in newer}
+            return update(config.copy_and_resolve_references(), as_it_was)
         stored, new = self.read().config, flatten(config)
         defaults = flatten(read_config(f"table:{config.learner.name}"))
         defaults["learner.name"] = read_config("table").learner.name

@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.errors import require_choice, require_range, require_share
-from ebml_jax.inference.alarm import Verdict
+from ebml_jax.inference.alarm import Verdict, representative
 from ebml_jax.inference.answer import LEVEL, MODES, Answer, Calibrated, Forecast, Inference
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.numerics.compiling import hasty
@@ -59,6 +59,7 @@ class Answerer:
             return jax.vmap(inference.forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), level)
 
         self._answer, self._forecast = jax.jit(answer, static_argnums=0), jax.jit(forecast)
+        self._assess_inputs = jax.jit(inference.assess_inputs, compiler_options=hasty())
         self._hasty_answer = jax.jit(answer, static_argnums=0, compiler_options=hasty())
 
     def __call__(
@@ -76,8 +77,17 @@ class Answerer:
                 number: questions[number] for number, (answer, _) in replies.items() if answer.doubtful
             }
             replies |= ask(doubtful, self.inference.selection.mode)
+        if self.model.calibration.alarm is not None:
+            for number, question in enumerate(questions):
+                if not len(question.x) and len(question.queries):
+                    answer, forecast = replies[number]
+                    replies[number] = answer._replace(verdict=self._of_inputs(question.queries)), forecast
         _warn_of_few_tasks([answer.verdict for answer, _ in replies.values()], alpha)
         return [replies[number] for number in range(len(questions))]
+
+    def _of_inputs(self, x: np.ndarray) -> Verdict:
+        rows, size = representative(x, self.model.calibration, self.inference.schema)
+        return jax.device_get(self._assess_inputs(self.model, rows, np.int32(size)))
 
     def _replies(
         self, key: PRNGKeyArray, level: float, questions: dict[int, Question], adapt: str
@@ -90,7 +100,9 @@ class Answerer:
                 adapt, self.model, key, support, subsets
             )
             forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], level)
-            leaves, structure = jax.tree.flatten(jax.device_get(answers._replace(solutions=None)))
+            leaves, structure = jax.tree.flatten(
+                jax.device_get(answers._replace(solutions=None, span=None, support=None))
+            )
             for row, number in enumerate(numbers):
                 replies[number] = (
                     jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]),

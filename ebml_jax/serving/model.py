@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebml_jax.data.schema import Schema, encode_each, unpack_bits
+from ebml_jax.data.schema import Schema
 from ebml_jax.errors import require_range, require_share
 from ebml_jax.inference.answer import ADAPTATIONS, ALPHA, LEVEL, Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import LEVELS, at_most
+from ebml_jax.inference.reasons import far_values, out_of_range, reason
 from ebml_jax.serving.arrays import Arrays, as_arrays
-from ebml_jax.serving.batching import Answerer, Question
+from ebml_jax.serving.batching import Answerer, Question, Reply
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,16 +32,18 @@ class Result:
     """Whether a model can be trusted on a task, and what was done about it.
 
     Attributes:
-        ood_score: The higher, the less familiar the task: the Energy Sum, or SNLL for a learner without
-            energies. It does not depend on `adapt`. Compare only scores of equally large support sets.
+        ood_score: The higher, the less familiar the task. For a table it weighs all the evidence; otherwise
+            it is the Energy Sum, or SNLL for a learner without energies. It does not depend on `adapt`.
+            Compare only scores of equally large support sets.
         ood_p_value: The share of familiar tasks with as many support rows that score at least as high.
         is_ood: Whether that is at most `alpha`.
         prior_share: Of the energy above a familiar task's, the prior's share. Near 1, the task as a whole is
             unusual. Near 0, some of its rows are.
         support_energy: (points,), each support row's data energy above a familiar row's.
         adapted: Whether the answer is not the learner's plain one.
-        adaptation: "none"; Eq. 11 "with prior" or "without prior"; or "into range" if far-off values were
-            left out or rescaled, and nothing more.
+        adaptation: "none"; Eq. 11 "with prior" or "without prior"; the "task mean" or a "task GP" in the
+            learner's place; "without outlier" if one wrong label was left out, and nothing more; or "into
+            range" if far-off values were left out or rescaled, and nothing more.
     """
 
     ood_score: np.ndarray
@@ -62,6 +65,8 @@ class Prediction(Result):
         upper: (queries, targets), where it ends.
         std: (queries, targets), the learner's own standard deviation, which is not calibrated.
         samples: (solutions, queries, targets), the mean of each solution. A deterministic learner has one.
+        in_range: (queries,), False where the inputs lie far outside anything seen in training.
+        ood_reason: One sentence on why the task was flagged; empty if it was not.
     """
 
     mean: np.ndarray
@@ -69,6 +74,8 @@ class Prediction(Result):
     upper: np.ndarray
     std: np.ndarray
     samples: np.ndarray
+    in_range: np.ndarray = dataclasses.field(default_factory=lambda: np.array(True))
+    ood_reason: np.ndarray = dataclasses.field(default_factory=lambda: np.array(""))
 
 
 def result_fields(answer: Answer, points: int, alpha: float) -> dict[str, Any]:
@@ -98,6 +105,7 @@ class Model:
             return Answerer(build(dataclasses.replace(schema, bounded=bounded)), model, schema.bits)
 
         self._answerer, self._answer = answerer, answerer(False)
+        self._calibration = model.calibration
         self._learner = self._answer.inference.method.learner
 
     @property
@@ -143,8 +151,8 @@ class Model:
         single = arrays.x.ndim == 2
         tasks = [arrays] if single else list(map(Arrays._make, zip(*arrays, strict=True)))
 
-        def place(task: int, row: int) -> str:
-            return f"support row {row}" + ("" if single else f" of task {task}")
+        def place(task: int, is_query: bool, row: int) -> str:
+            return f"{'query' if is_query else 'support'} row {row}" + ("" if single else f" of task {task}")
 
         results = self._predict_each(tasks, place, adapt, alpha, level, seed)
         if single:
@@ -173,7 +181,7 @@ class Model:
             table: A DataFrame, a file or a folder of files.
             task: The column that names each row's task, if not the one from training. With "", each file is
                 one task.
-            explain: Add the columns `prior_share`, `support_energy` and `adaptation`.
+            explain: Add the columns `prior_share`, `support_energy`, `adaptation` and `ood_reason`.
         """
         from ebml_jax.serving.tables import TableOfTasks
 
@@ -193,13 +201,13 @@ class Model:
     def _predict_each(
         self,
         tasks: Sequence[Arrays],
-        place: Callable[[int, int], str],
+        place: Callable[[int, bool, int], str],
         adapt: str,
         alpha: float,
         level: float,
         seed: int,
     ) -> list[Prediction]:
-        """`place` names a task's support row for the user."""
+        """`place` names a task's support row, or its query, for the user."""
         _require_level(level)
         schema = dataclasses.replace(self._schema, bounded=any(task.relations.any() for task in tasks))
         likelihood, most = self._learner.likelihood, self._learner.traits.most_support
@@ -216,24 +224,44 @@ class Model:
         for question in questions:
             likelihood.require_targets(question.y)
         replies = self._answerer(schema.bounded)(questions, adapt, alpha, seed, level)
-        far_off = [number for number, (answer, _) in enumerate(replies) if answer.verdict.far_off]
-        for number in far_off[:MOST_TASKS_TOLD]:
-            self._warn_of_far_values(tasks[number], functools.partial(place, number))
-        return [
-            Prediction(**forecast.decoded(schema), **result_fields(answer, len(question.x), alpha))
-            for (answer, forecast), question in zip(replies, questions, strict=True)
-        ]
+        self._warn_of_far_values(tasks, replies, place)
+        results = []
+        for number, ((answer, forecast), task) in enumerate(zip(replies, tasks, strict=True)):
+            fields, why = forecast.decoded(schema) | result_fields(answer, len(task.x), alpha), ""
+            if fields["is_ood"]:
+                rows, name = (
+                    task.x if len(task.x) else task.queries,
+                    functools.partial(place, number, not len(task.x)),
+                )
+                why = reason(
+                    self._answer.inference.statistics, self._calibration, answer.verdict, rows, task.y, name
+                )
+            results.append(Prediction(**fields, ood_reason=np.str_(why)))  # type: ignore[arg-type]
+        return results
 
-    def _warn_of_far_values(self, task: Arrays, place: Callable[[int], str]) -> None:
-        schema, limits = self._schema, self._answer.model.calibration.limits
-        encoded = encode_each(schema.inputs, task.x), encode_each(schema.targets, task.y)
-        encoded[0][-1] = unpack_bits(encoded[0][-1], schema.bits)
-        for columns, features, limit in zip((schema.inputs, schema.targets), encoded, limits, strict=True):
-            for column, values in zip(columns, features, strict=True):
-                if len(rows := np.flatnonzero(np.abs(values).max(-1) > float(limit))):
-                    more = f", as in {len(rows) - 1:,} more rows of this task" if len(rows) > 1 else ""
-                    message = "Warning: %s: %s is far outside anything seen in training%s."
-                    _log.warning(message, place(rows[0]), column.name, more)
+    def _warn_of_far_values(
+        self, tasks: Sequence[Arrays], replies: Sequence[Reply], place: Callable[[int, bool, int], str]
+    ) -> None:
+        """Names the first of them in each column of the first few tasks."""
+        schema, calibration = self._schema, self._calibration
+        far = [
+            n
+            for n, (answer, forecast) in enumerate(replies)
+            if answer.verdict.far_off or not forecast.in_range.all()
+        ]
+        for number in far[:MOST_TASKS_TOLD]:
+            task = tasks[number]
+            found = {column: (True, rows) for column, rows in out_of_range(schema, calibration, task.queries)}
+            if replies[number][0].verdict.far_off:
+                found |= {
+                    column: (False, rows) for column, rows in far_values(schema, calibration, task.x, task.y)
+                }
+            for column, (is_query, rows) in found.items():
+                more = f", as in {len(rows) - 1:,} more rows of this task" if len(rows) > 1 else ""
+                message = "Warning: %s: %s is far outside anything seen in training%s."
+                _log.warning(message, place(number, is_query, rows[0]), schema.columns[column].name, more)
+        if len(far) > MOST_TASKS_TOLD:
+            _log.warning("Warning: %s more tasks have such values.", f"{len(far) - MOST_TASKS_TOLD:,}")
 
 
 def _require_level(level: float) -> None:

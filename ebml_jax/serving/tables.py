@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 
 PER_TASK = ("ood_score", "ood_p_value", "is_ood", "adapted")
 EXPLAINING = ("prior_share", "support_energy", "adaptation")
+NEWER = ("in_range", "ood_reason")
+"""They come last. A table may have had columns of these names before there were any such results."""
 MOST_TASKS_TOLD = 10
-MOST_ROWS_TOLD = 3
 
 _log = logging.getLogger(__name__)
 
@@ -79,9 +80,9 @@ class TableOfTasks:
     def labelled(self) -> np.ndarray:
         return ~np.isnan(self.y).any(axis=1)
 
-    def place(self, task: int, support_row: int) -> str:
+    def place(self, task: int, is_query: bool, row: int) -> str:
         _, rows = self.sets[task]
-        return self.sheet.where(rows[self.labelled[rows]][support_row])
+        return self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row])
 
     def per_target(self, *mean_and_ends: np.ndarray) -> dict[str, np.ndarray]:
         return self.likelihood.columns([column.name for column in self.schema.targets], *mean_and_ends)
@@ -117,14 +118,21 @@ class TableOfTasks:
                 energies = np.full(len(order), np.nan)
                 energies[labelled[order]] = np.concatenate(values)
                 return energies
-            return np.repeat(values, lengths)
+            return np.concatenate(values) if name == "in_range" else np.repeat(values, lengths)
 
         parts = (
             np.concatenate([getattr(result, name) for result in results])
             for name in ("mean", "lower", "upper")
         )
         columns = self.per_target(*parts)
-        added = pd.DataFrame(columns | {name: field(name) for name in self.per_task}, order).sort_index()
+        columns |= {name: field(name) for name in self.per_task}
+        for name in NEWER if "adaptation" in self.per_task else NEWER[:1]:
+            if name in self.sheet.names:
+                _log.warning(
+                    "Warning: the table has its own column %s, so the result's is ebml_%s.", name, name
+                )
+            columns["ebml_" * (name in self.sheet.names) + name] = field(name)
+        added = pd.DataFrame(columns, order).sort_index()
         self.tell(results)
         if not isinstance(self.given, pd.DataFrame):
             frame = self.sheet.cells.to_pandas()
@@ -144,17 +152,6 @@ class TableOfTasks:
             "%s tasks: %s flagged as unlike the training tasks, %s adapted.",
             *(f"{n:,}" for n in (len(results), len(flagged), adapted)),
         )
-        labelled = self.labelled
-        for place in sorted(flagged, key=lambda place: results[place].ood_p_value)[:MOST_TASKS_TOLD]:
-            (number, rows), result = self.sets[place], results[place]
-            top = [
-                row
-                for row in np.argsort(-result.support_energy)[:MOST_ROWS_TOLD]
-                if result.support_energy[row] > 0
-            ]
-            unit, places = self.sheet.sources[0][1], self.sheet.places[rows[labelled[rows]][top]]
-            _log.info(
-                "  %r (p = %.3f): %.0f%% of the excess is in the task as a whole, the rest in its rows%s.",
-                *(self.names[number], result.ood_p_value, 100 * result.prior_share),
-                f", most in {unit} {', '.join(map(str, places))}" if top else "",
-            )
+        for place in sorted(flagged, key=lambda place: -results[place].ood_score)[:MOST_TASKS_TOLD]:
+            name, result = self.names[self.sets[place][0]], results[place]
+            _log.info("  %r (p = %.3f): %s", name, result.ood_p_value, result.ood_reason)

@@ -1,0 +1,55 @@
+"""Safe answers for a flagged task: without its one wrong label, or from its own rows alone."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from ebml_jax.distributions import Likelihood, mixture_std
+from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.selection import cross_validation_masks, label_error
+from ebml_jax.inference.task_models import TaskModels
+from ebml_jax.task import Key, Points, Scalar
+
+SUSPECTS = 3
+FEWEST_ROWS = 4
+WRONG = 4.0
+"""A label is wrong if it lies so many standard deviations from what the others predict, twice as far as any
+of those does."""
+
+
+def without_outlier(method: Method, member: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
+    """The mask of the support set, less one row if that is wrong and the others agree.
+
+    A wrong label also sways the task's latent, and so makes its neighbours look wrong. So the task is solved
+    anew without each of the likeliest suspects.
+    """
+    rows, learner = jnp.arange(len(support.x)), method.learner
+
+    def without(row: Array) -> tuple[Scalar, Array]:
+        rest = support._replace(mask=support.mask & (rows != row))
+        solution = method.infer(member.params, key, rest)
+        places = jnp.where(rows == row, len(rows), rows)
+        each = jax.vmap(
+            lambda state: learner.predict_left_out(member.params.learner, state, support.x, places)
+        )
+        predicted = each(solution.states)
+        residuals = learner.likelihood.residuals(predicted.mean.mean(0), mixture_std(predicted), support)
+        return rest.sum(predicted.nll(support.y).mean(0)), jnp.nan_to_num(residuals).max(-1)
+
+    energies = jnp.where(support.mask, method.energies(member, key, support).data, -jnp.inf)
+    suspects = jnp.argsort(-energies)[:SUSPECTS]
+    nll, residuals = jax.vmap(without)(suspects)
+    best = jnp.nan_to_num(nll, nan=jnp.inf).argmin()
+    own, others = residuals[best, suspects[best]], jnp.where(rows == suspects[best], 0, residuals[best])
+    wrong = (support.size >= FEWEST_ROWS) & (own > jnp.maximum(WRONG, 2 * others.max()))
+    return support.mask & ~(wrong & (rows == suspects[best]))
+
+
+def own_errors(models: TaskModels, likelihood: Likelihood, support: Points, folds: int) -> Array:
+    """The cross-validated errors of the task's mean and of its Gaussian process."""
+    fold, masks = cross_validation_masks(support, folds)
+    both = jax.vmap(lambda mask: models.moments(support._replace(mask=mask), support.x))(masks[:-1])
+    means, variances = (part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1) for part in both)
+    return jax.vmap(lambda mean, variance: label_error(likelihood, mean, jnp.sqrt(variance), support))(
+        means, variances
+    )
