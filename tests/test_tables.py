@@ -15,12 +15,14 @@ from ebml_jax.data.benchmarks.drug import Drug, split_by_size
 from ebml_jax.data.columns import Numeric
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.data.tables.columns import missing_codes, read_inputs
+from ebml_jax.data.tables.dates import read_days
 from ebml_jax.data.tables.example import farm
+from ebml_jax.data.tables.frames import frame_sheet
 from ebml_jax.data.tables.labels import read_labels
-from ebml_jax.data.tables.reading import MOST_BYTES, frame_sheet, read_table
+from ebml_jax.data.tables.numbers import read_numbers
+from ebml_jax.data.tables.reading import MOST_BYTES, read_table
 from ebml_jax.data.tables.references import kernel_regression, tanimoto
 from ebml_jax.data.tables.table import Table
-from ebml_jax.data.tables.values import read_days, read_numbers
 from ebml_jax.data.tables.writing import write_table
 from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError

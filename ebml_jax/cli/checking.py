@@ -1,10 +1,51 @@
 """How a config's data would be read, without training."""
 
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
 from ml_collections import ConfigDict
 
-from ebml_jax.config import build_data
+from ebml_jax.config import build_data, build_inference
+from ebml_jax.data.tables.table import Table
+from ebml_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from ebml_jax.data.tables.summaries import Summary
 
 
 def checked(config: ConfigDict) -> str:
-    splits = build_data(config).load()
-    return "\n".join([*splits.notes, *(f"Warning: {warning}" for warning in splits.warnings)])
+    data = build_data(config)
+    if type(data) is not Table:
+        splits = data.load()
+        return "\n".join([*splits.notes, *_warnings(splits.warnings)])
+    rows, sets, names = data.tasks_of(data.given_path)
+    try:
+        training, refusal = data.hold_out(sets, names)[0]["train"], None
+    except UserError as error:
+        training, refusal = sets, error
+    if refusal and not training:
+        raise refusal
+    schema, _, _ = rows.encode(training)
+    columns = _aligned(rows.overview(data.task))
+    text = "\n".join([*columns, "", rows.extent(sets), *rows.notes[1:], *_warnings(rows.warnings)])
+    if refusal:
+        print(text)  # With too few tasks, the columns may show which one was meant.
+        raise refusal
+    build_inference(config, schema)  # It refuses a learner that cannot use these columns.
+    return text
+
+
+def _warnings(warnings: Sequence[str]) -> list[str]:
+    return [f"Warning: {warning}" for warning in warnings]
+
+
+def _aligned(summaries: Mapping[str, "Summary"]) -> Iterator[str]:
+    lines = [("Column", "Role", "Type", "Missing", "Values")]
+    for name, (role, kind, missing, values) in summaries.items():
+        lines.append((name, role, kind, "" if missing is None else f"{missing:,}", values))
+    # A line break or a terminal's control code in a cell must not act.
+    shown = [[re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text) for text in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    for line in shown:
+        yield "  ".join(map(str.ljust, line, widths)).rstrip()

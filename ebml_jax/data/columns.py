@@ -105,12 +105,16 @@ class Numeric:
 
 @dataclasses.dataclass(frozen=True)
 class Cyclic:
-    """A place in a cycle, such as the day of the year, as the sines and cosines of its first harmonics."""
+    """A place in a cycle, such as the day of the year, as the sines and cosines of its first harmonics.
+
+    A `clock` is written as 16:30 in a table, and its values are hours.
+    """
 
     name: str
     period: float
     harmonics: int = 2
     optional: bool = False
+    clock: bool = False
 
     def encode(self, values: Values) -> Features:
         xp = numpy_for(values)
@@ -158,7 +162,7 @@ class Date:
 
 @dataclasses.dataclass(frozen=True)
 class Categorical:
-    """One feature for each of `levels`, which are in lower case. Any other category gets zeros."""
+    """One feature for each of `levels`, in lower case unless that would merge two. Any other gets zeros."""
 
     name: str
     levels: tuple[str, ...]
@@ -181,12 +185,16 @@ class Levels(Categorical):
 
 @dataclasses.dataclass(frozen=True)
 class Molecule:
-    """The standardised descriptors of a SMILES string, then its fingerprint, still packed into bytes."""
+    """The scaled descriptors of a SMILES string, then its fingerprint, still packed into bytes.
+
+    They are those of its parent, without counter-ions or charges, if it is `standardised`.
+    """
 
     name: str
     centers: tuple[float, ...]
     scales: tuple[float, ...]
     bits: int
+    standardised: bool = False
     optional: ClassVar[bool] = False
 
     def encode(self, values: Features) -> Features:

@@ -33,6 +33,7 @@ def fold(state: Weights) -> dict[str, np.ndarray]:
     """From a PyTorch state dict to kernels in JAX's layout, each with its batch norm's scale and shift."""
     pairs = [("conv1", "bn1"), *((name, name.replace("conv", "bn")) for name, _, _ in CONVOLUTIONS)]
     pairs += [(f"layer{stage}.0.downsample.0", f"layer{stage}.0.downsample.1") for stage in (2, 3, 4)]
+    _require_resnet18(state, {module for pair in pairs for module in pair})
     weights = {}
     for convolution, norm in pairs:
         scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + EPSILON)
@@ -40,6 +41,18 @@ def fold(state: Weights) -> dict[str, np.ndarray]:
         weights[f"{convolution}.scale"] = scale
         weights[f"{convolution}.shift"] = state[f"{norm}.bias"] - scale * state[f"{norm}.running_mean"]
     return {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
+
+
+def _require_resnet18(state: Weights, modules: set[str]) -> None:
+    """A deeper or wider network has all of ResNet-18's names too, and would be loaded in part."""
+    found = {key.rpartition(".")[0] for key in state if key.startswith(("layer", "conv1", "bn1"))}
+    if extra := sorted(found - modules):
+        blocks = len({tuple(name.split(".")[:2]) for name in found if name.startswith("layer")})
+        raise ValueError(f"it is another network, with {blocks} blocks and layers such as {extra[0]}")
+    shapes = {name: (outputs, inputs, 3, 3) for name, inputs, outputs in CONVOLUTIONS}
+    for name, shape in (shapes | {"conv1": (WIDTHS[0], 3, 7, 7)}).items():
+        if (actual := state[f"{name}.weight"].shape) != shape:
+            raise ValueError(f"it is another network, whose {name} has the shape {actual} and not {shape}")
 
 
 def resnet_features(

@@ -22,6 +22,7 @@ class Arrays(NamedTuple):
 
 
 def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> Arrays:
+    x_support, y_support, x_query = map(_pandas_if_frame, (x_support, y_support, x_query))
     x, (y, relations) = _values(schema.inputs, x_support, "x_support"), _labels(schema, y_support)
     queries = _values(schema.inputs, x_query, "x_query")
     if x.shape[:-1] != y.shape[:-1] or x.shape[:-2] != queries.shape[:-2]:
@@ -33,6 +34,15 @@ def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> A
         raise UserError("There are no tasks to predict.")
     require_usable(schema.targets, y, "y_support")
     return Arrays(x, y, queries, relations)
+
+
+def _pandas_if_frame(given: Any) -> Any:
+    """Columns of Polars and Arrow are found by their names too."""
+    if hasattr(given, "iloc") or not hasattr(given, "__arrow_c_stream__"):
+        return given
+    from ebml_jax.data.tables.frames import as_pandas
+
+    return as_pandas(given) if hasattr(given, "columns") else given.to_pandas()
 
 
 def _labels(schema: Schema, given: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -50,8 +60,8 @@ def _labels(schema: Schema, given: Any) -> tuple[np.ndarray, np.ndarray]:
             with contextlib.suppress(TypeError, ValueError):
                 return array.astype(float), np.zeros(array.shape)
         frame, shape = _as_frame(targets, array), array.shape
+    from ebml_jax.data.tables.frames import frame_sheet
     from ebml_jax.data.tables.labels import read_labels
-    from ebml_jax.data.tables.reading import frame_sheet
 
     y, relations = read_labels(
         frame_sheet(frame, name, keep_empty=True),
@@ -64,7 +74,7 @@ def _labels(schema: Schema, given: Any) -> tuple[np.ndarray, np.ndarray]:
 def _values(columns: tuple[Column, ...], given: Any, name: str) -> np.ndarray:
     if hasattr(given, "iloc"):
         return _from_frame(columns, given if given.ndim == 2 else given.to_frame(columns[0].name), name)
-    numeric = all(isinstance(column, Numeric | Cyclic) for column in columns)
+    numeric = all(isinstance(c, Numeric) or (isinstance(c, Cyclic) and not c.clock) for c in columns)
     array = _shaped(columns, given, name, float if numeric else object)
     if numeric:
         require_usable(columns, array, name)
@@ -96,7 +106,7 @@ def _as_frame(columns: tuple[Column, ...], array: np.ndarray) -> Any:
 
 def _from_frame(columns: tuple[Column, ...], frame: Any, name: str, limited: bool = True) -> np.ndarray:
     from ebml_jax.data.tables.columns import read_inputs
-    from ebml_jax.data.tables.reading import frame_sheet
+    from ebml_jax.data.tables.frames import frame_sheet
 
     if limited:
         _require_points(len(frame), name)

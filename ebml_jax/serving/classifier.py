@@ -12,7 +12,7 @@ import numpy as np
 from ebml_jax.data.columns import Picture
 from ebml_jax.data.images.backbone import Extractor
 from ebml_jax.data.images.catalog import image_paths
-from ebml_jax.data.images.decoding import decode
+from ebml_jax.data.images.decoding import decode, is_readable_name
 from ebml_jax.distributions.categorical import class_columns
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_SUPPORT_IMAGES = 1_024
 IMAGES_AT_ONCE = 256
+MOST_NAMED = 10
 
 _log = logging.getLogger(__name__)
 
@@ -149,7 +150,7 @@ def _listed(given: Any, role: str, most: int) -> tuple[list[Any], list[str]]:
         path = Path(given).expanduser()
         if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
-        pictures: list[Any] = [path / name for name in image_paths(path)] if path.is_dir() else [path]
+        pictures: list[Any] = _readable_in(path) if path.is_dir() else [path]
     elif hasattr(given, "__iter__") and not _is_one_image(given):
         pictures = list(given)
     else:
@@ -160,6 +161,17 @@ def _listed(given: Any, role: str, most: int) -> tuple[list[Any], list[str]]:
         os.fsencode(each).decode(errors="replace") if isinstance(each, str | os.PathLike) else f"{role}[{n}]"
         for n, each in enumerate(pictures)
     ]
+
+
+def _readable_in(folder: Path) -> list[Path]:
+    names = image_paths(folder)
+    if others := [name for name in names if not is_readable_name(name)]:
+        kept = {Path(name).parent for name in names if is_readable_name(name)}
+        lost = sorted(map(str, {Path(name).parent for name in others} - kept - {Path()}))
+        message = "Warning: passed over %d of the pictures in %s, such as %s%s; save them as PNG or JPEG."
+        whole = f", and so all of {', '.join(lost)}" if lost else ""
+        _log.warning(message, len(others), folder, ", ".join(others[:MOST_NAMED]), whole)
+    return [folder / name for name in names if is_readable_name(name)]
 
 
 def _is_one_image(given: Any) -> bool:

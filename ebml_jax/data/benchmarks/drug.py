@@ -56,6 +56,7 @@ class Drug(Table):
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks"),
         *("data.validation_share", "data.calibration_share", "data.test_share", "data.folds"),
         *("data.target_kind", "data.relation", "data.time", "data.rich_inputs"),
+        *("data.date_order", "data.far_labels"),
     )
 
     def load(self) -> Splits:
@@ -67,7 +68,13 @@ class Drug(Table):
         path = Path(self.path).expanduser()
         has_split = path.suffix.lower() == ".json"
         sheet, smiles, target = self.read_json(path) if has_split else self.read_tables(path)
-        rows = Table(target=f'"{target}"', inputs=f'"{smiles}"', smiles=smiles).labelled_rows(sheet)
+        table = Table(
+            target=f'"{target}"',
+            inputs=f'"{smiles}"',
+            smiles=smiles,
+            standardise_molecules=self.standardise_molecules,
+        )
+        rows = table.labelled_rows(sheet)
         atoms, usable = np.nan_to_num(atom_counts(rows.molecules)).astype(int), np.flatnonzero(rows.usable)
         if has_split:
             splits = sheet.text("split").to_numpy()[usable]
@@ -93,23 +100,26 @@ class Drug(Table):
     def read_json(self, path: Path) -> tuple["Sheet", str, str]:
         import pandas as pd
 
-        from ebml_jax.data.tables.reading import frame_sheet, list_files
+        from ebml_jax.data.tables.frames import frame_sheet
+        from ebml_jax.data.tables.reading import list_files
 
         message = f"{path} is not a DrugOOD file: it needs `split`, with lists under {', '.join(PARTS)}."
         with as_user_error(message, OSError, ValueError, KeyError, TypeError):
             stored = json.loads(list_files(path)[0].read_bytes())["split"]
             parts = [pd.DataFrame(stored[theirs]).assign(split=ours) for theirs, ours in PARTS.items()]
-        return frame_sheet(pd.concat(parts), str(path)), self.smiles or "smiles", self.target or "reg_label"
+        sheet = frame_sheet(pd.concat(parts), str(path), reading=self.reading())
+        return sheet, self.smiles or "smiles", self.target or "reg_label"
 
     def read_tables(self, path: Path) -> tuple["Sheet", str, str]:
         from ebml_jax.data.tables.reading import header_of, list_files, read_table
 
-        header = header_of(list_files(path)[0], (*USUAL_TARGETS, self.target, self.smiles))
-        names = header.names if header else []
+        first = list_files(path)[0]
+        header = header_of(first, (*USUAL_TARGETS, self.target, self.smiles))
+        names = (header or read_table(first, [], self.reading())).names
         known = {name.casefold() for name in names}
         smiles = self.smiles or next((name for name in names if "smiles" in name.casefold()), "smiles")
         target = self.target or next((name for name in USUAL_TARGETS if name.casefold() in known), "")
         if not target:
             flag = "--config.data.target=COLUMN"
             raise UserError(f"Name the column of {path} that holds the activity, with {flag}.")
-        return read_table(path, [smiles, target]), smiles, target
+        return read_table(path, [smiles, target], self.reading()), smiles, target

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ebml_jax.data.tables.dates import read_days
 from ebml_jax.data.tables.delimited import read_delimited
-from ebml_jax.data.tables.values import read_days, read_numbers
+from ebml_jax.data.tables.numbers import read_numbers
 from ebml_jax.errors import UserError
 
 MISSING_CODES = {

@@ -32,9 +32,10 @@ def pretrained(source: str) -> FrozenResNet:
         path = _download(source)
     try:
         return FrozenResNet(fold(load_file(path)))
-    except (SafetensorError, OSError, KeyError, ValueError) as error:
+    except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         expected = "a ResNet-18 as safetensors, in timm's or torchvision's names"
-        raise UserError(f"{source} does not hold {expected} ({error}).") from error
+        cure = "set data.weights to one, such as timm/resnet18.a1_in1k"
+        raise UserError(f"{source} does not hold {expected} ({error}); {cure}.") from error
 
 
 def _download(name: str) -> Path:

@@ -1,6 +1,7 @@
 """Any picture as a square of RGB pixels."""
 
 import io
+import math
 import os
 from typing import Any
 
@@ -10,25 +11,35 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ebml_jax.errors import UserError
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+NOT_PIXELS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+"""Pillow recognises these, and needs another program to draw them."""
+OTHER_PICTURES = (".heic", ".heif", ".jxl", ".svg", ".eps", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+"""They count as images, so that they are named if they cannot be read."""
 
 
 def is_image_name(path: str) -> bool:
     """Of a path inside a data set. Hidden files, and the copies that macOS adds to archives, do not count."""
     hidden = any(part.startswith(".") and part != "." or part == "__MACOSX" for part in path.split("/"))
-    return path.lower().endswith(SUFFIXES) and not hidden
+    return (is_readable_name(path) or path.lower().endswith(OTHER_PICTURES)) and not hidden
+
+
+def is_readable_name(path: str) -> bool:
+    kind = Image.registered_extensions().get("." + path.rpartition(".")[2].lower())
+    return kind in Image.OPEN and kind not in NOT_PIXELS
 
 
 def decode(picture: Any, size: int, name: str) -> UInt8[np.ndarray, "size size 3"]:
     """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched."""
     try:
         if isinstance(picture, str | os.PathLike | bytes):
-            with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as opened:
+            Image.init()
+            file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
+            with Image.open(file, formats=[kind for kind in Image.ID if kind not in NOT_PIXELS]) as opened:
                 return _square(opened, size)
         image = picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture))
         return _square(image, size)
     except UnidentifiedImageError as error:
-        raise UserError(f"{name} is not an image that can be read.") from error
+        raise UserError(f"{name} is not an image that can be read; save it as PNG or JPEG.") from error
     except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{name} cannot be read as an image ({error}).") from error
 
@@ -43,12 +54,21 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
+def _in_eight_bits(pixels: np.ndarray) -> np.ndarray:
+    """Cameras store 10, 12 or 14 bits as 16 without saying so. The brightest pixel tells which."""
+    brightest = pixels.max()
+    if not np.isfinite(brightest) or pixels.min() < 0:
+        raise ValueError("it has negative or missing pixels")
+    if pixels.dtype.kind == "f" and brightest <= 1:
+        return pixels
+    bits = max(8, 2 * math.ceil(int(brightest).bit_length() / 2))
+    return pixels.astype(np.int64) >> (bits - 8)
+
+
 def _square(image: Image.Image, size: int) -> np.ndarray:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = _from_array(np.asarray(image) >> 8)
-    elif image.mode == "F":
-        image = _from_array(np.asarray(image))
+    if image.mode.startswith(("I", "F")):
+        image = _from_array(_in_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))

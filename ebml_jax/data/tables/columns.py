@@ -1,57 +1,47 @@
 """Which kind each column is, the encoding that training rows give it, and a new table's values for it."""
 
 import dataclasses
-import logging
-import math
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from ebml_jax.data import molecules
-from ebml_jax.data.columns import Categorical, Date, Levels, Molecule, Numeric, skewness
+from ebml_jax.data.columns import Categorical, Cyclic, Date, Molecule, Numeric, skewness
 from ebml_jax.data.schema import Column
+from ebml_jax.data.tables.categories import MOST_LEVELS, fit_categories, read_levels
+from ebml_jax.data.tables.dates import CLOCK, LOOKS_LIKE_DATE, read_days, read_hours
+from ebml_jax.data.tables.numbers import LOOKS_NUMERIC, NotNumbers, read_numbers
 from ebml_jax.data.tables.sheet import Sheet, matches
-from ebml_jax.data.tables.values import present, read_categories, read_days, read_molecules, read_numbers
+from ebml_jax.data.tables.smiles import read_molecules
+from ebml_jax.data.tables.values import present, sample
 from ebml_jax.errors import UserError
 
-SAMPLED_CELLS = 5_000
-LOOKS_NUMERIC = (
-    r"^[\x22<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?"
-    r"[ \x22%)\p{Sc}]*( \S{1,8}|°\pL?|[a-zµ]{2,4}(/\pL+)?)?$"
-)
-"""Also with a bound, a currency or a unit. Such a column is refused by name, and not taken for categories."""
-LOOKS_LIKE_DATE = (
-    r"^(\d{4}-\d\d$|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[ -]\pL{3,9}[ -]\d{2,4}|\pL{3,9} \d\d?,? \d{4})"
-    r"([T ,]|$))"
-)
 _DIGITS = [(whole, part) for whole in range(2, 8) for part in range(3) if 3 <= whole + part <= 7]
 NINES = sorted(float(f"{sign}{'9' * whole}.{'9' * part}") for sign in "+-" for whole, part in _DIGITS)
-MOST_LEVELS = 48
-"""Up to so many levels have a feature each."""
-MOST_CODES = 200_000
+FEW_VALUES = 12
+FEW_TIMES = 4
+"""So few times of day are shifts or sessions, and a category."""
 SKEWED = 1.5
-FEWEST_TASKS_WITH_LEVEL = 2
-LEAST_COVERAGE = 0.2
-"""Text whose common categories cover less than this share of the rows is a name or a remark."""
 TRIMMED_SHARE = 0.001
-
-_log = logging.getLogger(__name__)
+SERIAL_DAYS = (32_874, 51_136)
+"""What spreadsheets store for the first days of 1990 and 2040."""
 
 
 def kind_of(sheet: Sheet, name: str) -> type[Column]:
     """By what most of the cells look like, so that a stray word among numbers is reported and not encoded."""
-    cells = present(sheet, name).drop_null()
+    cells = sample(sheet, name)
     if not len(cells):
         return Numeric
-    cells = cells.take(np.arange(0, len(cells), math.ceil(len(cells) / SAMPLED_CELLS)))
     if matches(cells, LOOKS_LIKE_DATE).mean() > 0.5:
         return Date
+    if sheet.is_category(sheet.find(name)):
+        return Categorical
+    if matches(cells, CLOCK).mean() > 0.9 and len(cells.unique()) > FEW_TIMES:
+        return Cyclic
     padded_codes = matches(cells, r"^0\d+$").any() and matches(cells, r"^\d+$").all()
     if padded_codes and len(cells.unique()) <= MOST_LEVELS:
         return Categorical
-    return Numeric if matches(cells, LOOKS_NUMERIC).mean() >= 0.5 else Categorical
+    return Numeric if matches(cells, rf"{LOOKS_NUMERIC}|^[\d.,]+-$").mean() >= 0.5 else Categorical
 
 
 def fit_input(
@@ -59,18 +49,46 @@ def fit_input(
 ) -> tuple[Column, np.ndarray] | None:
     """The encoding that `rows`, of these `tasks`, give, and the values of all rows. None if it is useless."""
     if kind is Categorical:
-        cells = read_categories(sheet, name)
-        column = _fit_categorical(name, cells.take(rows), tasks, rich)
-        return (column, _level_numbers(column, cells)) if column else None
+        column = fit_categories(sheet, name, rows, tasks, rich)
+        return (column, read_levels(sheet, column)) if column else None
     try:
-        values = read_days(sheet, name) if kind is Date else read_numbers(sheet, name)
+        values = (read_days if kind is Date else read_hours if kind is Cyclic else read_numbers)(sheet, name)
     except UserError as error:
-        raise UserError(f"{error} If it holds categories, name it in data.categorical.") from error
+        if not isinstance(error, NotNumbers) or not _are_labels(sheet, name):
+            cure = "If it holds categories, name it in data.categorical, or else in data.ignore."
+            raise UserError(f"{error} {cure}") from error
+        sheet.reading.warn(f"{name} mixes numbers and text, and is read as a category.")
+        return fit_input(sheet, name, Categorical, rows, tasks, rich)
     if not (numeric := _fit_numeric(name, values[rows])):
         return None
     if kind is Date:
         return Date.fit(name, values[rows]), values
+    if kind is Cyclic:
+        return Cyclic(name, 24.0, optional=numeric.optional, clock=True), values
+    _warn_of_other_meanings(sheet, numeric, values)
     return _logged_if_skewed(numeric, values[rows]) if rich else numeric, values
+
+
+def _are_labels(sheet: Sheet, name: str) -> bool:
+    """Few values, such as 0, 1, 2 and 3+, or many names, such as 15, 18d and 40c, and not a stray word."""
+    cells = sample(sheet, name)
+    names = cells.filter(matches(cells, r"\pL") & ~matches(cells, LOOKS_NUMERIC))
+    few = len(present(sheet, name).drop_null().unique()) <= min(FEW_VALUES, len(cells) / 2)
+    return few or len(names.filter(matches(names, r"\d")).unique()) > max(2, len(cells.unique()) / 20)
+
+
+def _warn_of_other_meanings(sheet: Sheet, column: Numeric, values: np.ndarray) -> None:
+    name, low, high = column.name, np.nanmin(values), np.nanmax(values)
+    for code in column.codes:
+        sheet.warn(
+            np.isclose(values, code), f"{name} is {code:g}, which is read as a code for a missing value"
+        )
+    warn_of_nines(sheet, name, values, column.codes)
+    named_as_date = any(word in name.casefold() for word in ("date", "datum", "fecha", "dob"))
+    serial = SERIAL_DAYS[0] <= low and high <= SERIAL_DAYS[1] or named_as_date and 3_000 < low < high < 80_000
+    if serial or matches(sample(sheet, name), r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$").all():
+        what = "a spreadsheet's serial dates" if serial else "dates without their dashes"
+        sheet.reading.warn(f"{name} is read as plain numbers; if they are {what}, write them as 2023-01-31.")
 
 
 def _logged_if_skewed(column: Numeric, values: np.ndarray) -> Numeric:
@@ -97,71 +115,69 @@ def _fit_numeric(name: str, values: np.ndarray) -> Numeric | None:
     return dataclasses.replace(Numeric.fit(name, trimmed if np.nanstd(trimmed) else values), codes=codes)
 
 
-def _fit_categorical(
-    name: str, categories: pa.ChunkedArray, tasks: np.ndarray, rich: bool
-) -> Categorical | None:
-    """Keeps the commonest categories that several tasks share: no other says anything about a new task."""
-    rows = pd.DataFrame({"level": categories.dictionary_encode().to_pandas(), "task": tasks})
-    counts = rows.groupby("level", observed=True).task.agg(["size", "nunique"])
-    shared = counts.loc[counts["nunique"] >= FEWEST_TASKS_WITH_LEVEL, "size"]
-    kept = sorted(shared.items(), key=lambda item: (-item[1], item[0]))[: MOST_CODES if rich else MOST_LEVELS]
-    if len(counts) < 2 or sum(size for _, size in kept) < LEAST_COVERAGE * len(rows):
-        return None
-    return (Levels if len(kept) > MOST_LEVELS else Categorical)(name, tuple(level for level, _ in kept))
-
-
-def fit_molecule(name: str, values: np.ndarray) -> Molecule:
+def fit_molecule(name: str, values: np.ndarray, standardised: bool) -> Molecule:
     descriptors = values[:, : molecules.WIDTH].astype(float)
     scales = np.where(np.ptp(descriptors, axis=0) > 0, descriptors.std(0), 1)
-    return Molecule(name, tuple(descriptors.mean(0).tolist()), tuple(scales.tolist()), molecules.BITS)
+    centers = tuple(descriptors.mean(0).tolist())
+    return Molecule(name, centers, tuple(scales.tolist()), molecules.BITS, standardised)
 
 
 def missing_codes(values: np.ndarray) -> tuple[float, ...]:
     """Values, such as 9999.9 or -999, that are three or more nines, repeated, and far from all the others."""
+    nines, high = _outlying_nines(values)
+    # 99.9 beside 50 and 60 is a percentage like them.
+    return tuple(code for code in nines if not 0 < code < 2 * high)
+
+
+def warn_of_nines(sheet: Sheet, name: str, values: np.ndarray, codes: tuple[float, ...] = ()) -> None:
+    """Of those that look like codes, and are read as numbers all the same."""
+    for code in sorted(set(_outlying_nines(values)[0]) - set(codes)):
+        what = f"{name} is {code:g}, and read as that; empty such cells if it stands for a missing value"
+        sheet.warn(np.isclose(values, code), what)
+
+
+def _outlying_nines(values: np.ndarray) -> tuple[list[float], float]:
+    """They, and the greatest of the other values."""
     if np.isnan(values).all():
-        return ()
+        return [], np.nan
     least, most = np.nanmin(values) - 1e-3, np.nanmax(values) + 1e-3
     within_range = [code for code in NINES if least <= code <= most]
-    repeated = [code for code in within_range if np.isclose(values, code, rtol=1e-7).sum() > 1]
+    repeated = [code for code in within_range if (np.abs(values - code) <= 1e-7 * abs(code)).sum() > 1]
     others = Numeric("", codes=tuple(repeated)).without_codes(values)
     if not repeated or np.isnan(others).all():
-        return ()
+        return [], np.nan
     low, high = np.nanmin(others), np.nanmax(others)
-    return tuple(code for code in repeated if max(low - code, code - high) > 2 * (high - low) > 0)
+    return [code for code in repeated if max(low - code, code - high) > 2 * (high - low) > 0], high
 
 
-def read_inputs(sheet: Sheet, columns: tuple[Column, ...]) -> np.ndarray:
-    """The values of a trained model's inputs in a new table, as `Schema.encode_inputs` takes them."""
-    return np.column_stack([_read_input(sheet, column) for column in columns])
+def read_inputs(sheet: Sheet, columns: tuple[Column, ...], bad_molecules: bool = False) -> np.ndarray:
+    """The values of a trained model's inputs in a new table, as `Schema.encode_inputs` takes them.
+
+    With `bad_molecules`, one that cannot be parsed is not refused, and its row ends in NaN.
+    """
+    return np.column_stack([_read_input(sheet, column, bad_molecules) for column in columns])
 
 
-def _read_input(sheet: Sheet, column: Column) -> np.ndarray:
+def _read_input(sheet: Sheet, column: Column, bad_molecules: bool) -> np.ndarray:
     name = column.name
-    if isinstance(column, Date):
-        return read_days(sheet, name)
     if isinstance(column, Categorical):
-        values = _level_numbers(column, read_categories(sheet, name))
-        _warn_of(sheet, values < 0, f"{name} has a category that the model does not know, and counts as none")
+        values, empty = read_levels(sheet, column), pc.is_null(present(sheet, name)).to_numpy()
+        sheet.warn((values < 0) & empty, f"{name} is missing, as it seldom or never was in training")
+        sheet.warn(
+            (values < 0) & ~empty, f"{name} has a category that the model does not know, and counts as none"
+        )
         return values
     if isinstance(column, Molecule):
-        values = read_molecules(sheet, name)
-        wrong = np.isnan(values[:, 0])
-        sheet.refuse(name, wrong, f"RDKit cannot parse it{sheet.other_rows(wrong)}, so mend or remove it")
+        values = read_molecules(sheet, name, column.standardised)
+        if not bad_molecules:
+            wrong = np.isnan(values[:, 0])
+            sheet.refuse(name, wrong, f"RDKit cannot parse it{sheet.other_rows(wrong)}, so mend or remove it")
         return values
-    values = read_numbers(sheet, name)
+    if isinstance(column, Date):
+        values = read_days(sheet, name, column.center)
+        sheet.warn(np.isnan(values), f"{name} is missing; the mean date of training stands in")
+        return values
+    values = (read_hours if isinstance(column, Cyclic) and column.clock else read_numbers)(sheet, name)
     if not column.optional:
-        what = f"{name} is missing, as it never was in training; its mean stands in"
-        _warn_of(sheet, np.isnan(values), what)
+        sheet.warn(np.isnan(values), f"{name} is missing, as it never was in training; its mean stands in")
     return values
-
-
-def _level_numbers(column: Categorical, cells: pa.ChunkedArray) -> np.ndarray:
-    """-1 for a category that the column does not know. A spreadsheet may have made 7 or 7.0 of 007."""
-    levels = pa.array(column.levels, pa.string())
-    bare = (pc.replace_substring_regex(text, r"^0*(\d+)(\.0*)?$", r"\1") for text in (cells, levels))
-    return pc.coalesce(pc.index_in(cells, levels), pc.index_in(*bare), -1).to_numpy()
-
-
-def _warn_of(sheet: Sheet, chosen: np.ndarray, what: str) -> None:
-    if chosen.any():
-        _log.warning("Warning: %s: %s%s.", sheet.where(int(chosen.argmax())), what, sheet.other_rows(chosen))

@@ -2,30 +2,19 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
-from ebml_jax.data.tables.sheet import UNNAMED, Sheet, matches, plain_name, require_cells, require_columns
+from ebml_jax.data.tables.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
+from ebml_jax.data.tables.sheet import Origin, Reading, Sheet, matches, require_cells, require_columns
 from ebml_jax.errors import UserError
 
 SEPARATORS = ",;\t|"
-HEADER_WITHIN_LINES = 50
 LONGEST_HEADER = 2**17 - 1
-
-
-class Header(NamedTuple):
-    """A file's column names. Only delimited text needs the rest."""
-
-    names: list[str]
-    lines_above: int = 0
-    separator: str = ","
-    blank_file: bool = False
 
 
 def find_header(path: Path, required: Sequence[str]) -> Header:
@@ -41,42 +30,44 @@ def find_header(path: Path, required: Sequence[str]) -> Header:
             fields = []
         return Header(fields, above, separator)
 
-    def merit(header: Header) -> tuple[int, int]:
-        names = {plain_name(name) for name in header.names} - {""}
-        # Of equals, a line with several names beats a title, and a title beats an empty line.
-        return sum(name in names for name in wanted), min(len(names), 2)
-
-    wanted = [plain_name(name) for name in required]
-    best = max((candidate(above, mark) for above in range(len(lines)) for mark in SEPARATORS), key=merit)
-    names = [field.strip() or f"{UNNAMED}{index}" for index, field in enumerate(best.names)]
-    return best._replace(names=names, blank_file=not "".join(lines).strip())
+    candidates = (candidate(above, mark) for above in range(len(lines)) for mark in SEPARATORS)
+    return best_header(candidates, required)._replace(blank_file=not "".join(lines).strip())
 
 
-def read_delimited(path: Path, required: Sequence[str], header: Header | None = None) -> Sheet:
+def count_lines(path: Path) -> Iterator[tuple[int, int]]:
+    """The lines and the bytes of each block, unpacked."""
+    try:
+        with pa.input_stream(path) as file:
+            while len(block := np.frombuffer(file.read_buffer(2**20), np.uint8)):
+                lines = np.count_nonzero(block == ord("\n")) or np.count_nonzero(block == ord("\r"))
+                yield int(lines), len(block)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_delimited(
+    path: Path, required: Sequence[str], header: Header | None = None, reading: Reading | None = None
+) -> Sheet:
     """All columns under the header, as text. Pass the `header` if it has been found already."""
     try:
         header = header or find_header(path, required)
+        origin = Origin(str(path), "line", header.separator)
         if header.blank_file:
             cells = pa.table({name: pa.array([], pa.string()) for name in required})
-            return Sheet.of(cells, np.zeros(0, int), str(path), "line")
+            return Sheet.of(cells, np.zeros(0, int), origin, reading)
         require_columns(header.names, str(path), required)
-        sheet = _read_rows(path, header)
+        sheet = Sheet.of(*_read_rows(path, header), origin, reading)
     except (UnicodeDecodeError, pa.ArrowInvalid) as error:
         raise UserError(f"{path} is not a table in UTF-8 text; save it as CSV UTF-8.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     require_cells(len(sheet), len(sheet.names), str(path))
     _require_closed_quotes(sheet, header.separator)
-
-    # Files that were joined end to end repeat their header, and spreadsheets save empty columns and rows.
-    repeated_header = _reads(sheet, required[0], sheet.find(required[0]))
-    if repeated_header.any():
-        repeated_header &= _reads(sheet, required[-1], required[-1])
-    blank = [name for name in sheet.names if name.startswith(UNNAMED) and _reads(sheet, name, "").all()]
-    return sheet.without(repeated_header | sheet.empty_rows(), blank)
+    return data_rows(sheet, required)
 
 
-def _read_rows(path: Path, header: Header) -> Sheet:
+def _read_rows(path: Path, header: Header) -> tuple[pa.Table, np.ndarray]:
+    """The cells, and the line of each row."""
     names, above, separator, _ = header
     misshapen: list[pyarrow.csv.InvalidRow] = []
 
@@ -98,7 +89,7 @@ def _read_rows(path: Path, header: Header) -> Sheet:
         raise UserError(f"{path}, line {row.number}: {problem}; complete or remove that line.") from error
     lines = above + np.arange(1, len(cells) + len(misshapen) + 1)
     lines = np.setdiff1d(lines, [row.number for row in misshapen], assume_unique=True)
-    return Sheet.of(cells[1:], lines[1:], str(path), "line")  # The first row is the header itself.
+    return cells[1:], lines[1:]  # The first row is the header itself.
 
 
 def _require_closed_quotes(sheet: Sheet, separator: str) -> None:
@@ -106,8 +97,11 @@ def _require_closed_quotes(sheet: Sheet, separator: str) -> None:
     whole_row = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(max(len(sheet.names) - 1, 1), 500)}}}"
     cure = "its quotation mark is not closed on that line, so close or remove it"
     for name in sheet.names:
-        sheet.refuse(name, matches(sheet.cells[name], whole_row), cure)
+        if any(map(_has_line_break, sheet.cells[name].chunks)):
+            sheet.refuse(name, matches(sheet.cells[name], whole_row), cure)
 
 
-def _reads(sheet: Sheet, column: str, text: str) -> np.ndarray:
-    return np.array(pc.equal(pc.utf8_lower(sheet.text(column)), text.lower()))
+def _has_line_break(cells: pa.StringArray) -> bool:
+    """One look at the bytes of all cells takes a fraction of the time of one at each."""
+    text = bytes(cells.buffers()[2] or b"")
+    return b"\n" in text or b"\r" in text

@@ -1,9 +1,9 @@
 """A table's targets: which kind each is, its labels as numbers, and which of them are bounds."""
 
+import collections
 import dataclasses
-import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ebml_jax.data.columns import Categorical, Numeric, skewness
-from ebml_jax.data.tables.columns import LOOKS_NUMERIC, kind_of, missing_codes
+from ebml_jax.data.tables.categories import report_spellings, told_apart_by_case
+from ebml_jax.data.tables.columns import kind_of, missing_codes, warn_of_nines
+from ebml_jax.data.tables.numbers import LOOKS_NUMERIC, read_numbers
 from ebml_jax.data.tables.sheet import Sheet, matches, plain_name
-from ebml_jax.data.tables.values import present, read_numbers
+from ebml_jax.data.tables.values import sample
 from ebml_jax.data.targets import Classes, Count, Positive, Transformed, YesNo
 from ebml_jax.errors import UserError
 
@@ -22,8 +24,6 @@ NO_CLASS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 """Fewer than for numbers, since "none" and "-" may be classes."""
 MOST_CLASSES = 32
 SKEWED = 0.5
-
-_log = logging.getLogger(__name__)
 
 
 def declared_targets(sheet: Sheet, names: Sequence[str], kind: str) -> tuple[Numeric, ...]:
@@ -40,27 +40,36 @@ def declared_targets(sheet: Sheet, names: Sequence[str], kind: str) -> tuple[Num
 def _is_text(sheet: Sheet, name: str) -> bool:
     if kind_of(sheet, name) is not Categorical:
         return False
-    bare = pc.replace_substring_regex(present(sheet, name).drop_null(), RELATION, "")
+    bare = pc.replace_substring_regex(sample(sheet, name), RELATION, "")
     return bool(matches(bare, LOOKS_NUMERIC).mean() < 0.5)
 
 
-def _class_key(text: str) -> str:
-    """Letter case does not count, and a column with empty cells may have been saved with 1.0 for 1."""
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", text.casefold())
+def holds_relations(sheet: Sheet, name: str) -> bool:
+    """Whether a column has only =, < and > and their like, and some bound."""
+    if not len(cells := sample(sheet, name)) or not matches(cells, f"{RELATION}$").all():
+        return False
+    return bool(_relations(sheet, name).any())
+
+
+def _class_key(text: str, cased: Collection[str]) -> str:
+    """Letter case seldom counts, and a column with empty cells may have been saved with 1.0 for 1."""
+    return text if text.lower() in cased else re.sub(r"^(-?\d+)\.0*$", r"\1", text.casefold())
 
 
 def _classes(sheet: Sheet, name: str) -> Classes:
     """Each class takes its commonest spelling."""
     names = _class_names(sheet, name)
-    counts, labelled = names.value_counts(), names.notna().to_numpy()
+    counts, labelled = names.value_counts().to_dict(), names.notna().to_numpy()
+    cased = told_apart_by_case(counts)
     spellings = {
-        _class_key(text): text for text in sorted(counts.index, key=lambda text: (counts[text], text))
+        _class_key(text, cased): text for text in sorted(counts, key=lambda text: (counts[text], text))
     }
     if len(spellings) < 2:
         sheet.refuse(name, labelled, "no row has another class, and a class target needs two")
     if len(spellings) > MOST_CLASSES:
         problem = f"the column has {len(spellings):,} classes, above the limit of {MOST_CLASSES}"
         sheet.refuse(name, labelled, f"{problem}, so merge some, or make it plain numbers")
+    report_spellings(sheet, name, {text: spellings[_class_key(text, cased)] for text in counts})
     return Classes(name, declared=True, levels=tuple(sorted(spellings.values())))
 
 
@@ -86,7 +95,7 @@ def read_labels(
         of_rows = _relations(sheet, relation)[:, None]
         sheet.refuse(relation, (of_cells * of_rows < 0).any(1), "the label itself has the opposite sign")
     elif relation and not of_cells.any():
-        _log.warning("Warning: there is no column %s, so no label counts as a bound.", relation)
+        sheet.reading.warn(f"there is no column {relation}, so no label counts as a bound.")
     return np.column_stack(labels), np.sign(of_cells + of_rows)
 
 
@@ -99,8 +108,13 @@ def _read_target(sheet: Sheet, target: Numeric) -> tuple[np.ndarray, np.ndarray]
     name, relations = target.name, np.zeros(len(sheet))
     if isinstance(target, Classes):
         text = _class_names(sheet, name)
-        known = {_class_key(level): place for place, level in enumerate(target.levels)}
-        places = text.map({each: known.get(_class_key(each), np.nan) for each in text.dropna().unique()})
+        cased = {
+            key for key, count in collections.Counter(map(str.lower, target.levels)).items() if count > 1
+        }
+        known = {_class_key(level, cased): place for place, level in enumerate(target.levels)}
+        places = text.map(
+            {each: known.get(_class_key(each, cased), np.nan) for each in text.dropna().unique()}
+        )
         unknown = (places.isna() & text.notna()).to_numpy()
         sheet.refuse(name, unknown, f"the model knows only the classes {', '.join(target.levels)}")
         return places.to_numpy(float, na_value=np.nan), relations
@@ -112,9 +126,11 @@ def _read_target(sheet: Sheet, target: Numeric) -> tuple[np.ndarray, np.ndarray]
         bare = dataclasses.replace(sheet, cells=sheet.cells.set_column(place, sheet.names[place], numbers))
     values = read_numbers(bare, name)
     # A label that looks like a code is refused: to guess wrong either way would spoil the model.
-    if codes := missing_codes(np.where(relations == 0, values, np.nan)):
+    exact = np.where(relations == 0, values, np.nan)
+    if codes := [code for code in missing_codes(exact) if not 0 < code < 100]:  # 99.9 may be a percentage.
         cure = "that looks like a code for a missing value, so leave such cells empty"
         sheet.refuse(name, np.isclose(values, codes[0]), cure)
+    warn_of_nines(sheet, name, exact)
     if isinstance(target, Transformed) and target.declared:
         sheet.refuse(name, ~np.isnan(values) & ~target.fits(values), target.rule)
     return values, relations

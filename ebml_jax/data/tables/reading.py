@@ -1,60 +1,77 @@
-"""From CSV, TSV, Parquet, a folder of such files, or a DataFrame, to one sheet."""
+"""From a file of any format, a folder of them, or a data frame, to one sheet."""
 
+import dataclasses
 import itertools
-import logging
 import os
-from collections.abc import Sequence
+import urllib.parse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from ebml_jax.data.tables.delimited import Header, find_header, read_delimited
-from ebml_jax.data.tables.sheet import Sheet, as_text, plain_name, require_cells, require_columns
+from ebml_jax.data.tables.delimited import count_lines, find_header, read_delimited
+from ebml_jax.data.tables.frames import as_pandas, frame_sheet, read_parquet
+from ebml_jax.data.tables.headers import Header
+from ebml_jax.data.tables.sheet import (
+    MOST_CELLS,
+    NoSuchColumn,
+    Reading,
+    Sheet,
+    as_text,
+    listed,
+    plain_name,
+    require_cells,
+    require_columns,
+)
+from ebml_jax.data.tables.structures import read_structures
+from ebml_jax.data.tables.workbooks import read_workbook
 from ebml_jax.errors import UserError
 
 PARQUET = (".parquet", ".pq")
-WORKBOOKS = (".xlsx", ".xls", ".ods")
-SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *PARQUET)
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+STRUCTURES = (".sdf", ".sd", ".sdf.gz")
+DELIMITED = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+UNREAD = (".ods", ".xlsb", ".numbers", ".zip", ".tar", ".tar.gz", ".tgz")
+FORMATS = ".csv, .tsv, .parquet, .xlsx or .sdf"
 MOST_FILES = 100_000
 MOST_BYTES = 4 * 2**30
 
-Rows: TypeAlias = pd.DataFrame | str | os.PathLike[str]
-_log = logging.getLogger(__name__)
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
 
 
-def read_table(rows: Rows, required: Sequence[str]) -> Sheet:
+Rows: TypeAlias = pd.DataFrame | ArrowStream | str | os.PathLike[str]
+
+
+def read_table(rows: Rows, required: Sequence[str], reading: Reading | None = None) -> Sheet:
     """A table that has the `required` columns, without its empty rows."""
-    if isinstance(rows, pd.DataFrame):
-        sheets = [frame_sheet(rows, required=required)]
-    elif isinstance(rows, str | os.PathLike):
-        paths = list_files(Path(rows).expanduser())
-        sheets = [_read_file(path, header, required) for path, header in _tables(paths, required).items()]
+    reading = reading or Reading()
+    if isinstance(rows, str | os.PathLike):
+        sheets = _read_files(Path(rows).expanduser(), required, reading)
     else:
-        raise UserError(f"A table must be a pandas DataFrame or a path, not a {type(rows).__name__}.")
+        sheets = [frame_sheet(as_pandas(rows), reading=reading)]
+        require_columns(sheets[0].names, sheets[0].source, required)
+    for why, places in reading.passed_over.items():
+        reading.warn(f"Passed over {why} ({len(places):,}): {listed(places, 5)}.")
     sheet = _stack(sheets) if len(sheets) > 1 else sheets[0]
     if not len(sheet):
         raise UserError(f"{sheet.source} has no rows.")
     return sheet
 
 
-def list_files(path: Path) -> list[Path]:
+def list_files(path: Path, reading: Reading | None = None) -> list[Path]:
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
-    if path.name.lower().endswith((*WORKBOOKS, ".zip", ".tar", ".tar.gz", ".tgz")):
-        raise UserError(f"{path} is a workbook or an archive; save it as CSV, or unpack it.")
-    paths = [path]
-    if path.is_dir():
-        visible = (file for file in path.rglob("*") if "/." not in f"/{file.relative_to(path).as_posix()}")
-        tables = (file for file in visible if file.name.lower().endswith(SUFFIXES) and file.is_file())
-        paths = sorted(itertools.islice(tables, MOST_FILES + 1))
+    if _is(path, UNREAD):
+        raise UserError(f"{path} is an archive or an unusual workbook; unpack it, or save it as CSV.")
+    paths = _tables_in(path, reading or Reading()) if path.is_dir() else [path]
     if not paths:
-        raise UserError(f"{path} holds no .csv, .tsv or .parquet file; unpack any archives in it.")
-    if len(paths) > MOST_FILES:
-        raise UserError(f"{path} holds more than the limit of {MOST_FILES:,} files; join or remove some.")
+        raise UserError(f"{path} holds no {FORMATS} file; unpack any archives in it.")
     if (size := sum(file.stat().st_size for file in paths)) > MOST_BYTES:
         limit = f"the limit of {MOST_BYTES // 2**30}"
         raise UserError(f"{path} has {size / 2**30:,.1f} GiB, above {limit}; use fewer rows.")
@@ -62,74 +79,114 @@ def list_files(path: Path) -> list[Path]:
 
 
 def header_of(path: Path, required: Sequence[str]) -> Header | None:
-    """None if the file cannot be read. Reading its rows then says why."""
+    """None if only reading the whole file can tell, or say what is wrong with it."""
     try:
-        if path.suffix.lower() in PARQUET:
+        if _is(path, PARQUET):
             return Header(pyarrow.parquet.read_schema(path).names)
-        return find_header(path, required)
+        return None if _is(path, WORKBOOKS + STRUCTURES) else find_header(path, required)
     except (OSError, ValueError, pa.ArrowException):
         return None
 
 
-def read_parquet(path: Path) -> pd.DataFrame:
-    """With types that keep large integers exact beside missing values."""
-    return pd.read_parquet(path, dtype_backend="numpy_nullable")
+def _is(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().endswith(suffixes)
 
 
-def frame_sheet(
-    frame: pd.DataFrame, source: str = "The table", required: Sequence[str] = (), keep_empty: bool = False
-) -> Sheet:
-    """Rows are counted from 0, as by `iloc`. Named levels of the index count as columns."""
-    require_cells(len(frame), len(frame.columns), source)
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    names = [str(name) for name in frame.columns]
-    require_columns(names, source)
-    cells = pa.table([_as_cells(column, source) for _, column in frame.items()], names=names)
-    sheet = Sheet.of(cells, np.arange(len(frame)), source, "row")
-    for name in required:
-        sheet.find(name)
-    return sheet if keep_empty else sheet.without(sheet.empty_rows())
+def _tables_in(folder: Path, reading: Reading) -> list[Path]:
+    def hidden(file: Path) -> bool:
+        return any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
+
+    visible = (file for file in folder.rglob("*") if not hidden(file) and not file.is_dir())
+    files = sorted(itertools.islice(visible, MOST_FILES + 1))
+    if len(files) > MOST_FILES:
+        raise UserError(f"{folder} holds more than the limit of {MOST_FILES:,} files; join or remove some.")
+    exported = {file.with_suffix("") for file in files if _is(file, DELIMITED + PARQUET)}
+    tables = []
+    for file in files:
+        if not _is(file, DELIMITED + PARQUET + WORKBOOKS + STRUCTURES) or not file.is_file():
+            reading.pass_over(file, f"files that are not {FORMATS}")
+        elif _is(file, WORKBOOKS + STRUCTURES) and file.with_suffix("") in exported:
+            reading.pass_over(file, "files beside a table of the same name")
+        else:
+            tables.append(file)
+    return tables
 
 
-def _as_cells(column: pd.Series, source: str) -> pa.Array:
-    try:
-        if column.dtype.kind == "m":
-            column = column.dt.total_seconds()
-        return pa.array(column if column.dtype.kind in "iufb" else column.astype("string"), from_pandas=True)
-    except (ValueError, pa.ArrowException) as error:
-        problem = f"{column.name} is of a type that cannot be read, {column.dtype}"
-        raise UserError(f"{source}: {problem}; convert it.") from error
+def _read_files(root: Path, required: Sequence[str], reading: Reading) -> list[Sheet]:
+    """Files with none of the `required` columns are passed over, unless all are such."""
+    headers = {path: header_of(path, required) for path in list_files(root, reading)}
+    _require_size(root, headers)
+    sheets, unrelated = [], []
+    for path, header in headers.items():
+        partitions = _partitions(path.relative_to(root))
+        own = [name for name in required if plain_name(name) not in map(plain_name, partitions)]
+        try:
+            sheets += [_with_columns(sheet, partitions) for sheet in _read_file(path, header, own, reading)]
+        except NoSuchColumn as error:
+            if not set(map(plain_name, own)).isdisjoint(map(plain_name, error.names)):
+                raise
+            unrelated.append(error)
+            reading.pass_over(path, f"files without the column {own[0]}")
+    if not sheets:
+        raise unrelated[0]
+    return sheets
 
 
-def _tables(paths: list[Path], required: Sequence[str]) -> dict[Path, Header | None]:
-    """Each file's header. Files with none of the `required` columns are passed over, unless all are such."""
-    headers, wanted = {path: header_of(path, required) for path in paths}, set(map(plain_name, required))
-    names = {path: header.names for path, header in headers.items() if header and header.names}
-    others = [path for path in names if wanted.isdisjoint(map(plain_name, names[path]))]
-    if 0 < len(others) < len(paths):
-        message = "Warning: passed over %d of the files, such as %s, which has no column %s."
-        _log.warning(message, len(others), others[0], required[0])
-        for path in others:
-            del headers[path]
-    return headers
+def _require_size(root: Path, headers: Mapping[Path, Header | None]) -> None:
+    """Counts before anything is kept, since a small compressed file may hold more than memory does."""
+    cells = size = 0
+
+    def add(more_cells: int, more_bytes: int) -> None:
+        nonlocal cells, size
+        cells, size = cells + more_cells, size + more_bytes
+        if cells > MOST_CELLS or size > MOST_BYTES:
+            limit = f"{MOST_CELLS:,} cells" if cells > MOST_CELLS else f"{MOST_BYTES // 2**30} GiB, unpacked"
+            raise UserError(f"{root} is above the limit of {limit}; use fewer rows or columns.")
+
+    for path, header in headers.items():
+        if header and _is(path, PARQUET):
+            stored = pyarrow.parquet.read_metadata(path)
+            groups = map(stored.row_group, range(stored.num_row_groups))
+            add(stored.num_rows * stored.num_columns, sum(group.total_byte_size for group in groups))
+        elif header or _is(path, STRUCTURES):
+            for lines, length in count_lines(path):
+                add(lines * len(header.names) if header else 0, length)
 
 
-def _read_file(path: Path, header: Header | None, required: Sequence[str]) -> Sheet:
-    if path.suffix.lower() not in PARQUET:
-        return read_delimited(path, required, header)
-    try:
-        metadata = pyarrow.parquet.read_metadata(path)
-        require_cells(metadata.num_rows, metadata.num_columns, str(path))
-        return frame_sheet(read_parquet(path), str(path), required)
-    except (OSError, pa.ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet ({error}).") from error
+def _partitions(path: Path) -> dict[str, str]:
+    """The columns that folders such as site=north stand for."""
+    pairs = (map(urllib.parse.unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part[1:])
+    return {name: value.replace("__HIVE_DEFAULT_PARTITION__", "") for name, value in pairs}
+
+
+def _with_columns(sheet: Sheet, constants: Mapping[str, str]) -> Sheet:
+    cells = sheet.cells
+    for name, value in constants.items():
+        if plain_name(name) not in map(plain_name, sheet.names):
+            cells = cells.append_column(name, pa.repeat(value, len(sheet)))
+    return dataclasses.replace(sheet, cells=cells)
+
+
+def _read_file(path: Path, header: Header | None, required: Sequence[str], reading: Reading) -> list[Sheet]:
+    if _is(path, WORKBOOKS):
+        return read_workbook(path, required, reading)
+    if _is(path, STRUCTURES):
+        sheet = read_structures(path, reading)
+    elif _is(path, PARQUET):
+        try:
+            sheet = frame_sheet(read_parquet(path), str(path), reading=reading)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"Cannot read {path} as Parquet ({error}).") from error
+    else:
+        sheet = read_delimited(path, required, header, reading)
+    require_columns(sheet.names, sheet.source, required)
+    return [sheet]
 
 
 def _stack(sheets: list[Sheet]) -> Sheet:
     """As text, with each name spelled as in the first file that has it. What a file lacks is missing."""
     spellings = {plain_name(name): name for sheet in reversed(sheets) for name in sheet.names}
-    known = set(sheets[0].names)
+    known, reading = set(sheets[0].names), sheets[0].reading
 
     def aligned(sheet: Sheet) -> pa.Table:
         names = [name if name in known else spellings[plain_name(name)] for name in sheet.names]
@@ -137,12 +194,15 @@ def _stack(sheets: list[Sheet]) -> Sheet:
         columns = [cells if cells.type == pa.string() else as_text(cells) for cells in sheet.cells.columns]
         return pa.table(columns, names=names)
 
+    require_cells(sum(map(len, sheets)), len(spellings), "The folder")
     cells = pa.concat_tables(map(aligned, sheets), promote_options="default")
-    require_cells(cells.num_rows, cells.num_columns, "The folder")
+    for place, field in enumerate(cells.schema):
+        if all(sheet.is_category(field.name) for sheet in sheets):
+            cells = cells.set_column(place, field.name, cells[place].dictionary_encode())
     for sheet in sheets:
         if lacking := spellings.keys() - set(map(plain_name, sheet.names)):
-            message = "Warning: %s lacks the column %s, which counts as missing there."
-            _log.warning(message, sheet.source, spellings[min(lacking)])
+            name = spellings[min(lacking)]
+            reading.warn(f"{sheet.source} lacks the column {name}, which counts as missing there.")
             break
     places, sources = np.concatenate([s.places for s in sheets]), tuple(s.sources[0] for s in sheets)
-    return Sheet(cells, places, sources, tuple(itertools.accumulate(map(len, sheets))))
+    return Sheet(cells, places, sources, tuple(itertools.accumulate(map(len, sheets))), reading)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import logging
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,59 @@ MOST_CELLS = 400_000_000
 UNNAMED = "Unnamed: "
 """What pandas, too, calls a column without a name."""
 
+_log = logging.getLogger(__name__)
+
+
+class NoSuchColumn(UserError):
+    """`names` are those that the table does have."""
+
+    names: Sequence[str] = ()
+
+
+class Origin(NamedTuple):
+    """A file, a sheet of a workbook, or a data frame.
+
+    Attributes:
+        unit: What its places are called, such as "line".
+        typed: Columns that were stored as numbers, so that a point in their text is surely decimal.
+    """
+
+    name: str
+    unit: str
+    separator: str = ""
+    typed: frozenset[str] = frozenset()
+
+
+@dataclasses.dataclass
+class Reading:
+    """The settings that settle what a table leaves open, and what there is to tell of reading it.
+
+    Attributes:
+        for_training: The caller can change the settings, and tells the warnings itself. Else they are logged.
+    """
+
+    decimal: str = "auto"
+    date_order: str = "auto"
+    for_training: bool = False
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    passed_over: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    _topics: set[str] = dataclasses.field(default_factory=set)
+
+    def warn(self, warning: str, topic: str = "") -> None:
+        """Once for each warning, or for each `topic`."""
+        if (topic or warning) not in self._topics:
+            self._topics.add(topic or warning)
+            self.warnings.append(warning)
+            if not self.for_training:
+                _log.warning("Warning: %s", warning)
+
+    def pass_over(self, place: object, why: str) -> None:
+        """Places with the same reason, such as "hidden sheets", are told together."""
+        self.passed_over.setdefault(why, []).append(str(place))
+
+    def cure(self, setting: str, rewriting: str) -> str:
+        return f"set {setting}, or {rewriting}" if self.for_training else rewriting
+
 
 @dataclasses.dataclass(frozen=True)
 class Sheet:
@@ -23,18 +78,18 @@ class Sheet:
     Attributes:
         cells: Text as it was written, or the typed columns of Parquet or a DataFrame.
         places: The line or row of its source that each row came from.
-        sources: Each source's name, and what its places are called.
         ends: Where each source's rows end.
     """
 
     cells: pa.Table
     places: np.ndarray
-    sources: tuple[tuple[str, str], ...]
+    sources: tuple[Origin, ...]
     ends: tuple[int, ...]
+    reading: Reading
 
     @staticmethod
-    def of(cells: pa.Table, places: np.ndarray, source: str, unit: str) -> "Sheet":
-        return Sheet(cells, places, ((source, unit),), (len(places),))
+    def of(cells: pa.Table, places: np.ndarray, origin: Origin, reading: Reading | None = None) -> "Sheet":
+        return Sheet(cells, places, (origin,), (len(places),), reading or Reading())
 
     def __len__(self) -> int:
         return len(self.places)
@@ -46,7 +101,7 @@ class Sheet:
     @property
     def source(self) -> str:
         """The first source's name, which stands for all in a message about the whole table."""
-        return self.sources[0][0]
+        return self.sources[0].name
 
     def find(self, column: str) -> str:
         return find_column(column, self.names, self.source)
@@ -54,15 +109,24 @@ class Sheet:
     def text(self, column: str) -> pa.ChunkedArray:
         return pc.fill_null(as_text(self.cells[self.find(column)]), "")
 
+    def is_category(self, column: str) -> bool:
+        """Whether a data frame says so."""
+        return column in self.names and pa.types.is_dictionary(self.cells[column].type)
+
     def parts(self) -> Iterator["Sheet"]:
         """One sheet for each source."""
         for source, start, end in zip(self.sources, (0, *self.ends), self.ends, strict=False):
-            yield Sheet.of(self.cells[start:end], self.places[start:end], *source)
+            yield Sheet.of(self.cells[start:end], self.places[start:end], source, self.reading)
+
+    def part(self, start: int, end: int) -> "Sheet":
+        """Of a sheet with one source."""
+        return Sheet.of(self.cells[start:end], self.places[start:end], self.sources[0], self.reading)
 
     def without(self, rows: np.ndarray, columns: Sequence[str] = ()) -> "Sheet":
         """Of a sheet with one source. The cells are copied only if a row goes."""
         cells = self.cells.drop_columns(columns)
-        return Sheet.of(cells.filter(~rows) if rows.any() else cells, self.places[~rows], *self.sources[0])
+        kept = cells.filter(~rows) if rows.any() else cells
+        return Sheet.of(kept, self.places[~rows], self.sources[0], self.reading)
 
     def empty_rows(self) -> np.ndarray:
         empty = np.ones(len(self), bool)
@@ -72,23 +136,33 @@ class Sheet:
         return empty
 
     def where(self, row: int) -> str:
-        source, unit = self.sources[np.searchsorted(self.ends, row, "right")]
-        return f"{source}, {unit} {self.places[row]}"
+        source = self.sources[np.searchsorted(self.ends, row, "right")]
+        return f"{source.name}, {source.unit} {self.places[row]}"
 
     def other_rows(self, chosen: np.ndarray) -> str:
         """Names the chosen rows after the first, in brackets."""
         rest = np.flatnonzero(chosen)[1:]
         shown = [str(self.places[row]) if len(self.sources) == 1 else self.where(row) for row in rest[:10]]
         more = f" and {len(rest) - len(shown):,} more" if len(rest) > len(shown) else ""
-        unit = f"{self.sources[0][1]} " if len(self.sources) == 1 else ""
+        unit = f"{self.sources[0].unit} " if len(self.sources) == 1 else ""
         return f" (likewise {unit}{', '.join(shown)}{more})" if shown else ""
 
-    def refuse(self, column: str, wrong: np.ndarray, cure: str) -> None:
+    def warn(self, chosen: np.ndarray, what: str) -> None:
+        """Of the chosen rows, if there are any."""
+        if chosen.any():
+            self.reading.warn(f"{self.where(int(chosen.argmax()))}: {what}{self.other_rows(chosen)}.")
+
+    def refuse(self, column: str, wrong: np.ndarray, cure: str, kind: type[UserError] = UserError) -> None:
         """Raises an error about the first row that is `wrong`, if any is."""
         if wrong.any():
-            row = int(wrong.argmax())
-            value = self.text(column)[row].as_py()
-            raise UserError(f"{self.where(row)}: {column} is {value[:60]!r}; {cure}.")
+            raise self.error(column, int(wrong.argmax()), cure, kind)
+
+    def error(self, column: str, row: int, cure: str, kind: type[UserError] = UserError) -> UserError:
+        return kind(f"{self.where(row)}: {column} is {self.text(column)[row].as_py()[:60]!r}; {cure}.")
+
+
+def listed(items: Sequence[str], most: int = 10) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def plain_name(name: str) -> str:
@@ -104,7 +178,9 @@ def find_column(column: str, names: Sequence[str], source: str) -> str:
     if not found:
         shown = [name[:40] for name in difflib.get_close_matches(column, names, n=12, cutoff=0)]
         more = ", ..." if len(names) > len(shown) else ""
-        raise UserError(f"{source} has no column {column!r}; it has {', '.join(shown)}{more}.")
+        error = NoSuchColumn(f"{source} has no column {column!r}; it has {', '.join(shown)}{more}.")
+        error.names = names
+        raise error
     return found[0]
 
 

@@ -1,8 +1,10 @@
 """Your own table: the rows that share a value in the task column are one task."""
 
+import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -19,7 +21,7 @@ from ebml_jax.task import unpadded
 if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do without.
     from ebml_jax.data.tables.labelled_rows import LabelledRows
     from ebml_jax.data.tables.reading import Rows
-    from ebml_jax.data.tables.sheet import Sheet
+    from ebml_jax.data.tables.sheet import Reading, Sheet
 
 FEWEST_TASKS = 8
 CALIBRATION_TASKS_WANTED = 20
@@ -32,22 +34,30 @@ CROSS_FITTED_SHOTS = 32
 """Larger support sets cost several members much time, and teach them no more."""
 SMALL_ROWS, SMALL_SHOTS = 10_000, 24
 
+_log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Table(Data):
     """Each task both trains and calibrates, by cross-fitting, unless one of the three shares is given.
 
     Attributes:
-        path: A CSV, TSV or Parquet file, or a folder of them.
+        path: A CSV, TSV, Parquet, Excel or SD file, or a folder of them.
         task: The column that names each row's task; empty if each file is one task.
         target: The columns to predict, between commas.
         target_kind: "number", "positive", "count", "class", or "auto" to tell from the labels.
-        relation: A column of =, < and > that says which labels are only bounds.
+        relation: A column of =, < and > that says which labels are only bounds. With the target kind
+            "auto", an input of such signs with "relation" or "qualifier" in its name is taken for it.
         time: A column that orders each task's rows. The earliest are then its support set, as in a forecast.
         inputs: The columns to predict from; empty for all the others.
         ignore: Columns to leave out of those.
         categorical: Columns that hold categories, although they look like numbers or dates.
         smiles: The column of molecules; by default, an input with "smiles" in its name.
+        standardise_molecules: Describe each molecule's parent, without counter-ions, solvents or charges.
+        decimal: "point" or "comma", for numbers such as 1,234 that could be read either way. With "auto" the
+            file's other numbers tell.
+        date_order: "dmy", "mdy" or "ymd", for dates such as 01/02/03. With "auto" the column's others tell.
+        far_labels: "keep" or "leave_out" the few labels that lie far beyond all others. Both warn.
         rich_inputs: Take the logarithm of skewed amounts, and keep all levels of a category of more than 48.
         ood_tasks: Tasks to keep out of training, and to report as out of distribution.
         min_rows: Tasks with fewer labelled rows are left out.
@@ -76,6 +86,10 @@ class Table(Data):
     ignore: str = ""
     categorical: str = ""
     smiles: str = ""
+    standardise_molecules: bool = False
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    date_order: Literal["auto", "dmy", "mdy", "ymd"] = "auto"
+    far_labels: Literal["keep", "leave_out"] = "keep"
     rich_inputs: bool = False
     ood_tasks: str = ""
     min_rows: Annotated[int, Range(2)] = 2
@@ -108,25 +122,43 @@ class Table(Data):
     def cross_fits(self) -> bool:
         return not self.given_shares
 
-    def load(self) -> Splits:
+    @property
+    def given_path(self) -> str:
         if not self.path:
             raise UserError("Name the table and its columns with --config.data.path, .task and .target.")
-        return self.split(self.path)
+        return self.path
+
+    def load(self) -> Splits:
+        return self.split(self.given_path)
 
     def split(self, table: "Rows") -> Splits:
+        rows, sets, names = self.tasks_of(table)
+        with _telling_on_error(rows.warnings):
+            splits = self.assemble(rows, *self.hold_out(sets, names), names=tuple(names))
+        return dataclasses.replace(splits, notes=(*splits.notes, rows.extent(sets)))
+
+    def reading(self) -> "Reading":
+        from ebml_jax.data.tables.sheet import Reading
+
+        return Reading(self.decimal, self.date_order, for_training=True)
+
+    def tasks_of(self, table: "Rows") -> tuple["LabelledRows", Sets, list[str]]:
+        """The rows, the usable ones of each task, and the tasks' names."""
         from ebml_jax.data.tables.labelled_rows import task_names
         from ebml_jax.data.tables.reading import read_table
 
         if not (targets := names_in(self.target)):
             raise UserError("Name the column to predict, with --config.data.target=COLUMN.")
-        sheet = read_table(table, [*filter(None, [self.task]), *targets])
-        if not self.task and len(sheet.sources) == 1:
-            ways = "with --config.data.task=COLUMN, or give a folder with one file for each task"
-            raise UserError(f"Name the column that says which task a row belongs to, {ways}.")
-        rows = self.labelled_rows(sheet)
-        tasks, names = task_names(sheet, self.task)
-        sets = rows.sets(tasks, self.min_rows, names)
-        return self.assemble(rows, *self.hold_out(sets, names), names=tuple(names))
+        reading = self.reading()
+        with _telling_on_error(reading.warnings):
+            sheet = read_table(table, [*filter(None, [self.task]), *targets], reading)
+            if not self.task and len(sheet.sources) == 1:
+                ways = "with --config.data.task=COLUMN, or give a folder with one file for each task"
+                raise UserError(f"Name the column that says which task a row belongs to, {ways}.")
+            rows = self.labelled_rows(sheet)
+            tasks, names = task_names(sheet, self.task)
+        rows.screen_labels(tasks, self.far_labels == "leave_out")
+        return rows, rows.sets(tasks, self.min_rows, names), names
 
     def labelled_rows(self, sheet: "Sheet") -> "LabelledRows":
         """Gives each column its role."""
@@ -148,6 +180,8 @@ class Table(Data):
         unused = {*task, *targets, relation, *found(names_in(self.ignore))} - {time}
         offered = chosen if names_in(self.inputs) else sheet.names
         inputs = [name for name in offered if name not in unused and not name.startswith(UNNAMED)]
+        if not relation and (relation := self.relation_among(sheet, inputs, unused)):
+            inputs.remove(relation)
         hinted = [name for name in inputs if "smiles" in name.casefold()]
         molecules = (name for name in hinted if kind_of(sheet, name) is Categorical)
         smiles = sheet.find(self.smiles) if self.smiles else next(molecules, "")
@@ -156,7 +190,23 @@ class Table(Data):
             Roles(targets, inputs, names_in(self.categorical), smiles, time, relation),
             self.target_kind,
             self.rich_inputs,
+            self.standardise_molecules,
         )
+
+    def relation_among(self, sheet: "Sheet", inputs: list[str], unused: set[str]) -> str:
+        """A column of bounds that the user has not named must not pass unnoticed."""
+        from ebml_jax.data.tables.labels import holds_relations
+
+        found = [name for name in sheet.names if name not in unused and holds_relations(sheet, name)]
+        for name in found:
+            hinted = any(word in name.casefold() for word in ("relation", "qualifier"))
+            if hinted and found == [name] and name in inputs and self.target_kind == "auto":
+                sheet.reading.warn(
+                    f"{name} is taken to say which labels are bounds; data.ignore leaves it out."
+                )
+                return name
+            sheet.reading.warn(f"{name} holds < or >; if it makes labels bounds, name it in data.relation.")
+        return ""
 
     def hold_out(self, sets: Sets, names: list[str]) -> tuple[dict[str, Sets], np.ndarray | None]:
         """The tasks of each split, and with cross-fitting each task's fold."""
@@ -265,6 +315,17 @@ class Table(Data):
             size=(len(train.starts), len(train.x)),
             small=small and folds is not None,
         )
+
+
+@contextlib.contextmanager
+def _telling_on_error(warnings: list[str]) -> Iterator[None]:
+    """What was passed over or left out may be the cause of a refusal."""
+    try:
+        yield
+    except UserError:
+        for warning in warnings:
+            _log.warning("Warning: %s", warning)
+        raise
 
 
 def _measurable(schema: Schema, train: RowTasks) -> tuple[np.ndarray, np.ndarray]:

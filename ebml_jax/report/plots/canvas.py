@@ -2,7 +2,8 @@
 
 import base64
 import io
-from typing import Any, NamedTuple
+import warnings
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -18,13 +19,14 @@ STYLE: Any = {
     "legend.frameon": False,
     # Column names are the user's text, whatever dollar signs they hold.
     "text.parse_math": False,
+    "svg.fonttype": "none",
 }
 
 
 class Plot(NamedTuple):
     title: str
     caption: str
-    png_base64: str
+    data_uri: str
 
 
 def panels(rows: int, columns: int, height: float = 2.7, **options: Any) -> tuple[Figure, np.ndarray]:
@@ -38,5 +40,19 @@ def finish(figure: Figure, title: str, caption: str, markerscale: float = 1) -> 
     if labels:
         columns = min(len(labels), 8)
         figure.legend(handles, labels, loc="outside lower center", ncols=columns, markerscale=markerscale)
-    figure.savefig(image := io.BytesIO(), format="png", dpi=110)
-    return Plot(title, caption, base64.b64encode(image.getvalue()).decode())
+    return Plot(title, caption, _data_uri(figure))
+
+
+def _data_uri(figure: Figure) -> str:
+    """PNG, unless Matplotlib's font lacks a letter. A browser draws the text of an SVG in its own fonts."""
+
+    def saved(kind: str, media_type: str, on_missing_letter: Literal["error", "ignore"]) -> str:
+        with warnings.catch_warnings():
+            warnings.filterwarnings(on_missing_letter, "Glyph .* missing from|Matplotlib currently does not")
+            figure.savefig(image := io.BytesIO(), format=kind, dpi=110)
+        return f"data:{media_type};base64,{base64.b64encode(image.getvalue()).decode()}"
+
+    try:
+        return saved("png", "image/png", "error")
+    except UserWarning:
+        return saved("svg", "image/svg+xml", "ignore")

@@ -1,0 +1,29 @@
+"""Labels so far from all the others that they must be slips, or codes for a missing value."""
+
+import numpy as np
+
+LEAST_GAP = 10.0
+TAIL_WIDTHS = 8.0
+"""An honest Pareto tail has a gap of so many times its usual one with a chance of about exp(-8)."""
+MOST_SHARE, MOST_OF_FEW = 0.01, 3
+FEWEST_LABELS = 20
+
+
+def far_labels(labels: np.ndarray) -> np.ndarray:
+    """The few that lie beyond a gap in the distances from the median. NaN is never far.
+
+    The distance must jump by a factor of `LEAST_GAP`, and by more the heavier the tail before it is, as
+    Hill's estimator measures it. Counts and amounts thin out without such a jump.
+    """
+    known = labels[~np.isnan(labels)]
+    if len(known) < FEWEST_LABELS:
+        return np.zeros(len(labels), bool)
+    median = np.quantile(known, 0.5, method="lower")
+    distances, counts = np.unique(np.abs(known[known != median] - median), return_counts=True)
+    logs, beyond = np.log(distances), counts[::-1].cumsum()[::-1]
+    few = beyond[1:] <= max(MOST_OF_FEW, MOST_SHARE * len(known))
+    for last in np.flatnonzero(few & (np.diff(logs) > np.log(LEAST_GAP))):
+        tail = logs[: last + 1][-max(10, last // 10) :]
+        if logs[last + 1] - logs[last] > TAIL_WIDTHS * np.mean(tail - tail[0]):
+            return np.abs(labels - median) > distances[last]
+    return np.zeros(len(labels), bool)
