@@ -165,7 +165,7 @@ def test_a_moment_is_read_as_pandas_reads_it(moment, form):
         (lambda f: f.assign(farm=f.farm.mask(f.index == 3, "")), "line 5: farm is ''"),
         (lambda f: f.assign(rain=np.inf), "line 2: rain is 'inf'"),
         (lambda f: f.assign(sown="01/02/2023"), "day and month could be swapped"),
-        (lambda f: f.assign(rain="12%"), "must be a plain number"),
+        (lambda f: f.assign(rain=[f"<{n}" for n in f.index]), "must be a plain number"),
         (lambda f: f.set_axis(["farm", "x", "x", "a", "b", "yield"], axis=1), "two columns called x"),
         (lambda f: f[["farm", "yield"]], "no usable input"),
     ],
@@ -182,7 +182,7 @@ def test_a_bad_table_is_named(change, message, tmp_path):
     ("text", "column", "message"),
     [
         ('y,x\n1,a\n2,"big\n3,b\n4,c\n', "y", "line 3: x is .*quotation mark is not closed"),
-        ("y;x\n1,5;1.234\n2,5;987\n", "x", "line 2: x is '1.234'; its point may mark decimals or thousands"),
+        ("y;x\n1;1.234\n2;987\n", "x", "line 2: x is '1.234'; its point may mark decimals or thousands"),
         ("y,x\n1,2\n-999,3\n-999,4\n2,5\n", "y", "line 3: y is '-999'; that looks like a code"),
     ],
 )

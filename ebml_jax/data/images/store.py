@@ -18,7 +18,7 @@ from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
 from ebml_jax.networks.resnet import FEATURES
 
-VERSION = 1
+VERSION = 2
 """Raise it when decoding or the features change, so that stale files are not reused."""
 IMAGES_AT_ONCE = 256
 

@@ -14,9 +14,10 @@ def parents(strings: Sequence[str]) -> list[str]:
     require_extra("rdkit", "molecules", "Reading SMILES")
     from rdkit import Chem, rdBase
     from rdkit.Chem.MolStandardize import rdMolStandardize
+    from rdkit.Chem.SaltRemover import SaltRemover
 
     # Known counter-ions go first, since one may be larger than the molecule itself.
-    remover = rdMolStandardize.FragmentRemover()
+    remover = SaltRemover()
 
     def parent(smiles: str) -> str:
         if len(smiles) > LONGEST_SMILES or not FRAGMENTS_OR_CHARGES.search(smiles):
@@ -24,7 +25,8 @@ def parents(strings: Sequence[str]) -> list[str]:
         if (molecule := Chem.MolFromSmiles(smiles)) is None:
             return smiles
         try:
-            standard = Chem.MolToSmiles(rdMolStandardize.ChargeParent(remover.remove(molecule)))
+            stripped = remover.StripMol(molecule, dontRemoveEverything=True)
+            standard = Chem.MolToSmiles(rdMolStandardize.ChargeParent(stripped))
         except Chem.MolSanitizeException:
             return smiles
         return smiles if standard == Chem.MolToSmiles(molecule) else standard

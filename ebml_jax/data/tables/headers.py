@@ -63,8 +63,9 @@ def _describing_rows(sheet: Sheet) -> int:
     above_numbers = [
         top for top, below in zip(*rows[:2], strict=True) if top and STARTS_AS_NUMBER.match(below)
     ]
-    # One word may be a slip, and one word throughout a mark of missing values.
-    return int(len(set(above_numbers)) > 1 and not any(map(STARTS_AS_NUMBER.match, rows[0])))
+    # One word among other cells may be a slip, and one word throughout a mark of missing values.
+    units = len(set(above_numbers)) > 1 or len(above_numbers) == sum(map(bool, rows[0])) == 1 < len(rows[0])
+    return int(units and not any(map(STARTS_AS_NUMBER.match, rows[0])))
 
 
 def _ends_with_total(sheet: Sheet) -> bool:

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ebml_jax.data.tables.sheet import Sheet, matches, plain_name
+from ebml_jax.data.tables.sheet import Sheet, joined, matches, plain_name
 from ebml_jax.data.tables.values import present, sample
 from ebml_jax.errors import UserError
 
-UNIT = r"\s?[%‰]|\s?°\pL?| [^\s\d+\-]\S{0,7}|[a-zµ]{2,4}(?:/\pL+)?"
+UNIT = r"\s?[%‰]|\s?°[a-zA-Z]?| [^\s\d+\-]\S{0,7}|[a-zµ]{2,4}(?:/[a-zA-Zµ]+)?"
 LOOKS_NUMERIC = (
     r"^[\x22<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?"
     rf"[ \x22%)\p{{Sc}}]*({UNIT})?$"
@@ -33,6 +33,7 @@ REWRITINGS = (
     (r"^([\d.,]+)-$", r"-\1"),
 )
 SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|NUM!|REF!|NAME\?|NULL!)$"
+SURELY_DECIMAL = r"\d\.\d{0,2}\s*$|\.\d{4}|\.\d*[eE]|\d{4}\.|^\s*[+-]?0?\.\d"
 FIRST_ROWS = 50
 
 
@@ -64,18 +65,17 @@ def _plain_numbers(sheet: Sheet, name: str) -> np.ndarray | None:
 
 def _points_may_group(sheet: Sheet, text: pa.ChunkedArray) -> bool:
     """Whether all the points of some file are like that of 1.234."""
-    surely_decimal = r"\.(\d{0,2}\s*$|\d{4}|\d*[eE])|\d{4}\.|^\s*[+-]?0?\."
     for start, end in zip((0, *sheet.ends), sheet.ends, strict=False):
         cells = text[start:end]
-        if not matches(cells[:FIRST_ROWS], rf"\d.*({surely_decimal})|({surely_decimal}).*\d").any():
+        if not matches(cells[:FIRST_ROWS], SURELY_DECIMAL).any():
             pointed = cells.filter(pc.match_substring(cells, "."))
-            if len(pointed) and not matches(pointed, rf"({surely_decimal})").any():
+            if len(pointed) and not matches(pointed, SURELY_DECIMAL).any():
                 return True
     return False
 
 
 def _spelled_numbers(sheet: Sheet, name: str) -> np.ndarray:
-    cells = present(sheet, name)
+    cells = joined(present(sheet, name))
     errors = matches(cells, SPREADSHEET_ERROR)
     sheet.warn(errors, f"{name} is a spreadsheet's error, and counts as missing")
     cells = _without_unit(sheet, name, _bare(pc.if_else(errors, None, cells)))
@@ -112,7 +112,7 @@ def _bare(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _without_unit(sheet: Sheet, name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """All cells must have the same unit, or be zero. 12% is read as 12."""
-    currencies = _captured(sheet.text(name), r"(?P<found>\p{Sc})")
+    currencies = _captured(joined(sheet.text(name)), r"(?P<found>\p{Sc})")
     if len(seen := currencies.drop_null().unique()) > 1:
         other = pc.fill_null(pc.not_equal(currencies, seen[0]), False).to_numpy()
         sheet.refuse(name, other, f"other rows are in {seen[0]}, so use one currency for all")
@@ -156,8 +156,12 @@ def _marks_shown(file: Sheet) -> set[str]:
     """The decimal marks of the columns of text that can be read in only one way."""
     marks = set()
     typed = set(map(plain_name, file.sources[0].typed))
-    for name in (name for name in file.names if plain_name(name) not in typed):
-        cells = pc.replace_substring_regex(_bare(sample(file, name)), rf"^[<>]=?|(\d)(?:{UNIT})$", r"\1")
+    for name in file.names:
+        cells = sample(file, name)
+        # The point of a stored number says nothing of how its author writes.
+        if not matches(cells, "," if plain_name(name) in typed else "[.,]").any():
+            continue
+        cells = pc.replace_substring_regex(_bare(cells), rf"^[<>]=?|(\d)(?:{UNIT})$", r"\1")
         fitting = [mark for mark, spelling in SPELLINGS.items() if matches(cells, spelling).all()]
         marks |= set(fitting) if len(fitting) == 1 else set()
     return marks

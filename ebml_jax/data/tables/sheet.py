@@ -204,5 +204,10 @@ def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.utf8_trim_whitespace(pc.cast(cells, pa.string()))
 
 
+def joined(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """In as few chunks as can be, since Arrow compiles a pattern anew for each."""
+    return pa.table([cells], names=[""]).combine_chunks()[0] if cells.num_chunks > 1 else cells
+
+
 def matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    return pc.fill_null(pc.match_substring_regex(cells, pattern), False).to_numpy()
+    return pc.fill_null(pc.match_substring_regex(joined(cells), pattern), False).to_numpy()

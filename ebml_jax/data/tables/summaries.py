@@ -42,14 +42,17 @@ def summarise(role: str, column: Column, values: np.ndarray) -> Summary:
     else:
         minutes = [round(3600 * end) // 60 for end in ends]
         kind, texts = "time of day", [f"{each // 60:02}:{each % 60:02}" for each in minutes]
-    return Summary(role, kind, int(np.isnan(values).sum()), " to ".join(texts))
+    return Summary(role, kind, int(np.isnan(values).sum()), " to ".join(texts) + _codes(column))
 
 
 def short_form(column: Column) -> str:
     if isinstance(column, Numeric):
-        codes = "".join(f" ({code:g} read as missing)" for code in column.codes)
-        return column.name + " (logged)" * bool(column.knee) + codes
+        return column.name + " (logged)" * bool(column.knee) + _codes(column)
     if isinstance(column, Categorical):
         return f"{column.name} ({len(column.levels)} categories)"
     kinds: dict[type, str] = {Molecule: "molecule", Date: "date", Cyclic: "time of day"}
     return f"{column.name} ({kinds[type(column)]})"
+
+
+def _codes(column: Column) -> str:
+    return "".join(f" ({code:g} read as missing)" for code in getattr(column, "codes", ()))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ebml_jax.data.tables.sheet import Sheet, as_text
+from ebml_jax.data.tables.sheet import Sheet, as_text, joined
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "--", ".", "?")
 SAMPLED_CELLS = 5_000
@@ -22,7 +22,7 @@ def sample(sheet: Sheet, name: str) -> pa.ChunkedArray:
     cells = _without_marks(as_text(_spread(sheet.cells[sheet.find(name)], 4 * SAMPLED_CELLS))).drop_null()
     if len(sheet) > 4 * SAMPLED_CELLS and len(cells) < SAMPLED_CELLS:
         cells = present(sheet, name).drop_null()
-    return _spread(cells, SAMPLED_CELLS)
+    return joined(_spread(cells, SAMPLED_CELLS))
 
 
 def distinct(cells: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
