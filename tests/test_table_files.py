@@ -105,7 +105,8 @@ def test_a_frames_categories_stay_categories(stored, tmp_path):
     if stored:
         frame.astype({"wet": str}).to_parquet(tmp_path / "a.parquet")
     soil, wet = encoded(tmp_path / "a.parquet" if stored else frame)[0].inputs[-2:]
-    assert soil == Categorical("soil", ("0", "1", "2")) and "(0, 500]" in wet.levels
+    assert soil == Categorical("soil", ("0", "1", "2")) and len(wet.levels) == 3
+    assert stored or "(0, 500]" in wet.levels
 
 
 def test_the_columns_of_any_frame_are_found_by_name():

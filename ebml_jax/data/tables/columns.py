@@ -79,7 +79,7 @@ def _are_labels(sheet: Sheet, name: str) -> bool:
 
 def _warn_of_other_meanings(sheet: Sheet, column: Numeric, values: np.ndarray) -> None:
     name, low, high = column.name, np.nanmin(values), np.nanmax(values)
-    for code in (code for code in column.codes if 0 < code < 1_000):  # These may be prices or percentages.
+    for code in sorted({99.9, 99.99, 999}.intersection(column.codes)):  # These may be prices or percentages.
         sheet.warn(np.isclose(values, code), f"{name} is {code:g}, and read as a code for a missing value")
     warn_of_nines(sheet, name, values, column.codes)
     named_as_date = any(word in name.casefold() for word in ("date", "datum", "fecha", "dob"))

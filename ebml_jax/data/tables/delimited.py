@@ -82,6 +82,10 @@ def _read_rows(path: Path, header: Header) -> tuple[pa.Table, np.ndarray]:
     try:
         cells = pyarrow.csv.read_csv(path, reading, parsing, as_text)
     except pa.ArrowInvalid as error:
+        if "straddl" in str(error):
+            raise UserError(
+                f"{path} has a row of over a megabyte; check its line ends and quotation marks."
+            ) from error
         if "Expected" not in str(error) or not misshapen:
             raise
         row = misshapen[-1]

@@ -23,7 +23,7 @@ def far_labels(labels: np.ndarray) -> np.ndarray:
     logs, beyond = np.log(distances), counts[::-1].cumsum()[::-1]
     few = beyond[1:] <= max(MOST_OF_FEW, MOST_SHARE * len(known))
     for last in np.flatnonzero(few & (np.diff(logs) > np.log(LEAST_GAP))):
-        tail = logs[: last + 1][-max(10, last // 10) :]
+        tail = logs[: last + 1][-max(10, int(last) // 10) :]
         if logs[last + 1] - logs[last] > TAIL_WIDTHS * np.mean(tail - tail[0]):
             return np.abs(labels - median) > distances[last]
     return np.zeros(len(labels), bool)

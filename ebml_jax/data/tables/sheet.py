@@ -142,7 +142,9 @@ class Sheet:
     def other_rows(self, chosen: np.ndarray) -> str:
         """Names the chosen rows after the first, in brackets."""
         rest = np.flatnonzero(chosen)[1:]
-        shown = [str(self.places[row]) if len(self.sources) == 1 else self.where(row) for row in rest[:10]]
+        shown = list(
+            map(str, self.places[rest[:10]]) if len(self.sources) == 1 else map(self.where, rest[:3])
+        )
         more = f" and {len(rest) - len(shown):,} more" if len(rest) > len(shown) else ""
         unit = f"{self.sources[0].unit} " if len(self.sources) == 1 else ""
         return f" (likewise {unit}{', '.join(shown)}{more})" if shown else ""

@@ -16,7 +16,7 @@ from ebml_jax.data.tables.headers import HEADER_WITHIN_LINES, Header, best_heade
 from ebml_jax.data.tables.sheet import Origin, Reading, Sheet, plain_name, require_columns
 from ebml_jax.errors import UserError
 
-MOST_UNPACKED_BYTES = 2**29
+MOST_UNPACKED_BYTES = 2**28
 MOST_SHEET_CELLS = 10_000_000
 FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>/]*>')
 
@@ -34,6 +34,10 @@ def read_workbook(path: Path, required: Sequence[str], reading: Reading) -> list
             hidden = [name for name in workbook.sheet_names if name not in shown]
     except (CalamineError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {path} as a workbook ({error}); save it again, or as CSV.") from error
+    if sum(tab.height * tab.width for tab in tabs.values()) > MOST_SHEET_CELLS:
+        raise UserError(
+            f"{path} is above the limit of {MOST_SHEET_CELLS:,} cells for a workbook; save it as CSV."
+        )
     headers = {name: _header(tab, required) for name, tab in tabs.items() if tab.height}
     wanted = set(map(plain_name, required))
     lacking = {name: wanted - set(map(plain_name, header.names)) for name, header in headers.items()}
