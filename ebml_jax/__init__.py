@@ -1,6 +1,7 @@
 """Few-shot learning that detects, and adapts to, out-of-distribution tasks."""
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 __version__ = "0.1.0"
+_IMPORTED_AT = time.time()
 
 
 def __getattr__(name: str) -> Any:

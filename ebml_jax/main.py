@@ -7,6 +7,8 @@
   ebml-jax check --config=table ...             how each column would be read; trains nothing
   ebml-jax predict --workdir=runs/mine --input=new.csv --output=out.csv
   ebml-jax predict --workdir=runs/images --support=examples/ --input=photos/ --output=out.csv
+  ebml-jax suggest --workdir=runs/mine --input=new.csv --output=next.csv --n=3
+  ebml-jax importance --workdir=runs/mine       how much each input matters
   ebml-jax export --workdir=runs/mine --output=model.jaxexport
   ebml-jax eval --workdir=runs/mine             evaluate the last checkpoint again
   ebml-jax compare runs/a runs/b                one table and plot of several runs
@@ -16,6 +18,8 @@
 Any key of a config can be set with --config.KEY=VALUE.
 """
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -48,6 +52,9 @@ def main(arguments: Sequence[str]) -> None:
 
 def run() -> NoReturn:
     """The console script. It exits with 2 after a user's mistake, and with 0 if SIGTERM stops a run."""
+    # Importing and tracing make millions of objects that stay, and that each collection would search again.
+    gc.set_threshold(100_000, 20, 100)
+    atexit.register(gc.freeze)
     log = logging.getLogger("ebml_jax")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)

@@ -11,6 +11,7 @@ from ebml_jax.cli.overrides import parse_overrides
 from ebml_jax.errors import UserError, require_choice
 
 if TYPE_CHECKING:
+    import pandas as pd
     from ml_collections import ConfigDict
 
 # The commands import JAX themselves, so that --help and a mistyped flag answer at once.
@@ -22,13 +23,14 @@ def define_flags() -> flags.FlagValues:
     text = functools.partial(flags.DEFINE_string, flag_values=values)
     text("config", None, "A config's file or bundled name, then optionally :learner.")
     text("workdir", None, "The run's folder or gs:// path; runs/<config> by default.")
-    text("input", None, "For predict: a table whose empty targets are queries, or images.")
+    text("input", None, "For predict and suggest: a table whose empty targets are queries, or images.")
     text("output", None, "The file or folder that the command writes.")
     text("support", None, "For predict on images: a folder with a folder per class.")
-    text("task", None, "For predict: the task column, if not the one from training.")
+    text("task", None, "For predict and suggest: the task column, if not the one from training.")
     text("adapt", "auto", "For predict and export: auto, never or always.")
     flags.DEFINE_float("alpha", 0.05, "The share of familiar tasks that may be flagged.", flag_values=values)
     flags.DEFINE_float("level", 0.9, "The share of targets that intervals should cover.", flag_values=values)
+    flags.DEFINE_integer("n", 3, "For suggest: how many rows of each task.", flag_values=values)
     flags.DEFINE_bool("explain", False, "For predict: add columns that say why a task was flagged.", values)
     flags.DEFINE_bool("all", False, "For show: list the keys for research too.", values)
     flags.DEFINE_bool("help", False, "Show this text.", values, short_name="h")
@@ -58,11 +60,23 @@ class Call(NamedTuple):
 
     def model(self) -> Any:
         from ebml_jax.runs.loading import load
-        from ebml_jax.training.runtime import Runtime
 
-        Runtime().start()
         self.register()
         return load(self.options.workdir)
+
+    def table_model(self, command: str) -> Any:
+        if not hasattr(model := self.model(), command):
+            raise UserError(f"{command} is for tables, and the model in {self.options.workdir} is of images.")
+        return model
+
+    def source_and_output(self) -> tuple[Path, Path]:
+        from ebml_jax.data.tables.writing import require_writable
+
+        source, output = (Path(path).expanduser() for path in (self.options.input, self.options.output))
+        if output.resolve().is_relative_to(source.resolve()):
+            raise UserError("--output would overwrite --input, or add to it; choose another place.")
+        require_writable(output)
+        return source, output
 
     def values(self, *names: str) -> dict[str, Any]:
         return {name: self.options[name].value for name in names}
@@ -98,12 +112,7 @@ def evaluate(call: Call) -> None:
 
 
 def predict(call: Call) -> None:
-    from ebml_jax.data.tables.writing import require_writable, write_table
-
-    source, output = (Path(path).expanduser() for path in (call.options.input, call.options.output))
-    if output.resolve().is_relative_to(source.resolve()):
-        raise UserError("--output would overwrite --input, or add to it; choose another place.")
-    require_writable(output)
+    source, output = call.source_and_output()
     model, support = call.model(), call.options.support
     if hasattr(model, "predict_table") == bool(support):
         cure = "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
@@ -116,6 +125,27 @@ def predict(call: Call) -> None:
         print(f"The task is {'unfamiliar' if result.is_ood else 'familiar'} (p = {result.ood_p_value:.3f}).")
     else:
         table = model.predict_table(source, **call.values("task", "adapt", "alpha", "level", "explain"))
+    _write(table, output)
+
+
+def suggest(call: Call) -> None:
+    source, output = call.source_and_output()
+    _write(call.table_model("suggest").suggest(source, **call.values("n", "task")), output)
+
+
+def importance(call: Call) -> None:
+    table = call.table_model("importance").importance()
+    if call.options.output:
+        _write(table, Path(call.options.output).expanduser())
+    else:
+        # A terminal's control code in a column's name must not act.
+        shown = table.assign(input=table.input.str.replace(r"[\x00-\x1f\x7f-\x9f]", " ", regex=True))
+        print(shown.to_string(index=False, float_format="{:.3f}".format))
+
+
+def _write(table: "pd.DataFrame", output: Path) -> None:
+    from ebml_jax.data.tables.writing import write_table
+
     write_table(table, output)
     print(f"Wrote {len(table):,} rows to {output}.")
 
@@ -166,6 +196,8 @@ COMMANDS = {
     "example": Command(example, takes=("output",)),
     "check": Command(check, takes=("workdir", "overrides")),
     "show": Command(show, takes=("overrides", "all")),
+    "suggest": Command(suggest, ("workdir", "input", "output"), ("task", "n")),
+    "importance": Command(importance, ("workdir",), ("output",)),
 }
 
 

@@ -1,6 +1,6 @@
 """All that a report is made from, and the contents of metrics.json from what was measured on each task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from ebml_jax.data import Splits
 from ebml_jax.evaluation.calibrating import LearningCurve
 from ebml_jax.evaluation.evaluator import Results
+from ebml_jax.evaluation.importance import Importance
 from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.method import Method, Trained
@@ -27,6 +28,7 @@ class Findings(NamedTuple):
     results: dict[str, Results]
     metrics: dict[str, float]
     curve: LearningCurve
+    importances: Sequence[Importance] = ()
 
     @property
     def shots(self) -> int:

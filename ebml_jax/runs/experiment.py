@@ -5,11 +5,12 @@ import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
@@ -17,12 +18,16 @@ from ebml_jax.data import Schema, Splits
 from ebml_jax.data.images import backbone
 from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.evaluation.evaluator import Evaluator
+from ebml_jax.evaluation.calibrating import LearningCurve
+from ebml_jax.evaluation.evaluator import Evaluator, Results
+from ebml_jax.evaluation.importance import Importance, importances
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings, summarise, summarise_domains
-from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, Description, Workdir
+from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, Description, Workdir
+from ebml_jax.task import Task
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
@@ -53,6 +58,29 @@ def train(
     `passed` are keys that the user has set, whether or not to their defaults.
     """
     folder = Workdir(workdir)
+    with _claimed(config, folder, load_data, rows, passed) as experiment:
+        state, model, history = experiment.loop(folder).run(new_key(experiment.config.seed))
+        return experiment.report(model, history, int(state.step), folder)
+
+
+def train_unevaluated(config: ConfigDict, workdir: Folder, rows: Any) -> None:
+    """Trains on a table and calibrates, which is all that predicting needs."""
+    folder = Workdir(workdir)
+    with _claimed(config, folder, None, rows, ()) as experiment:
+        experiment.rehearses = False
+        state, model, _ = experiment.loop(folder).run(new_key(experiment.config.seed))
+        experiment.calibrate(model, int(state.step), folder)
+
+
+@contextlib.contextmanager
+def _claimed(
+    config: ConfigDict,
+    folder: Workdir,
+    load_data: Callable[[], Splits] | None,
+    rows: Any,
+    passed: Collection[str],
+) -> Iterator["Experiment"]:
+    """The run, while `folder` describes it and is locked against others."""
     build(Runtime(), config.runtime, "runtime").start()
     config = _with_absolute_data_path(folder.resumed(config, passed))
     on_leader(lambda: folder.require_same_run(config))
@@ -71,8 +99,7 @@ def train(
 
     with on_leader(folder.lock) or contextlib.nullcontext():
         on_leader(claim)
-        state, model, history = experiment.loop(folder).run(new_key(config.seed))
-        return experiment.report(model, history, int(state.step), folder)
+        yield experiment
 
 
 def evaluate(
@@ -144,25 +171,43 @@ class Experiment:
         self.evaluator.rehearse(model)
         importlib.import_module("ebml_jax.report.outputs")
 
+    def calibrate(
+        self, model: Trained, step: int, folder: Workdir
+    ) -> tuple[Calibrated, LearningCurve, dict[str, float]]:
+        calibrated, curve, faults = self.evaluator.calibrate(model, step)
+        on_leader(lambda: folder.write(CALIBRATION, calibrated.to_bytes()))
+        return calibrated, curve, faults
+
+    def importances(self, model: Calibrated, held_out: Results) -> list[Importance]:
+        schema, name = self.splits.schema, self.evaluator.measures.error_name
+        if schema.picture or name == "accuracy":
+            return []
+
+        def errors_of(tasks: Task) -> np.ndarray:
+            return self.evaluator._unadapted(model, tasks).fit.errors[name]
+
+        return importances(schema, held_out.tasks, held_out.errors[name], errors_of)
+
     def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
         from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
 
         on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
-        calibrated, curve, faults = self.evaluator.calibrate(model, step)
-        calibration = calibrated.calibration
-        on_leader(lambda: folder.write(CALIBRATION, calibrated.to_bytes()))
-        results = self.evaluator.evaluate(calibrated)
+        calibrated, curve, faults = self.calibrate(model, step, folder)
+        calibration, results = calibrated.calibration, self.evaluator.evaluate(calibrated)
+        inputs = self.importances(calibrated, results["id"])
         metrics, method, splits = summarise(results) | faults, self.trainer.method, self.splits
         if method.learner.likelihood.categorical:
             metrics |= summarise_domains(results, splits.families, method.main_score)
         settings, model = flatten(self.config), model.member(0) if splits.members else model
         findings = Findings(
-            settings, splits, method, model, calibration, history, step, results, metrics, curve
+            settings, splits, method, model, calibration, history, step, results, metrics, curve, inputs
         )
 
         def write() -> None:
             folder.write_json("metrics.json", outputs.json_metrics(findings))
             folder.write("tasks.csv", outputs.tasks_csv(findings))
+            if inputs:
+                folder.write_json(IMPORTANCE, [each._asdict() for each in inputs])
             _log.info("\n%s\n", outputs.text_summary(findings))
             folder.write("report.html", outputs.report_html(findings))
             _log.info("Report: %s", folder.path / "report.html")

@@ -39,6 +39,7 @@ EVALUATED = "evaluated.json"
 CALIBRATION = "calibration.npz"
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 BACKBONE = "backbone.npz"
+IMPORTANCE = "importance.json"
 ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROWEST_LIMIT) | {"curves": 16.0}
 """For a calibration that records none. A user's own kind of data may not be standardised at all."""
 OUTPUTS = ("metrics.json", "tasks.csv", "report.html")

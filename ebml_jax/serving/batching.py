@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.errors import require_choice, require_range, require_share
 from ebml_jax.inference.alarm import Verdict, representative
 from ebml_jax.inference.answer import LEVEL, MODES, Answer, Calibrated, Forecast, Inference
 from ebml_jax.inference.calibration import at_most
-from ebml_jax.numerics.compiling import hasty
 from ebml_jax.numerics.keys import new_key
+from ebml_jax.serving.programs import Programs
 from ebml_jax.task import Points
 
 SMALLEST_BUCKET = 16
@@ -45,22 +45,27 @@ Reply = tuple[Answer, Forecast]
 class Answerer:
     """All tasks share one key, so an answer does not depend on the other tasks or on its place among them."""
 
-    def __init__(self, inference: Inference, model: Calibrated, bits: int = 0) -> None:
+    def __init__(self, inference: Inference, model: Calibrated, programs: Programs | None = None) -> None:
+        bits, programs = inference.schema.bits, programs or Programs()
         self.inference, self.model = inference, jax.device_put(model)
 
-        def answer(
-            adapt: str, model: Calibrated, key: PRNGKeyArray, support: Points, subsets: Array
-        ) -> Answer:
+        def answer(adapt: str, model: Calibrated, seed: Array, support: Points, subsets: Array) -> Answer:
             support = support._replace(x=unpack_bits(support.x, bits))
-            return jax.vmap(functools.partial(inference.answer, adapt, model, key))(support, subsets)
+            return jax.vmap(functools.partial(inference.answer, adapt, model, new_key(seed)))(
+                support, subsets
+            )
 
         def forecast(model: Calibrated, answers: Answer, owners: Array, x: Array, level: float) -> Forecast:
             own = jax.tree.map(lambda part: part[owners], answers)
             return jax.vmap(inference.forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), level)
 
-        self._answer, self._forecast = jax.jit(answer, static_argnums=0), jax.jit(forecast)
-        self._assess_inputs = jax.jit(inference.assess_inputs, compiler_options=hasty())
-        self._hasty_answer = jax.jit(answer, static_argnums=0, compiler_options=hasty())
+        self._answer = {
+            (adapt, in_haste): programs.jit(functools.partial(answer, adapt), f"answer {adapt}", in_haste)
+            for adapt in MODES
+            for in_haste in (False, True)
+        }
+        self._forecast = programs.jit(forecast, "forecast")
+        self._assess_inputs = programs.jit(inference.assess_inputs, "assess inputs", in_haste=True)
 
     def __call__(
         self, questions: Sequence[Question], adapt: str, alpha: float, seed: int, level: float = LEVEL
@@ -68,7 +73,7 @@ class Answerer:
         require_choice("adapt", adapt, MODES)
         require_range("", 0, 2**31 - 1, seed=seed)
         require_share("alpha", alpha)
-        ask = functools.partial(self._replies, new_key(seed), level)
+        ask = functools.partial(self._replies, seed, level)
         always = {number: each for number, each in enumerate(questions) if adapt == "always" and len(each.x)}
         others = {number: each for number, each in enumerate(questions) if number not in always}
         replies = ask(always, "always") | ask(others, "never")
@@ -90,15 +95,13 @@ class Answerer:
         return jax.device_get(self._assess_inputs(self.model, rows, np.int32(size)))
 
     def _replies(
-        self, key: PRNGKeyArray, level: float, questions: dict[int, Question], adapt: str
+        self, seed: int, level: float, questions: dict[int, Question], adapt: str
     ) -> dict[int, Reply]:
         replies, numbers_in_all = {}, sum(question.x.size for question in questions.values())
         # Adapting several members takes far longer to compile than to run on a few small tasks.
         brief = adapt != "never" and np.ndim(self.model.trained.margin) and numbers_in_all < FEW_NUMBERS
         for numbers, support, subsets in self._batches(questions, MOST_TASKS_AT_ONCE[adapt]):
-            answers = (self._hasty_answer if brief else self._answer)(
-                adapt, self.model, key, support, subsets
-            )
+            answers = self._answer[adapt, bool(brief)](self.model, np.int32(seed), support, subsets)
             forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], level)
             leaves, structure = jax.tree.flatten(
                 jax.device_get(answers._replace(solutions=None, span=None, support=None))
@@ -127,23 +130,21 @@ class Answerer:
             for start in range(0, len(members), size):
                 tasks = _filled([questions[number] for number in members[start : start + size]], size)
                 columns = zip(*((task.x, task.y, np.ones(len(task.x), bool)) for task in tasks), strict=True)
-                support = Points._make(
-                    np.stack([_padded(part, width) for part in parts]) for parts in columns
-                )
+                support = Points._make(np.stack([padded(part, width) for part in parts]) for parts in columns)
                 subsets = jax.tree.map(lambda *parts: np.stack(parts), *(task.subsets for task in tasks))
                 yield members[start : start + size], support, subsets
 
     def _forecasts(self, answers: Answer, queries: list[np.ndarray], level: float) -> list[Forecast]:
         """Cuts the queries into equal blocks, so that their number needs no new compilation."""
         blocks = [
-            (owner, _padded(x[start : start + QUERIES_AT_ONCE], QUERIES_AT_ONCE))
+            (owner, padded(x[start : start + QUERIES_AT_ONCE], QUERIES_AT_ONCE))
             for owner, x in enumerate(queries)
             for start in range(0, max(len(x), 1), QUERIES_AT_ONCE)
         ]
         parts, size = [list[Forecast]() for _ in queries], len(answers.size)
         for start in range(0, len(blocks), size):
             owners, x = map(np.stack, zip(*_filled(blocks[start : start + size], size), strict=True))
-            batch = jax.device_get(self._forecast(self.model, answers, owners, x, level))
+            batch = jax.device_get(self._forecast(self.model, answers, owners, x, np.float32(level)))
             for row, (owner, _) in enumerate(blocks[start : start + size]):
                 parts[owner].append(Forecast._make(field[row] for field in batch))
         return [
@@ -166,7 +167,7 @@ def _filled(items: list, count: int) -> list:
     return items + items[-1:] * (count - len(items))
 
 
-def _padded(rows: np.ndarray, count: int) -> np.ndarray:
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
     padded = np.zeros((count, *rows.shape[1:]), rows.dtype)
     padded[: len(rows)] = rows
     return padded

@@ -5,22 +5,26 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from ebml_jax.data.schema import Schema
-from ebml_jax.errors import require_range, require_share
+from ebml_jax.errors import UserError, require_range, require_share
 from ebml_jax.inference.answer import ADAPTATIONS, ALPHA, LEVEL, Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import LEVELS, at_most
 from ebml_jax.inference.reasons import far_values, out_of_range, reason
 from ebml_jax.serving.arrays import Arrays, as_arrays
 from ebml_jax.serving.batching import Answerer, Question, Reply
+from ebml_jax.serving.programs import Programs
+from ebml_jax.serving.saving import Origin, Saveable
+from ebml_jax.serving.suggesting import Suggester
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from ebml_jax.data.tables.reading import Rows
+    from ebml_jax.serving.tables import TableOfTasks
 
 MOST_TASKS_TOLD = 10
 
@@ -91,20 +95,33 @@ def result_fields(answer: Answer, points: int, alpha: float) -> dict[str, Any]:
     }
 
 
-class Model:
+class Model(Saveable):
     """Get one from `fit` or `load`."""
 
     def __init__(
-        self, build: Callable[[Schema], Inference], model: Calibrated, schema: Schema, task: str | None
+        self,
+        build: Callable[[Schema], Inference],
+        model: Calibrated,
+        schema: Schema,
+        task: str | None,
+        origin: Origin,
+        programs: Programs,
     ) -> None:
         self._schema, self._task = dataclasses.replace(schema, bounded=False), task
+        self._origin = origin
 
         @functools.cache
         def answerer(bounded: bool) -> Answerer:
             """Bounds among the labels take more work, and the same parameters."""
-            return Answerer(build(dataclasses.replace(schema, bounded=bounded)), model, schema.bits)
+            inference = build(dataclasses.replace(schema, bounded=bounded))
+            return Answerer(inference, model, programs.of(f"bounded={bounded}"))
 
-        self._answerer, self._answer = answerer, answerer(False)
+        @functools.cache
+        def suggester(bounded: bool) -> Suggester:
+            own = answerer(bounded)
+            return Suggester(own.inference, own.model, programs.of(f"bounded={bounded}"))
+
+        self._answerer, self._suggester, self._answer = answerer, suggester, answerer(False)
         self._calibration = model.calibration
         self._learner = self._answer.inference.method.learner
 
@@ -189,6 +206,53 @@ class Model:
         rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, explain)
         return rows.with_results(self._predict_each(rows.tasks(), rows.place, adapt, alpha, level, seed))
 
+    def suggest(self, table: "Rows", n: int = 3, *, task: str | None = None, seed: int = 0) -> "pd.DataFrame":
+        """The `n` unlabelled rows of each task that are most worth labelling, or all if it has fewer.
+
+        They keep their columns and index, and gain two columns. `rank` counts from 1 in each task. `gain` is
+        the share of the squared error over the task's unlabelled rows that the label should remove, once
+        those of a lower rank are known.
+
+        Args:
+            table: As for `predict_table`.
+            task: The same.
+            seed: Decides which rows of a large task are considered.
+        """
+        from ebml_jax.serving.tables import TableOfTasks
+
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise UserError(f"n is {n!r}; it must be a whole number of at least 1.")
+        require_range("", 0, 2**31 - 1, seed=seed)
+        task = self._task if task is None else task
+        rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, False)
+        if rows.labelled.all():
+            raise UserError("Every row has a label; add the rows to choose from, with the target left empty.")
+        schema, questions = self._encoded(rows.tasks())
+        chosen = []
+        for (_, members), question in zip(rows.sets, questions, strict=True):
+            unlabelled = ~rows.labelled[members]
+            offered = question._replace(queries=question.queries[unlabelled])
+            choices = enumerate(self._suggester(schema.bounded)(offered, n, seed), 1)
+            chosen += [(members[unlabelled][place], rank, gain) for rank, (place, gain) in choices]
+        places, ranks, gains = map(list, zip(*chosen, strict=True))
+        result = _given_rows(rows, places)
+        return result.assign(
+            **{
+                "ebml_" * (name in result) + name: values
+                for name, values in (("rank", ranks), ("gain", gains))
+            }
+        )
+
+    def importance(self) -> "pd.DataFrame":
+        """One row for each input, with the one that matters most first.
+
+        `importance` is the rise in the error on held-out tasks when the input's values are taken from another
+        task, as a share of that error. `importance_ci95` is half the width of its 95% interval.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._origin.importance())
+
     def export(
         self, path: str | os.PathLike[str], *, adapt: str = "auto", alpha: float = ALPHA, level: float = LEVEL
     ) -> None:
@@ -209,20 +273,12 @@ class Model:
     ) -> list[Prediction]:
         """`place` names a task's support row, or its query, for the user."""
         _require_level(level)
-        schema = dataclasses.replace(self._schema, bounded=any(task.relations.any() for task in tasks))
-        likelihood, most = self._learner.likelihood, self._learner.traits.most_support
+        most = self._learner.traits.most_support
         if (largest := max(len(task.x) for task in tasks)) > most:
             _log.warning(
                 "Warning: a task has %d labelled rows; this learner predicts from a random %d.", largest, most
             )
-        questions = [
-            Question(
-                schema.encode_inputs(x, relations), schema.encode_targets(y), schema.encode_inputs(queries)
-            )
-            for x, y, queries, relations in tasks
-        ]
-        for question in questions:
-            likelihood.require_targets(question.y)
+        schema, questions = self._encoded(tasks)
         replies = self._answerer(schema.bounded)(questions, adapt, alpha, seed, level)
         self._warn_of_far_values(tasks, replies, place)
         results = []
@@ -238,6 +294,18 @@ class Model:
                 )
             results.append(Prediction(**fields, ood_reason=np.str_(why)))  # type: ignore[arg-type]
         return results
+
+    def _encoded(self, tasks: Sequence[Arrays]) -> tuple[Schema, list[Question]]:
+        schema = dataclasses.replace(self._schema, bounded=any(task.relations.any() for task in tasks))
+        questions = [
+            Question(
+                schema.encode_inputs(x, relations), schema.encode_targets(y), schema.encode_inputs(queries)
+            )
+            for x, y, queries, relations in tasks
+        ]
+        for question in questions:
+            self._learner.likelihood.require_targets(question.y)
+        return schema, questions
 
     def _warn_of_far_values(
         self, tasks: Sequence[Arrays], replies: Sequence[Reply], place: Callable[[int, bool, int], str]
@@ -262,6 +330,19 @@ class Model:
                 _log.warning(message, place(number, is_query, rows[0]), schema.columns[column].name, more)
         if len(far) > MOST_TASKS_TOLD:
             _log.warning("Warning: %s more tasks have such values.", f"{len(far) - MOST_TASKS_TOLD:,}")
+
+
+def _given_rows(rows: "TableOfTasks", places: list[int]) -> "pd.DataFrame":
+    """Some rows of the sheet, in the form in which `predict_table` returns them."""
+    from ebml_jax.data.tables.labelled_rows import task_names
+
+    if hasattr(given := cast("pd.DataFrame", rows.given), "iloc"):
+        return given.iloc[rows.sheet.places[places]]
+    frame = rows.sheet.cells.to_pandas()
+    if len(rows.sheet.sources) > 1 and "file" not in frame:
+        numbers, files = task_names(rows.sheet, "")
+        frame.insert(0, "file", np.array(files)[numbers])
+    return frame.iloc[places]
 
 
 def _require_level(level: float) -> None:

@@ -63,9 +63,8 @@ class Runtime:
 
     def start(self) -> None:
         """Sets JAX up for this process. Call it before any computation; the user's own settings win."""
-        if self.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
-            jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ebml-jax"))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        if self.compilation_cache:
+            use_compilation_cache()
         chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
         if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
             # XLA barely spreads small operations over threads, so each core becomes a device of its own.
@@ -85,6 +84,13 @@ class Runtime:
             message = "runtime.cluster found no Slurm job or TPU pod; see launch/ for both."
             with as_user_error(message, ValueError):
                 jax.distributed.initialize()
+
+
+def use_compilation_cache() -> None:
+    """In the user's cache folder, unless they have named another."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ebml-jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def describe_devices() -> str:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import matplotlib
 
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots import domains, fits, latents, overview, trust
+from ebml_jax.report.plots import domains, fits, inputs, latents, overview, trust
 from ebml_jax.report.plots.canvas import STYLE, Plot
 
 MAKERS = (
     trust.error_by_labels,
+    inputs.input_importance,
     overview.training_curves,
     trust.calibration_curves,
     domains.domain_overview,

@@ -1,0 +1,26 @@
+"""Saving and pickling, for the models that users hold."""
+
+import os
+from typing import Any, Protocol
+
+
+class Origin(Protocol):
+    """The work directory of a model, as it was when the model was opened."""
+
+    def save(self, workdir: str | os.PathLike[str]) -> None: ...
+
+    def open(self) -> Any: ...
+
+    def importance(self) -> list[dict[str, Any]]: ...
+
+
+class Saveable:
+    _origin: Origin
+
+    def save(self, workdir: str | os.PathLike[str]) -> None:
+        """Writes a work directory that `load` opens. A folder that holds another run is refused."""
+        self._origin.save(workdir)
+
+    def __reduce__(self) -> tuple:
+        # A pickle holds the files, and so lasts through upgrades as they do.
+        return type(self._origin).open, (self._origin,)

@@ -1,0 +1,61 @@
+"""`save` and pickles, of work directories that released code wrote."""
+
+import pickle
+import shutil
+
+import joblib
+import pandas as pd
+import pytest
+
+import ebml_jax
+from ebml_jax.errors import UserError
+from tests.test_released_formats import FIXTURES, assert_predicts_the_table
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def test_a_model_outlives_its_folder_and_saves_all_of_the_run(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format_1", tmp_path / "run")
+    (folder / "report.html").write_text("A report")
+    model, before = ebml_jax.load(folder), contents(folder)
+    shutil.rmtree(folder)
+    joblib.dump(model, tmp_path / "model.joblib")
+    copy = pickle.loads(pickle.dumps(joblib.load(tmp_path / "model.joblib")))
+    folder.mkdir()
+    (folder / "expected.csv").write_bytes(before["expected.csv"])  # A user's own file.
+    copy.save(folder)
+    assert contents(folder) == before
+    assert_predicts_the_table(folder, adapt="never")
+    rows = pd.read_csv(folder / "expected.csv", dtype={"farm": str}).loc[:, :"prediction"].iloc[:, :-1]
+    pd.testing.assert_frame_equal(*(each.predict_table(rows, adapt="never") for each in (model, copy)))
+
+
+@pytest.mark.parametrize("change", ["another run", "a later step", "other results", "a file"])
+def test_save_refuses_what_it_would_spoil_and_leaves_it_as_it_was(tmp_path, change):
+    model, folder = ebml_jax.load(FIXTURES / "format_1"), tmp_path / "run"
+    if change == "another run":
+        shutil.copytree(FIXTURES / "format_1_table", folder)
+    elif change == "a later step":
+        model.save(folder)
+        shutil.copytree(folder / "checkpoints" / "200", folder / "checkpoints" / "300")
+    elif change == "other results":
+        folder.mkdir()
+        (folder / "report.html").write_text("Of something else")
+    else:
+        folder.write_text("Not a folder")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="holds another run|Cannot write to"):
+        model.save(folder)
+    assert contents(tmp_path) == before
+
+
+def test_saving_again_completes_an_interrupted_save(tmp_path):
+    model = ebml_jax.load(FIXTURES / "format_1")
+    model.save(tmp_path)
+    whole = contents(tmp_path)
+    (tmp_path / "config.json").unlink()
+    model.save(tmp_path)
+    assert contents(tmp_path) == whole

@@ -1,0 +1,129 @@
+"""The estimators. A fit compiles for many seconds, so all but one test put least squares in its place.
+
+To run scikit-learn's checks with real training: EBML_REAL_CHECKS=1 pytest tests/test_sklearn.py -k check
+"""
+
+import os
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import ebml_jax
+from ebml_jax.config import build_data, read_config, update
+from ebml_jax.errors import UserError
+from ebml_jax.runs import fitting
+from ebml_jax.serving.tables import TableOfTasks
+from ebml_jax.sklearn import FewShotClassifier, FewShotRegressor
+from tests.small import small_settings
+
+SMALL = {"data.shots": 3, "data.max_shots": 3, "eval.task_energy": False, "auto.fallback": False}
+SMALL |= dict.fromkeys(("train.steps", "train.validate_every", "train.checkpoint_every"), 60)
+SMALLEST = {
+    "learner": "deep_mixed",
+    "adapt": "never",
+    "settings": small_settings("table:deep_mixed", SMALL | {"data.folds": 2}),
+}
+
+
+class LeastSquares:
+    """Reads tables as a `Model` does. It predicts by one plane, shifted to each task's labels."""
+
+    def __init__(self, frame, task, target, time, target_kind, learner, settings):
+        keys = fitting._keys(task, target, (), time, target_kind, settings)
+        splits = build_data(update(read_config(f"table:{learner}"), keys)).split(frame)
+        self.schema, self.task, x = (
+            splits.schema,
+            task,
+            np.pad(splits.train.x, ((0, 0), (1, 0)), constant_values=1),
+        )
+        self.inputs, self.targets = (
+            [column.name for column in part] for part in (self.schema.inputs, self.schema.targets)
+        )
+        self.plane = np.linalg.lstsq(np.float64(x), splits.train.y, rcond=1e-4)[0]
+
+    def on_plane(self, x):
+        return self.plane[0] + self.schema.encode_inputs(x) @ self.plane[1:]
+
+    def predict_table(self, table, adapt):
+        schema, target = self.schema, self.schema.targets[0]
+        rows = TableOfTasks.read(table, schema, schema.likelihood(), self.task, False)
+        z = np.zeros((len(table), schema.target_width))
+        for (_, places), (x, y, queries, _) in zip(rows.sets, rows.tasks(), strict=True):
+            shift = (schema.encode_targets(y) - self.on_plane(x)).mean(0) if len(x) else 0
+            z[places] = self.on_plane(queries) + shift
+        if hasattr(target, "levels"):
+            odds = np.exp(np.hstack([-z, z]) if target.width == 1 else z)
+            mean = odds / odds.sum(1, keepdims=True)
+        else:
+            mean = z * [each.scale for each in schema.targets] + [each.center for each in schema.targets]
+        return table.assign(**rows.per_target(mean, mean, mean))
+
+
+@pytest.fixture
+def least_squares(monkeypatch):
+    if not os.environ.get("EBML_REAL_CHECKS"):
+        monkeypatch.setattr("ebml_jax.sklearn.fit_unevaluated", LeastSquares)
+
+
+def farms(count=12, seed=0):
+    """Each has its own level, which is most of the variance. The index is not the rows' order."""
+    generator = np.random.default_rng(seed)
+    farm = generator.permutation(np.repeat(np.arange(count), 8))
+    X = pd.DataFrame({"rain": generator.normal(500, 100, len(farm)), "farm": [f"{seed}-{n}" for n in farm]})
+    y = X.rain / 100 + 2 * generator.normal(size=count)[farm] + 0.1 * generator.normal(size=len(farm))
+    return X[::-1], y[::-1].rename("yield")
+
+
+@parametrize_with_checks([FewShotRegressor(**SMALLEST), FewShotClassifier(**SMALLEST)])
+def test_scikit_learns_check(least_squares, estimator, check):
+    check(estimator)
+
+
+def test_a_real_pipeline_learns_from_support_rows_is_pickled_and_saves_a_work_directory(tmp_path):
+    scaled = ColumnTransformer([("scaled", StandardScaler(), ["rain"])], remainder="passthrough")
+    pipeline = clone(make_pipeline(scaled, FewShotRegressor(task=-1, **SMALLEST))).fit(*farms(24))
+    (X, y), pipeline = farms(4, seed=1), pickle.loads(pickle.dumps(pipeline))
+    given = X.groupby("farm").cumcount() < 3
+    support = pipeline[:-1].transform(X[given]), y[given]
+    informed, bare = (
+        ((pipeline.predict(X[~given], support=each) - y[~given]) ** 2).mean() for each in (support, None)
+    )
+    assert informed < 0.2 < 1 < bare
+    pipeline[-1].model_.save(tmp_path)
+    assert ebml_jax.load(tmp_path).targets == ("yield",) and not (tmp_path / "report.html").exists()
+
+
+def test_cross_validation_scores_tasks_that_it_left_out(least_squares):
+    X, y = farms(24)
+    y -= y.groupby(X.farm).transform("mean") - X.rain.groupby(X.farm).transform("mean") / 100
+    scores = cross_val_score(FewShotRegressor("farm"), X, y, groups=X.farm, cv=GroupKFold(2))
+    assert len(scores) == 2 and scores.min() > 0.95
+
+
+def test_classes_keep_their_spelling_and_support_reaches_only_its_own_task(least_squares):
+    X, y = farms()
+    # The reader of tables would merge the first two, and take the third for a missing value.
+    labels = np.array(["a", "A", "NA"])[np.digitize(X.rain, [450, 550])]
+    model = FewShotClassifier("farm").fit(X.assign(y=X.rain**2, prediction=1), labels)
+    X, own = X.assign(y=X.rain**2, prediction=1), (X.farm == "0-0").to_numpy()
+    assert model.classes_.tolist() == ["A", "NA", "a"] and model.score(X, labels) > 0.7
+    rise = model.predict_proba(X, support=(X[own], ["NA"] * own.sum())) - model.predict_proba(X)
+    assert (rise[own, 1] > 0).all() and not rise[~own].any()
+    with pytest.raises(UserError, match="The label b is none of the classes"):
+        model.predict(X, support=(X[:1], ["b"]))
+
+
+def test_mistakes_are_named(least_squares):
+    X, y = farms()
+    with pytest.raises(UserError, match="task is 'farm', and X has no such column; give its position"):
+        FewShotRegressor("farm").fit(X.to_numpy(), y)
+    with pytest.raises(UserError, match="support must be a pair"):
+        FewShotRegressor("farm").fit(X, y).predict(X, support=X)
