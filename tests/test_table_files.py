@@ -18,8 +18,11 @@ from ebml_jax.data.tables.example import farm
 from ebml_jax.data.tables.numbers import read_numbers
 from ebml_jax.data.tables.reading import read_table
 from ebml_jax.data.tables.table import Table
+from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
 from ebml_jax.serving.arrays import as_arrays
+from ebml_jax.serving.model import Prediction
+from ebml_jax.serving.tables import TableOfTasks
 
 GENERATOR = np.random.default_rng(1)
 FARMS = pd.concat([farm(f"F{number}", 6, GENERATOR) for number in range(10)], ignore_index=True)
@@ -115,6 +118,41 @@ def test_the_columns_of_any_frame_are_found_by_name():
     np.testing.assert_equal(ours, theirs)
     with pytest.raises(UserError, match="not a LazyFrame"):
         read_table(frame.lazy(), [])
+
+
+def predicted(table, schema):
+    """By a model whose prediction is the first input."""
+    rows = TableOfTasks.read(table, schema, Likelihood(), "farm", explain=False)
+    results = [
+        Prediction(
+            **dict.fromkeys(("mean", "lower", "upper", "std", "samples"), task.queries[:, :1]),
+            **dict.fromkeys(("ood_score", "ood_p_value", "prior_share", "support_energy"), len(task.x)),
+            **dict.fromkeys(("is_ood", "adapted", "adaptation"), False),
+            in_range=np.ones(len(task.queries), bool),
+        )
+        for task in rows.tasks()
+    ]
+    return rows.with_results(results)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pa.table, pl.from_pandas, "xlsx"])
+def test_rows_come_back_in_their_order(form, tmp_path):
+    frame = FARMS[["farm", "fertiliser", "yield"]].sample(frac=1, random_state=0)
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    result = predicted(tmp_path / "a.xlsx" if form == "xlsx" else form(frame), encoded(frame)[0])
+    assert result.prediction.tolist() == result.fertiliser.tolist() == frame.fertiliser.tolist()
+    assert form is not pd.DataFrame or result.index.equals(frame.index)
+
+
+def test_a_bad_molecule_costs_only_its_own_row(caplog):
+    frame = FARMS[["farm", "yield"]].assign(smiles=["C" * (1 + row % 5) for row in FARMS.index])
+    schema = encoded(frame)[0]
+    frame.loc[[1, 4], "smiles"] = None, "C(("
+    result = predicted(frame, schema)
+    assert (
+        result.index[result.prediction.isna()].tolist() == result.index[~result.in_range].tolist() == [1, 4]
+    )
+    assert result.ood_score[0] == 4 and "row 1: smiles is empty" in caplog.text
 
 
 def test_task_names_that_may_be_one_are_named():

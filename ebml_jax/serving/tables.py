@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from ebml_jax.data.columns import Molecule
 from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Schema
 from ebml_jax.data.tables.columns import read_inputs
+from ebml_jax.data.tables.frames import as_pandas, read_parquet
 from ebml_jax.data.tables.labelled_rows import rows_by_task, task_names
 from ebml_jax.data.tables.labels import read_labels
-from ebml_jax.data.tables.reading import PARQUET, Rows, read_parquet, read_table
+from ebml_jax.data.tables.reading import PARQUET, Rows, read_table
 from ebml_jax.data.tables.sheet import Sheet
 from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
@@ -51,8 +54,9 @@ class TableOfTasks:
     ) -> "TableOfTasks":
         """Without `task`, a column called task counts, or else each file is one."""
         columns = [column.name for column in (*schema.targets, *schema.inputs)]
+        table = table if isinstance(table, str | os.PathLike) else as_pandas(table)
         sheet = read_table(table, [task, *columns] if task else columns)
-        if not isinstance(table, pd.DataFrame) and (path := Path(table).expanduser()).is_file():
+        if isinstance(table, str | os.PathLike) and (path := Path(table).expanduser()).is_file():
             # The sheet is text, and the result should keep the types of a Parquet file's columns.
             table = read_parquet(path) if path.suffix.lower() in PARQUET else table
         task = task or next((name for name in sheet.names if name.casefold() == "task"), "")
@@ -77,8 +81,21 @@ class TableOfTasks:
         return rows
 
     @functools.cached_property
+    def inputs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their values, and the rows whose molecule cannot be parsed. There an average one stands in."""
+        x, last = read_inputs(self.sheet, self.schema.inputs, bad_molecules=True), self.schema.inputs[-1]
+        if not isinstance(last, Molecule):
+            return x, np.zeros(len(x), bool)
+        unparsed, average = np.isnan(x[:, -1]), np.pad(last.centers, (0, last.bits // 8))
+        what = f"{last.name} is empty or RDKit cannot parse it, so the row is not used and has no prediction"
+        self.sheet.warn(unparsed, what)
+        x[unparsed, -len(average) :] = average
+        return x, unparsed
+
+    @functools.cached_property
     def labelled(self) -> np.ndarray:
-        return ~np.isnan(self.y).any(axis=1)
+        _, unparsed = self.inputs
+        return ~np.isnan(self.y).any(axis=1) & ~unparsed
 
     def place(self, task: int, is_query: bool, row: int) -> str:
         _, rows = self.sets[task]
@@ -96,13 +113,13 @@ class TableOfTasks:
                 else f"{len(bare):,} tasks, such as {bare[0]!r}, have"
             )
             _log.info("%s no labelled row, and so the predictions of an average task.", which)
-        if (partial := ~labelled & ~np.isnan(self.y).all(axis=1)).any():
+        if (partial := np.isnan(self.y).any(axis=1) & ~np.isnan(self.y).all(axis=1)).any():
             where = self.sheet.where(int(partial.argmax())) + self.sheet.other_rows(partial)
             _log.warning("Warning: %s has only some of the targets, and counts as a query.", where)
 
     def tasks(self) -> list[Arrays]:
         """Every row is a query, the labelled ones too."""
-        x = read_inputs(self.sheet, self.schema.inputs)
+        x, _ = self.inputs
         parts = ((rows[self.labelled[rows]], rows) for _, rows in self.sets)
         return [
             Arrays(x[support], self.y[support], x[rows], self.relations[support]) for support, rows in parts
@@ -118,13 +135,15 @@ class TableOfTasks:
                 energies = np.full(len(order), np.nan)
                 energies[labelled[order]] = np.concatenate(values)
                 return energies
-            return np.concatenate(values) if name == "in_range" else np.repeat(values, lengths)
+            return np.concatenate(values) & ~unparsed if name == "in_range" else np.repeat(values, lengths)
 
         parts = (
             np.concatenate([getattr(result, name) for result in results])
             for name in ("mean", "lower", "upper")
         )
-        columns = self.per_target(*parts)
+        columns, unparsed = self.per_target(*parts), self.inputs[1][order]
+        if unparsed.any():
+            columns = {name: pd.Series(values).mask(unparsed).to_numpy() for name, values in columns.items()}
         columns |= {name: field(name) for name in self.per_task}
         for name in NEWER if "adaptation" in self.per_task else NEWER[:1]:
             if name in self.sheet.names:
