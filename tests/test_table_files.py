@@ -153,6 +153,7 @@ def test_a_bad_molecule_costs_only_its_own_row(caplog):
         result.index[result.prediction.isna()].tolist() == result.index[~result.in_range].tolist() == [1, 4]
     )
     assert result.ood_score[0] == 4 and "row 1: smiles is empty" in caplog.text
+    assert not TableOfTasks.read(frame, schema, Likelihood(), "farm", explain=False).open_to_labels.any()
 
 
 def test_task_names_that_may_be_one_are_named():

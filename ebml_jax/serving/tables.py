@@ -97,6 +97,12 @@ class TableOfTasks:
         _, unparsed = self.inputs
         return ~np.isnan(self.y).any(axis=1) & ~unparsed
 
+    @functools.cached_property
+    def open_to_labels(self) -> np.ndarray:
+        """The rows that a label would make part of the support set."""
+        _, unparsed = self.inputs
+        return ~self.labelled & ~unparsed
+
     def place(self, task: int, is_query: bool, row: int) -> str:
         _, rows = self.sets[task]
         return self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row])
