@@ -114,7 +114,9 @@ class Model(Saveable):
         def answerer(bounded: bool) -> Answerer:
             """Bounds among the labels take more work, and the same parameters."""
             inference = build(dataclasses.replace(schema, bounded=bounded))
-            return Answerer(inference, model, programs.of(f"bounded={bounded}"))
+            return Answerer(
+                inference, _with_span_for(model, schema, bounded), programs.of(f"bounded={bounded}")
+            )
 
         @functools.cache
         def suggester(bounded: bool) -> Suggester:
@@ -225,12 +227,12 @@ class Model(Saveable):
         require_range("", 0, 2**31 - 1, seed=seed)
         task = self._task if task is None else task
         rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, False)
-        if rows.labelled.all():
+        if not rows.open_to_labels.any():
             raise UserError("Every row has a label; add the rows to choose from, with the target left empty.")
         schema, questions = self._encoded(rows.tasks())
         chosen = []
         for (_, members), question in zip(rows.sets, questions, strict=True):
-            unlabelled = ~rows.labelled[members]
+            unlabelled = rows.open_to_labels[members]
             offered = question._replace(queries=question.queries[unlabelled])
             choices = enumerate(self._suggester(schema.bounded)(offered, n, seed), 1)
             chosen += [(members[unlabelled][place], rank, gain) for rank, (place, gain) in choices]
@@ -330,6 +332,17 @@ class Model(Saveable):
                 _log.warning(message, place(number, is_query, rows[0]), schema.columns[column].name, more)
         if len(far) > MOST_TASKS_TOLD:
             _log.warning("Warning: %s more tasks have such values.", f"{len(far) - MOST_TASKS_TOLD:,}")
+
+
+def _with_span_for(model: Calibrated, trained_on: Schema, bounded: bool) -> Calibrated:
+    """The span has a column for each feature, and only rows with bounds have features that say so."""
+    span, layout = np.asarray(model.calibration.span), trained_on.layout
+    if span.ndim == 1:
+        return model
+    first = len(layout.columns) + len(layout.levels)
+    relations = np.tile([[-1], [1]], bounded * len(trained_on.targets))
+    span = np.hstack([span[:, :first], relations, span[:, first + layout.relations :]], dtype=np.float32)
+    return model._replace(calibration=model.calibration._replace(span=span))
 
 
 def _given_rows(rows: "TableOfTasks", places: list[int]) -> "pd.DataFrame":

@@ -19,7 +19,7 @@ from ebml_jax.data.columns import Numeric
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.data.targets import YesNo
 from ebml_jax.inference.answer import Calibrated, Inference
-from ebml_jax.inference.far_off import SURELY_FAR, stretched
+from ebml_jax.inference.far_off import SURELY_FAR, clipped
 from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.serving.batching import SMALLEST_BUCKET, Question, bucket, padded
@@ -83,7 +83,7 @@ def outlook(inference: Inference, model: Calibrated, seed: Array, support: Point
     likelihood, limits = method.learner.likelihood, calibration.limits
     support = support._replace(x=unpack_bits(support.x, schema.bits))
     support, _ = limits.into_range(support, limits.excess(support).max() > SURELY_FAR, likelihood.scalable)
-    x = jnp.clip(unpack_bits(x, schema.bits), *stretched(calibration.query_span, support))
+    x = clipped(unpack_bits(x, schema.bits), limits.inputs)
 
     def moments(points: Points) -> tuple[Array, Array]:
         def of_member(member: Trained) -> tuple[Array, Array]:
