@@ -4,7 +4,8 @@
 #   launch/local.sh N --config=sine --workdir=runs/sine
 #
 # If one process dies the others are stopped. The same command resumes.
-# PYTHON names the interpreter. Each process gets JAX_NUM_CPU_DEVICES devices, one by default.
+# PYTHON names the interpreter. Each process gets one of the visible GPUs, or without any
+# JAX_NUM_CPU_DEVICES devices, one by default.
 set -euo pipefail
 
 if [[ $# -lt 2 || ! $1 =~ ^[1-9][0-9]?$ ]]; then
@@ -14,12 +15,30 @@ fi
 processes=$1
 shift
 python=${PYTHON:-python3}
+
+# Prints 0 also where JAX would not use them.
+count_gpus() {
+  if [[ ${JAX_PLATFORMS:-} == cpu ]] || ! "$python" -c 'import jax_plugins' 2>/dev/null; then
+    echo 0
+  elif [[ -n ${CUDA_VISIBLE_DEVICES+set} ]]; then
+    tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c '^[^-]' || true
+  else
+    nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true
+  fi
+}
+gpus=$(count_gpus)
+if ((gpus > 0 && gpus < processes)); then
+  echo "Error: $processes processes need a GPU each, and JAX sees $gpus. Start fewer, or set JAX_PLATFORMS=cpu." >&2
+  exit 2
+fi
+
 port=$("$python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 export JAX_NUM_CPU_DEVICES=${JAX_NUM_CPU_DEVICES:-1}
 
 pids=()
 for ((id = 0; id < processes; id++)); do
-  "$python" -m ebml_jax.main "$@" --config.runtime.coordinator="127.0.0.1:$port" \
+  # NCCL refuses two processes on one GPU.
+  JAX_LOCAL_DEVICE_IDS=$id "$python" -m ebml_jax.main "$@" --config.runtime.coordinator="127.0.0.1:$port" \
     --config.runtime.processes="$processes" --config.runtime.process_id="$id" &
   pids+=($!)
 done

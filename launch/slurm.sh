@@ -5,7 +5,8 @@
 #
 #   --nodes=N      nodes (1)
 #   --gpus=N       GPUs on each node (4)
-#   --time=T       the time limit (04:00:00); two minutes before it, the job saves and exits
+#   --time=T       the time limit (04:00:00); two minutes before it, the job saves and is requeued
+#   --requeues=N   how often at most (20)
 #   --python=PATH  an interpreter that has ebml-jax[cuda12], and that the nodes can reach (python3)
 #   --dry-run      print the command and submit nothing
 #
@@ -14,12 +15,13 @@ set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
 
-nodes=1 gpus=4 limit=04:00:00 python=python3 extra=()
+nodes=1 gpus=4 limit=04:00:00 requeues=20 python=python3 extra=()
 while [[ $# -gt 0 && $1 != -- ]]; do
   case $1 in
     --nodes=*) nodes=${1#*=} ;;
     --gpus=*) gpus=${1#*=} ;;
     --time=*) limit=${1#*=} ;;
+    --requeues=*) requeues=${1#*=} ;;
     --python=*) python=${1#*=} ;;
     --dry-run) dry_run=true ;;
     -h | --help) usage && exit ;;
@@ -29,9 +31,24 @@ while [[ $# -gt 0 && $1 != -- ]]; do
 done
 [[ $# -gt 1 ]] || fail "Put ebml-jax's arguments after --; --help shows how."
 [[ $nodes =~ ^[1-9][0-9]*$ && $gpus =~ ^[1-9][0-9]*$ ]] || fail "--nodes and --gpus need a positive number."
+[[ $requeues =~ ^[0-9]+$ ]] || fail "--requeues needs a number, or 0 for none."
 shift
+
+# The batch script, for sh. A stopped program exits with 0, as a finished one does, so the time limit's signal
+# goes to this script. It stops the tasks through scancel, since srun would answer SIGTERM by killing them.
+# shellcheck disable=SC2016
+batch=(
+  'at_limit() {'
+  '  scancel --signal=TERM "$SLURM_JOB_ID"; wait $!; status=$?;'
+  '  [ $status = 0 ] || [ $status = 143 ] || exit $status;' # 143: it was stopped while starting.
+  "  [ \"\${SLURM_RESTART_COUNT:-0}\" -lt $requeues ] &&"
+  '  scontrol requeue "$SLURM_JOB_ID" && exit $status;'
+  '  echo "Error: The job is unfinished and was not requeued; submit the same command to resume." >&2; exit 1;'
+  '};'
+  'job() { trap at_limit USR1; "$@" & wait $!; };'
+)
 
 # JAX picks a process's GPU by its local rank, so every process must see all of them: no --gpus-per-task.
 run sbatch --job-name=ebml-jax --nodes="$nodes" --ntasks-per-node="$gpus" --gres="gpu:$gpus" \
-  --time="$limit" --signal=TERM@120 --requeue ${extra[@]+"${extra[@]}"} \
-  --wrap="$(quoted srun --kill-on-bad-exit=1 "$python" -m ebml_jax.main "$@" --config.runtime.cluster=true)"
+  --time="$limit" --signal=B:USR1@120 --requeue --open-mode=append ${extra[@]+"${extra[@]}"} \
+  --wrap="${batch[*]} job $(quoted srun --kill-on-bad-exit=1 "$python" -m ebml_jax.main "$@" --config.runtime.cluster=true)"

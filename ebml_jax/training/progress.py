@@ -44,7 +44,7 @@ class Progress:
     def close(self) -> None:
         self._bar.close()
         if self._events is not None:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):
                 self._events.close()
 
     def _write(self, **fields: Any) -> None:
@@ -56,6 +56,7 @@ class Progress:
             self._events = self._events or EventsWriter(self._folder)
             self._events.write_event(Event(wall_time=time.time(), **fields))
             self._events.flush()
-        except OSError as error:
+        except Exception as error:  # A bucket's client has errors of its own, which are not `OSError`.
             self._writes = False
-            _log.warning("Warning: cannot write TensorBoard's events (%s).", error.strerror or error)
+            cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+            _log.warning("Warning: cannot write TensorBoard's events (%s).", cause)
