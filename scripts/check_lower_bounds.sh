@@ -14,6 +14,7 @@ if ! command -v uv >/dev/null; then
 fi
 if [[ $# -eq 0 ]]; then
   set -- tests/test_{metrics,pictures,table_files}.py \
+    tests/test_completion.py::test_a_prepared_tfds_data_set_is_read \
     tests/test_fit.py::test_classes_get_probabilities_and_the_export_gives_the_same \
     tests/test_images.py::test_meta_datasets_records_and_three_kinds_of_specification_are_read \
     tests/test_released_formats.py::test_one_without_its_data_predicts_the_same \
@@ -34,5 +35,5 @@ uv pip install --quiet --python="$python" --requirements="$scratch/oldest.txt" -
   hypothesis openpyxl polars pytest pytest-xdist
 
 # The tests reach no server, so these clients are only imported.
-"$python" -c 'import gcsfs, google.cloud.storage, huggingface_hub, tensorflow_datasets'
+"$python" -c 'import gcsfs, google.cloud.storage, huggingface_hub'
 "$python" -m pytest -p no:cacheprovider "$@"
