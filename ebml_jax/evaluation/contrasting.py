@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from ebml_jax.data import Splits
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.energy.tasks import contrast
-from ebml_jax.energy.tasks.corruptions import KINDS, Corruptions
+from ebml_jax.energy.tasks.corruptions import KINDS, OFTEN, Corruptions
 from ebml_jax.energy.tasks.statistics import Statistics
 from ebml_jax.evaluation.calibrating import NARROW, QUERIES, padded_width
 from ebml_jax.inference.calibration import Survey
@@ -22,13 +23,15 @@ from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points, PyTree, Task
 
 SIZES = np.array([1, 2, 3, 4, 6, 10, 16, 32, 64, 128, 256, 512])
-SETS_PER_TASK = 60
-FEWEST_SETS, MOST_SETS = 2_000, 48_000
-MOST_NUMBERS = 200_000_000
+SETS = 6
+"""Times the number of tasks to the power 1.5. More sets of a few tasks would teach nothing new."""
+FEWEST_SETS, MOST_SETS = 2_000, 90_000
+MOST_NUMBERS = 400_000_000
 """In all the sets together, which bounds the cost of wide tables and of molecules."""
 REAL_SHARE = 0.35
 UNLABELLED_SHARE = 0.15
-EPOCHS = 8
+FEWEST_STEPS, EPOCHS = 400, 8
+NOISE_ROWS = 2_049
 SAMPLED_ROWS = 30_000
 NUMBERS_AT_ONCE = 20_000_000
 
@@ -139,19 +142,18 @@ class Contrast:
         """Large sets cost more and are easier, so there are fewer of them."""
         random, schema = np.random.default_rng(self.seed), self.statistics.schema
         kinds = [kind for kind in KINDS if self.described[0].chances(kind).any()]
+        often = np.array([OFTEN[KINDS[kind]] for kind in kinds])
         affordable = MOST_NUMBERS // (
             NARROW * (self.train.x.shape[-1] + schema.bits + len(self.statistics.places[0]))
         )
-        total = max(min(SETS_PER_TASK * len(self.train.starts), MOST_SETS, affordable), FEWEST_SETS)
-        shares = np.minimum(np.minimum(sizes / 4, (NARROW / sizes) ** 2), 1) + 0.03
+        total = max(min(SETS * len(self.train.starts) ** 1.5, MOST_SETS, affordable), FEWEST_SETS)
+        shares = np.where(sizes <= NARROW, np.minimum(sizes / 6, 1), 8 / sizes)
         parts = []
         for size, count in zip(sizes, total * shares / shares.sum(), strict=True):
             draw = functools.partial(self.draw, random, self.train, size)
-            each = int((1 - REAL_SHARE) * count / len(kinds)) + 1
-            sets = [
-                draw(int(REAL_SHARE * count) + 1),
-                *(self.corrupted(random, draw(each), k) for k in kinds),
-            ]
+            counts = random.multinomial((1 - REAL_SHARE) * count, often / often.sum())
+            sets = [self.corrupted(random, draw(n + 1), kind) for kind, n in zip(kinds, counts, strict=True)]
+            sets.append(draw(int(REAL_SHARE * count) + 1))
             parts.append(self.measured(survey, joined(sets), most))
         readings, groups, faulty = whole = joined(parts)
         # Without its labels a set costs nothing more. A fault in its target would then be none.
@@ -163,7 +165,10 @@ class Contrast:
     def fit(self, survey: Callable[[Task], Survey], sizes: np.ndarray, most: int) -> PyTree:
         """The task energy of each member, from the tasks that the member trained on."""
         (readings, groups, faulty), folds = self.examples(survey, sizes, most), self.splits.folds
-        steps, random = EPOCHS * len(groups) // contrast.BATCH, np.random.default_rng(self.seed)
+        steps, random = (
+            FEWEST_STEPS + EPOCHS * len(groups) // contrast.BATCH,
+            np.random.default_rng(self.seed),
+        )
         real = readings.labelled & ~faulty.any(-1)
 
         def member(own: np.ndarray) -> PyTree:
@@ -171,7 +176,8 @@ class Contrast:
             vectors = (readings.statistics[each & own if (each & own).any() else each] for each in of_size)
             scales = np.stack(list(map(functools.partial(fit_scales, self.statistics), vectors, sizes)))
             batches = random.choice(np.flatnonzero(own), (steps, contrast.BATCH))
-            network = self._trained(sizes, scales, readings, faulty, batches)
+            pairs = random.choice(np.flatnonzero(own & real), (2, NOISE_ROWS))
+            network = self._trained(sizes, scales, readings, faulty, batches, pairs)
             return {"sizes": sizes, "scales": scales, "network": network}
 
         if folds is None:
@@ -181,12 +187,13 @@ class Contrast:
 
     @functools.cached_property
     def _trained(self) -> Callable[..., PyTree]:
-        def trained(
-            sizes: jax.Array, scales: jax.Array, readings: Reading, faulty: jax.Array, batches: jax.Array
-        ) -> PyTree:
+        def trained(sizes: Array, scales: Array, readings: Reading, faulty: Array, *rows: Array) -> PyTree:
+            (batches, pairs), (key, noise_key) = rows, jax.random.split(new_key(self.seed))
             surprise = jax.vmap(functools.partial(surprises, self.statistics, sizes, scales))(readings)
-            examples = contrast.Examples(jax.vmap(network_inputs)(surprise, readings), faulty)
-            return contrast.train(new_key(self.seed), examples, batches)
+            inputs = jax.vmap(network_inputs)(surprise, readings)
+            noise = contrast.draw_noise(noise_key, inputs[pairs], self.splits.size[0])
+            noise = noise.at[:, surprise.shape[1] :].set(0)
+            return contrast.train(key, contrast.Examples(inputs, faulty), batches, noise)
 
         return jax.jit(trained)
 

@@ -70,7 +70,9 @@ class Evaluator:
             Contrast(inference.statistics, splits, settings.seed) if settings.task_energy else None
         )
         profile = self._contrast.blank_alarm.profile if self._contrast else None
-        self._survey = keyed(functools.partial(self.measures.survey, profile=profile), at_once)
+        # The task energy needs many small sets, for which dispatching would take as long as computing.
+        surveyed_at_once = at_once * (4 if self._contrast and self._contrast.train.sizes.shots <= 64 else 1)
+        self._survey = keyed(functools.partial(self.measures.survey, profile=profile), surveyed_at_once)
         self._parts = keyed(self.measures.alarm_parts, SCORED_AT_ONCE, fixed=True)
         self._inputs_alone = keyed(self.measures.inputs_alone, at_once)
         self._validated = keyed(self.measures.validation, at_once)

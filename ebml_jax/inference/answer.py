@@ -14,7 +14,7 @@ from ebml_jax.energy.adaptation import Solution, Warp
 from ebml_jax.energy.tasks.statistics import Statistics
 from ebml_jax.inference.alarm import Subsets, Verdict, assess, assess_inputs
 from ebml_jax.inference.calibration import Calibration
-from ebml_jax.inference.fallback import own_errors, without_outlier
+from ebml_jax.inference.fallback import learners_margin, own_errors, without_outlier
 from ebml_jax.inference.far_off import Limits, beyond, clipped, stretched
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.selection import Selection
@@ -29,8 +29,6 @@ ADAPTATIONS = ("none", "with prior", "without prior", "into range", "without out
 TASK_MEAN = ADAPTATIONS.index("task mean")
 FURTHEST = 1e6
 """Queries and predictions are clipped to this, in a learner's units, so that their squares stay finite."""
-OWN_MODEL_MARGIN = 1.5
-"""The learner answers unless its cross-validated error is so many times that of the task's own model."""
 
 
 class Calibrated(NamedTuple):
@@ -182,7 +180,8 @@ class Inference:
             errors = own_errors(
                 self.task_models(model), likelihood, support.at_most(MOST_ROWS), selection.folds
             )
-            falls_back = (support.size > 1) & ~(trials.error.mean() < OWN_MODEL_MARGIN * errors.min())
+            margin = learners_margin(verdict.evidence, len(self.schema.inputs))
+            falls_back = (support.size > 1) & ~(trials.error.mean() < margin * errors.min())
             adaptation = jnp.where(falls_back, TASK_MEAN + errors.argmin(), adaptation)
             # About the ratio of Student's quantiles to a Gaussian's.
             widening = jnp.where(falls_back, 1 + 1.5 / support.size, widening)

@@ -22,6 +22,8 @@ PARTS = {"task_energy": 0.75, "tails": 0.15, "energy_sum": 0.1}
 TAIL_CHANCES = np.array([0.2, 0.03])
 STEEPNESS = 4.0
 """A statistic's −log p, for each unit of its surprise."""
+STEEPEST = 0.25
+"""The least unit of surprise past 1, as a share of the unit before it."""
 LEAST_SCALE = 0.1
 HIGHEST_ENERGY = 1e12
 """It stands in for one that overflows."""
@@ -86,22 +88,25 @@ def combined(parts: Any) -> Any:
     )
 
 
-def fit_scales(statistics: Statistics, vectors: np.ndarray, size: int) -> Float[np.ndarray, "3 statistics"]:
-    """The medians over real sets of one size, and the units of surprise below and above them."""
+def fit_scales(statistics: Statistics, vectors: np.ndarray, size: int) -> Float[np.ndarray, "5 statistics"]:
+    """The medians over real sets of one size; the units of surprise below and above; and those past 1."""
     rarest, rare, median = np.quantile(vectors, [[0.002, 0.998], [0.02, 0.98], [0.5, 0.5]], axis=0)
     least = np.maximum(LEAST_SCALE, np.isin(statistics.places.names, SHARES) * 0.7 / size)
-    # The second term is for a statistic with a long tail, or one that seldom moves at all.
-    scales = np.maximum(np.maximum(abs(rare - median), abs(rarest - median) / 1.5), least)
-    return np.vstack([median[0], scales], dtype=np.float32)
+    near = np.maximum(abs(rare - median), least)
+    # An exponential tail through the two quantiles. Few tasks would make it seem to end at once.
+    far = np.maximum(abs(rarest - rare) * STEEPNESS / np.log(10), np.maximum(STEEPEST * near, least))
+    return np.vstack([median[0], near, far], dtype=np.float32)
 
 
 def surprises(statistics: Statistics, sizes: Array, scales: Array, reading: Reading) -> Array:
     """`scales` are interpolated between the `sizes`, on a log scale."""
     place = jnp.interp(jnp.log(jnp.maximum(reading.size, 1)), jnp.log(sizes), jnp.arange(len(sizes)))
     nearness = jax.nn.relu(1 - jnp.abs(place - jnp.arange(len(sizes))))
-    median, below, above = jnp.tensordot(nearness, scales, 1, precision="highest")
-    distance = reading.statistics - median
-    return distance / jnp.where(distance > 0, above, below) * (reading.labelled | statistics.without_labels)
+    median, *units = jnp.tensordot(nearness, scales, 1, precision="highest")
+    side, distance = jnp.sign(reading.statistics - median), jnp.abs(reading.statistics - median)
+    near, far = jnp.where(side > 0, jnp.array(units[1::2]), jnp.array(units[::2]))
+    surprise = jnp.minimum(distance / near, 1) + jax.nn.relu(distance - near) / far
+    return side * surprise * (reading.labelled | statistics.without_labels)
 
 
 def network_inputs(surprise: Array, reading: Reading) -> Array:

@@ -1,10 +1,13 @@
 """Safe answers for a flagged task: without its one wrong label, or from its own rows alone."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ebml_jax.distributions import Likelihood, mixture_std
+from ebml_jax.inference.evidence import Evidence
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.selection import cross_validation_masks, label_error
 from ebml_jax.inference.task_models import TaskModels
@@ -13,8 +16,10 @@ from ebml_jax.task import Key, Points, Scalar
 SUSPECTS = 3
 FEWEST_ROWS = 4
 WRONG = 4.0
-"""A label is wrong if it lies so many standard deviations from what the others predict, twice as far as any
-of those does."""
+"""A label is wrong if it lies so many standard deviations from what the others predict, and twice as far as
+any of those does."""
+AGREEING = 1.5
+"""The root mean square of the others' residuals must be below this."""
 
 
 def without_outlier(method: Method, member: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
@@ -42,7 +47,17 @@ def without_outlier(method: Method, member: Trained, key: Key, support: Points) 
     best = jnp.nan_to_num(nll, nan=jnp.inf).argmin()
     own, others = residuals[best, suspects[best]], jnp.where(rows == suspects[best], 0, residuals[best])
     wrong = (support.size >= FEWEST_ROWS) & (own > jnp.maximum(WRONG, 2 * others.max()))
+    wrong &= (others**2).sum() < AGREEING**2 * (support.size - 1)
     return support.mask & ~(wrong & (rows == suspects[best]))
+
+
+def learners_margin(evidence: Evidence | None, inputs: int) -> Any:
+    """The learner answers while its cross-validated error is below this multiple of the task's own model's.
+
+    It stays good after most faults in an input. Otherwise the margin is against it, since its error is the
+    least of several that were tried on few rows.
+    """
+    return jnp.where(evidence is not None and evidence.columns.argmax() < inputs, 2.0, 0.8)
 
 
 def own_errors(models: TaskModels, likelihood: Likelihood, support: Points, folds: int) -> Array:

@@ -23,7 +23,11 @@ HIDDEN = (96, 96)
 BATCH = 128
 RATE = 4e-3
 WEIGHT_DECAY = 0.1
-NOISE = 0.1
+MOST_NOISE = 0.6
+NOISY_TASKS = 50
+"""The noise on each statistic is this over the number of training tasks."""
+BLEND = 0.25
+"""The share of the difference between two real sets that is added too. It keeps the statistics' relations."""
 
 
 class Examples(NamedTuple):
@@ -43,15 +47,17 @@ def loss(params: PyTree, examples: Examples) -> Scalar:
     return (jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(logits, -1, where=right)).mean()
 
 
-def train(key: Key, examples: Examples, batches: Int[Array, "steps batch"]) -> PyTree:
-    """Noise on the statistics keeps the network from recalling the tasks that it has seen."""
+def draw_noise(key: Key, real: Float[Array, "2 count statistics"], tasks: int) -> Array:
+    """It keeps the network from recalling the tasks that it has seen."""
+    own = min(NOISY_TASKS / tasks, MOST_NOISE) * jax.random.normal(key, real.shape[1:])
+    return own + BLEND * (real[0] - real[1])
+
+
+def train(key: Key, examples: Examples, batches: Int[Array, "steps batch"], noise: Array) -> PyTree:
+    """`noise` is a bank of rows for the inputs, which costs far less than a draw for each step."""
     rates = optax.cosine_decay_schedule(RATE, len(batches))
     optimizer = optax.flatten(optax.adamw(rates, b2=0.99, weight_decay=WEIGHT_DECAY))
-    init_key, noise_key = jax.random.split(key)
-    network = MLP(HIDDEN, examples.faulty.shape[-1], output_gain=0.1)
-    params = initialize(network, init_key, examples.inputs[0])
-    # A bank of noise costs far less than a draw for each step.
-    noise = NOISE * jax.random.normal(noise_key, (16 * BATCH + 1, examples.inputs.shape[-1]))
+    params = initialize(MLP(HIDDEN, examples.faulty.shape[-1], output_gain=0.1), key, examples.inputs[0])
 
     def step(carry: PyTree, numbered: tuple[Array, Array]) -> tuple[PyTree, None]:
         (params, state), (number, rows) = carry, numbered

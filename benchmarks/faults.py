@@ -1,0 +1,132 @@
+"""Puts faults into held-out tasks, and measures what the default alarm makes of them, beside two simple ones.
+
+pip install -e '.[grouped]' && python -m benchmarks.faults --data=data/ [NAME...]
+
+A finished work directory is used again.
+"""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+from absl import app, flags
+
+import ebml_jax
+from benchmarks import fault_data
+from benchmarks.fault_data import ROWS, Tables
+from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, put_in
+from benchmarks.fault_peers import Peers, own_gp
+from benchmarks.runs import DATA_SETS
+from ebml_jax.inference.answer import ALPHA
+from ebml_jax.runs.workdir import Workdir
+
+DATA = flags.DEFINE_string("data", "data", "The folder of the data sets.")
+OUTPUT = flags.DEFINE_string("output", "runs/faults", "The folder for the work directories and the tables.")
+TASKS = flags.DEFINE_integer("tasks", 300, "About so many tasks get each fault.", lower_bound=1)
+ADAPTED = flags.DEFINE_integer(
+    "adapted", 20, "So many flagged tasks of each fault are adapted.", lower_bound=1
+)
+SIZES = (0, 1, 2, 4, 8, 16, 40, 100)
+TYPO_SIZES = (4, 5, 8)
+
+
+def answers(model: ebml_jax.Model, rows: pd.DataFrame, adapt: str = "never") -> pd.DataFrame:
+    (target,) = model.targets
+    result = model.predict_table(
+        rows.assign(**{target: rows[target].where(rows.given)}), task="episode", adapt=adapt, explain=True
+    )
+    return result.assign(truth=rows[target])
+
+
+def mse(result: pd.DataFrame, guess: pd.Series | None = None) -> float:
+    errors = ((result.prediction if guess is None else guess) - result.truth) ** 2
+    return float(errors[~result.given].mean())
+
+
+def by_fault(model: ebml_jax.Model, tables: Tables, peers: Peers) -> pd.DataFrame:
+    given, records = ROWS[tables.name], {}
+    usual = OF_WEATHER if tables.name == "weather" else OF_OTHERS
+    for group, faults in {"none": {"None": lambda _: {}}, "usual": usual, "never seen": NEVER_SEEN}.items():
+        for title, fault in faults.items():
+            count = TASKS.value * (4 if group == "none" else 1)
+            rows, faulty = put_in(fault, tables.episodes(tables.held_out, count, given, tables.queries))
+            result = answers(model, rows)
+            tasks = result.groupby("episode")[["is_ood", "ood_reason"]].first()
+            named = tasks.ood_reason[tasks.is_ood].str.extract(_first_of([*model.inputs, *model.targets]))[0]
+            record = {"alarm": tasks.is_ood.mean(), "names the column": named.isin(faulty).mean()}
+            record |= {name: flagged.mean() for name, flagged in peers.flags(rows, ALPHA).items()}
+            flagged = tasks.index[tasks.is_ood]
+            if group != "none":
+                flagged = flagged[:: len(flagged) // ADAPTED.value + 1]
+                result = result[result.episode.isin(flagged)]
+            records[group, title] = record | errors(model, rows, result, flagged)
+            if group != "none" and len(flagged):
+                records[group, title]["MSE, task GP"] = mse(result, own_gp(result, peers))
+    return pd.DataFrame(records).T
+
+
+def errors(
+    model: ebml_jax.Model, rows: pd.DataFrame, result: pd.DataFrame, flagged: pd.Index
+) -> dict[str, float]:
+    """Over the tasks of `result`. Those that are not `flagged` have the same answer under "auto"."""
+    if not len(flagged):
+        return {}
+    auto = answers(model, rows[rows.episode.isin(flagged)], "auto").prediction.combine_first(
+        result.prediction
+    )
+    mean = result.truth.where(result.given).groupby(result.episode).transform("mean")
+    guesses = {"never": None, "auto": auto, "task mean": mean}
+    return {f"MSE, {name}": mse(result, guess) for name, guess in guesses.items()}
+
+
+def by_size(model: ebml_jax.Model, tables: Tables) -> pd.DataFrame:
+    """False alarms, and for one label with its decimal point in the wrong place, how often it ranks first."""
+    records = {}
+    typical = tables.held_out.groupby(tables.task).size().median()
+    for size in (size for size in sorted({*SIZES, *TYPO_SIZES}) if size < typical):
+        episodes = tables.episodes(tables.held_out, 2 * TASKS.value, size, 0 if size else ROWS[tables.name])
+        records[size] = {"false alarms": answers(model, episodes.rows).is_ood.mean()}
+        if size not in TYPO_SIZES:
+            continue
+        wrong, y = episodes.places == 0, episodes.y
+        away = episodes.random.choice([-3, 3], len(y)) * tables.training[tables.target].std()
+        for title, typo in {"×10": 10 * y, "±3 standard deviations": y + away}.items():
+            result = answers(model, episodes.rows.assign(**{tables.target: y.mask(wrong, typo)}))
+            first = wrong[result.groupby("episode").support_energy.idxmax()]
+            records[size][f"{title} ranks first"] = first[(typo != y)[wrong].to_numpy()].mean()
+    return pd.DataFrame(records).T
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return rf"\b({'|'.join(map(re.escape, names))})\b"
+
+
+def main(arguments: Sequence[str]) -> None:
+    logging.getLogger("ebml_jax").setLevel(logging.ERROR)
+    for name in arguments[1:] or ROWS:
+        gsod = DATA_SETS["gsod"].find(Path(DATA.value))
+        if name not in ROWS or (name == "weather" and not gsod):
+            raise app.UsageError(
+                f"Choose from {', '.join(ROWS)}. The weather's files must be under --data.", 2
+            )
+        tables, folder = fault_data.load(name, gsod), Path(OUTPUT.value, name)
+        if not (folder / "report.html").exists():
+            settings = {"data.categorical": ",".join(tables.categories), "eval.adapt": False}
+            ebml_jax.fit(
+                tables.training, task=tables.task, target=tables.target, workdir=folder, settings=settings
+            )
+        logged = [
+            column.name for column in Workdir(folder).read().schema.inputs if getattr(column, "knee", 0)
+        ]
+        model = ebml_jax.load(folder)
+        faults, sizes = by_fault(model, tables, Peers(tables, ROWS[name], logged)), by_size(model, tables)
+        faults.to_csv(folder / "by_fault.csv")
+        sizes.to_csv(folder / "by_size.csv")
+        for table in faults, faults.groupby(level=0, sort=False).mean(), sizes:
+            print(f"\n{name}\n{table.to_string(float_format='{:.3f}'.format, na_rep='')}", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)
