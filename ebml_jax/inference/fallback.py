@@ -41,8 +41,8 @@ def without_outlier(method: Method, member: Trained, key: Key, support: Points) 
         residuals = learner.likelihood.residuals(predicted.mean.mean(0), mixture_std(predicted), support)
         return rest.sum(predicted.nll(support.y).mean(0)), jnp.nan_to_num(residuals).max(-1)
 
-    energies = jnp.where(support.mask, method.energies(member, key, support).data, -jnp.inf)
-    suspects = jnp.argsort(-energies)[:SUSPECTS]
+    surprises = method.support_nll(member.params, method.infer(member.params, key, support), support)
+    suspects = jnp.argsort(jnp.where(support.mask, -surprises, jnp.inf))[:SUSPECTS]
     nll, residuals = jax.vmap(without)(suspects)
     best = jnp.nan_to_num(nll, nan=jnp.inf).argmin()
     own, others = residuals[best, suspects[best]], jnp.where(rows == suspects[best], 0, residuals[best])
