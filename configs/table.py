@@ -8,6 +8,8 @@ SETTINGS = {
     # With a few hundred tasks or fewer, a learner would otherwise recall each one.
     "data.input_jitter": 0.05,
     "data.target_jitter": 0.15,
+    "data.far_labels": "leave_out",
+    "data.standardise_molecules": True,
     "train.learner.rate": 0.002,
     "train.steps": 4_000,
     "train.validate_every": 200,

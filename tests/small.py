@@ -158,6 +158,7 @@ def small_settings(name, extra=None):
         "eval.tasks": 16,
         "eval.calibration_tasks": 16,
         "eval.samples": 3,
+        "eval.task_energy": False,
         "adapt.steps": 5,
         "auto.folds": 0,
         "train.data_energy.kind": "adam",

@@ -11,12 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ebml_jax
+from ebml_jax.data import Schema
+from ebml_jax.data.columns import Numeric
 from ebml_jax.data.tables.example import farm
 from ebml_jax.inference.alarm import random_subsets
 from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.learners import Traits
 from ebml_jax.serving.classifier import Classifier
+from ebml_jax.serving.exporting import export
 from ebml_jax.task import Points
 from tests.small import assert_close, random_task, with_junk
 
@@ -109,6 +112,22 @@ def test_one_typo_anywhere_among_many_rows_is_flagged_and_clean_tasks_are_not():
     )
     assert clean.is_ood.mean() <= 0.1 and spoiled.is_ood.mean() > 0.9
     assert (spoiled.adaptation == "none").all()  # They are in range, so the scores alone found them.
+
+
+def test_a_released_model_checks_its_queries_and_keeps_a_column_of_that_name(caplog):
+    table = new_farm().assign(in_range="mine")
+    table.loc[5, ["yield", "rain"]] = np.nan, 1e6
+    result = released("table").predict_table(table, adapt="never")
+    assert result.ebml_in_range.tolist() == 5 * [True] + [False] and (result.in_range == "mine").all()
+    assert "row 5: rain is far outside" in caplog.text and not result.is_ood.any()
+    assert (result.upper - result.lower)[5] > 2 * (result.upper - result.lower)[:5].max()
+
+
+def test_an_export_refuses_an_offset_that_single_precision_would_lose(tmp_path):
+    schema = Schema((Numeric("x"),), (Numeric("seconds", 1e9, 3.0),))
+    with pytest.raises(ebml_jax.UserError, match="cannot tell the values of seconds apart"):
+        export(None, None, schema, tmp_path / "model", "never", 0.05, 0.9)
+    assert not list(tmp_path.iterdir())
 
 
 def calibration_of(scores, largest):

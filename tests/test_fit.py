@@ -29,7 +29,7 @@ def shops(count):
     return rows.sample(frac=1, random_state=0)
 
 
-def fitted(rows, folder, learner="", **arguments):
+def fitted(rows, folder, learner="", alarm=False, **arguments):
     with only_plots(trust.error_by_labels):
         model = ebml_jax.fit(
             rows,
@@ -37,7 +37,7 @@ def fitted(rows, folder, learner="", **arguments):
             target="y",
             workdir=folder,
             learner=learner,
-            settings=small_settings(f"table:{learner}", SMALL),
+            settings=small_settings(f"table:{learner}", SMALL | {"eval.task_energy": alarm}),
             **arguments,
         )
     return model, json.loads((folder / "metrics.json").read_text())
@@ -73,7 +73,7 @@ def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):
         )
         return rows[["shop", "week"]].assign(y=pd.cut(score, [-9, 1, 2, 9], labels=list("abc")).astype(str))
 
-    model, metrics = fitted(graded(shops(24)), tmp_path)
+    model, metrics = fitted(graded(shops(24)), tmp_path, alarm=True)
     assert metrics["id/brier"] < metrics["id/brier_boosting"] and metrics["id/accuracy"] > 0.6
     rows = graded(shops(1))
     result = model.predict_table(rows.assign(y=rows.y.where(np.arange(10) < 4)), adapt="never")
@@ -83,4 +83,7 @@ def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):
     model.export(tmp_path / "model", adapt="never")
     x, y = np.float32(rows[["week"]]), np.float32([[model.classes.index(name)] for name in rows.y[:4]])
     exported = jax.export.deserialize(bytearray((tmp_path / "model").read_bytes()))
-    assert_close(exported.call(x[:4], y, x)["mean"], chances, 2e-3)
+    answer = exported.call(x[:4], y, x)
+    assert_close((answer["mean"], answer["ood_score"]), (chances, result.ood_score.iloc[0]), 2e-3)
+    wrong = model.predict_table(rows.assign(week=3), adapt="never", explain=True)
+    assert wrong.ood_reason.iloc[0].startswith("week is 3 in all 10 rows; in training it varied by about")

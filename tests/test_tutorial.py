@@ -14,6 +14,7 @@ import pytest
 
 import ebml_jax
 from ebml_jax import main
+from ebml_jax.data.tables.example import farm
 from ebml_jax.errors import UserError
 from tests.small import ROOT, assert_close, environment, small_settings
 
@@ -75,7 +76,9 @@ def test_the_report_says_that_meta_learning_helped_and_the_intervals_cover(folde
         metrics[f"id/mse_{name}"] for name in ("task_mean", "gp", "boosting_shifted")
     )
     assert metrics["id/coverage"] == pytest.approx(0.9, abs=0.04)
-    assert "Meta-learning helped" in (folder / "runs" / "farms" / "report.html").read_text()
+    page = (folder / "runs" / "farms" / "report.html").read_text()
+    assert all(text in page for text in ("Meta-learning helped", "most unusual tasks", "the alarm can see"))
+    assert metrics["faults/stuck/target"] > 0.9 and metrics["faults/none/alarm"] < 0.15
 
 
 def test_the_order_of_rows_and_columns_and_other_tasks_change_nothing(model, new):
@@ -91,6 +94,50 @@ def test_explaining_points_at_a_mistyped_row(model, new):
     result = model.predict_table(new, adapt="never", explain=True)[:16]
     assert result.is_ood.all() and result.support_energy.idxmax() == 5 and result.prior_share[0] < 0.5
     assert result.support_energy.isna().equals(result["yield"].isna())
+
+
+def test_a_stuck_sensor_is_flagged_with_its_reason_and_answered_by_its_own_mean(model, new):
+    new = new[new.farm == "901"]
+    result = model.predict_table(new.assign(**{"yield": 0 * new["yield"] + 7.5}), explain=True)
+    labels = new["yield"].count()
+    assert result.ood_reason[0].startswith(
+        f"yield is 7.5 in all {labels} rows; in training it varied by about"
+    )
+    assert result.adaptation[0] in ("task mean", "task GP") and result.adapted.all()
+    assert_close(result.prediction.to_numpy(), 7.5, 1e-3)
+
+
+def test_one_wrong_label_is_left_out_and_its_line_is_named(model, new):
+    new = new[new.farm == "901"].copy()
+    expected = model.predict_table(new.assign(**{"yield": new["yield"].mask(new.index == 5)}), adapt="never")
+    new.loc[5, "yield"] += 6
+    result = model.predict_table(new, explain=True)
+    assert result.adaptation[0] == "without outlier"
+    assert re.match(r"yield is [\d.]+ in .*row 5", result.ood_reason[0])
+    assert_close(result.prediction.to_numpy(), expected.prediction.to_numpy(), 2e-3)
+
+
+def test_false_alarms_are_rare_and_wrong_units_are_caught_also_without_labels(model):
+    generator = np.random.default_rng(1)
+    farms = pd.concat([farm(str(number), 10, generator) for number in range(192)], ignore_index=True)
+    for rows in farms, farms.assign(**{"yield": np.nan}):
+        clean, faulty = (
+            model.predict_table(each, adapt="never", explain=True).groupby("farm").first()
+            for each in (rows, rows.assign(fertiliser=rows.fertiliser / 2.2))
+        )
+        assert clean.is_ood.mean() < 0.11 and (clean.ood_reason != "").equals(clean.is_ood)
+        assert faulty.ood_reason.str.contains("fertiliser").mean() > 0.8
+
+
+def test_a_query_far_outside_training_is_marked_and_gets_a_wide_interval(model, new, caplog):
+    usual = model.predict_table(new, adapt="never")
+    row = new["yield"].isna().idxmax()
+    new.loc[row, "fertiliser"] = 900
+    result = model.predict_table(new, adapt="never")
+    assert usual.in_range.all() and result.index[~result.in_range].tolist() == [row]
+    assert f"row {row}: fertiliser is far outside" in caplog.text
+    assert (result.upper - result.lower)[row] > 3 * (usual.upper - usual.lower)[row]
+    assert_close(result[ADDED].drop(row).to_numpy(float), usual[ADDED].drop(row).to_numpy(float))
 
 
 def test_too_small_an_alpha_is_told(model, new, caplog):
@@ -110,6 +157,9 @@ def test_the_export_gives_what_the_model_gives(folder, model, new):
         result = {"prediction": result.pop("mean"), **result}
         for name in ADDED:
             assert_close(np.broadcast_to(np.ravel(result[name]), len(rows)), rows[name].to_numpy(), 0.02)
+    unlabelled = model.predict_table(new[:16].assign(**{"yield": np.nan}))
+    result = exported.call(x[:1], np.float32([[np.nan]]), x[:16])
+    assert_close(result["ood_score"], unlabelled.ood_score[0], 0.02)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +191,13 @@ def test_a_model_without_its_calibration_says_so(folder, new, tmp_path, caplog):
     assert (
         "is not calibrated" in caplog.text and result.ood_p_value.isna().all() and result.upper.notna().all()
     )
+
+
+def test_a_damaged_calibration_is_named(folder, tmp_path):
+    file = shutil.copytree(folder / "runs" / "farms", tmp_path / "copy") / "calibration.npz"
+    file.write_bytes(file.read_bytes()[:5000])
+    with pytest.raises(UserError, match="calibration.npz is damaged"):
+        ebml_jax.load(tmp_path / "copy")
 
 
 def test_fit_takes_a_frame_with_several_targets_and_stops_on_validation_loss(folder, tmp_path):

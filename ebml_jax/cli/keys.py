@@ -26,6 +26,7 @@ MAIN_KEYS = (
         "data.time",
         "data.target_kind",
         "data.relation",
+        *("data.decimal", "data.date_order", "data.far_labels"),
         "data.ood_tasks",
         "data.shots",
         "data.max_shots",

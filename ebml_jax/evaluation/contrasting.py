@@ -102,7 +102,9 @@ class Contrast:
         """From the tasks that have so many rows, or if none has, from the longest with some rows twice."""
         chosen = random.choice(np.flatnonzero(source.lengths >= min(size, source.lengths.max())), count)
         lengths, places = np.asarray(source.lengths[chosen, None]), np.arange(size)
-        if not source.ordered:  # Each task's rows are stored shuffled, so any stretch is a random sample.
+        if source.ordered:  # A long support set is judged in stretches, so later ones must be familiar too.
+            places = places + random.integers(np.maximum(lengths - size, 0) + 1) * (source is self.train)
+        else:  # Each task's rows are stored shuffled, so any stretch is a random sample.
             stretch = random.random((count, 4 * size)) + (np.arange(4 * size) >= lengths)
             places = stretch.argsort()[:, :size] + random.integers(lengths)
         rows, schema = source.starts[chosen, None] + places % lengths, self.statistics.schema

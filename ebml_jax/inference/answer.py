@@ -156,7 +156,7 @@ class Inference:
         support, span = support._replace(mask=choice.mask), calibration.query_span
         own = support.at_most(MOST_ROWS) if adapt == "auto" and self.selection.falls_back else None
         widening = jnp.fmax(choice.widening, 1).clip(max=FURTHEST)
-        span = stretched(span, support)
+        span = stretched(span, support, calibration.limits.inputs)
         return Answer(
             verdict, doubtful, adaptation, choice.solutions, units, support.size, widening, span, own
         )

@@ -78,11 +78,15 @@ def input_span(x: np.ndarray) -> Float[np.ndarray, "2 features"]:
     return np.stack([x.min(0) - SPAN_MARGIN, x.max(0) + SPAN_MARGIN], dtype=np.float32)
 
 
-def stretched(span: Array, points: Points) -> Array:
-    """To hold these points' inputs too."""
+def stretched(span: Array, points: Points, limit: Any) -> Array:
+    """To hold these points' inputs too, with a margin as far as the `limit` allows."""
     real = jnp.expand_dims(points.mask, range(1, points.x.ndim))
     x = points.x.astype(jnp.float32)
     least, most = x.min(0, where=real, initial=jnp.inf), x.max(0, where=real, initial=-jnp.inf)
+    least, most = (
+        (least - SPAN_MARGIN).clip(jnp.minimum(least, -limit)),
+        (most + SPAN_MARGIN).clip(max=jnp.maximum(most, limit)),
+    )
     return jnp.stack([jnp.minimum(span[0], least), jnp.maximum(span[1], most)])
 
 

@@ -120,6 +120,8 @@ class Facts:
             return repr(self.column.levels[int(value)])
         if isinstance(self.column, Date) and abs(value) < 700_000:
             return str(datetime.date(1970, 1, 1) + datetime.timedelta(int(value // 1)))
+        if getattr(self.column, "clock", False) and np.isfinite(value):
+            return "{:02}:{:02}".format(*divmod(round(60 * value) % (24 * 60), 60))
         # Enough digits to tell it from its neighbours, also where the column has a large offset.
         offset = abs(value) / getattr(self.column, "scale", np.inf) if digits < 6 else 0
         return _rounded(value, digits + int(np.log10(offset / 10)) if 100 < offset < 1e12 else digits)
@@ -127,18 +129,20 @@ class Facts:
     def in_rows(self, count: int) -> str:
         rows = len(self.values)
         if rows == 1:
-            return f"at {self.place(0)}"
+            return f"in {self.place(0)}"
         return f"in all {rows} rows" if count == rows else f"in {count} of {rows} rows"
 
     def far_off(self, rows: np.ndarray) -> str:
+        if 2 * len(rows) > len(self.given) > 1 and not isinstance(self.column, Molecule) and self.level():
+            return self.level()
         value = "unusual" if isinstance(self.column, Molecule) else self.shown(self.given[rows[0]])
         more = f", as are {len(rows) - 1:,} more of its values" if len(rows) > 1 else ""
-        start = f"{self.column.name} is {value} at {self.place(rows[0])}"
+        start = f"{self.column.name} is {value} in {self.place(rows[0])}"
         return f"{start}, far outside anything seen in training{more}."
 
     def misfit(self, row: int) -> str:
         value = self.shown(self.values[row])
-        return f"{self.column.name} is {value} at {self.place(row)}, which does not fit the other rows."
+        return f"{self.column.name} is {value} in {self.place(row)}, which does not fit the other rows."
 
     def unlike(self) -> str:
         if isinstance(self.column, Molecule):
@@ -213,7 +217,11 @@ class Facts:
         )
 
     def level(self) -> str:
-        if self.usual is None or self.usual.low <= self.known.mean() <= self.usual.high:
+        if (
+            self.usual is None
+            or is_choice(self.column)
+            or self.usual.low <= self.known.mean() <= self.usual.high
+        ):
             return ""
         mean, low, high = (
             self.shown(value, 3) for value in (self.known.mean(), self.usual.low, self.usual.high)
@@ -236,7 +244,7 @@ class Facts:
             else f"all have {self.shown(low)}"
         )
         value = self.shown(self.values[row])
-        return f"{self.column.name} is {value} at {self.place(row)}; the other rows {rest}."
+        return f"{self.column.name} is {value} in {self.place(row)}; the other rows {rest}."
 
 
 def _rounded(value: Any, digits: int) -> str:

@@ -51,7 +51,7 @@ def _signatures(tasks: Task) -> np.ndarray:
 
 def text_summary(findings: Findings) -> str:
     blocks = [" ".join(verdict(findings)), " ".join(_facts(findings))]
-    for table in tables(findings):
+    for table in (table for table in tables(findings) if not table.caption):
         rows = [table.header, *table.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]

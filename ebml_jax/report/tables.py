@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ebml_jax.evaluation.metrics import Detection
+from ebml_jax.report.alarms import FAULTS, fault_rows, unusual_tasks
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.verdict import simple_models
 
@@ -58,10 +59,14 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     meanings: list[str]
+    caption: str = ""
+    """A table with one needs its words, so the terminal leaves it out."""
 
 
 def tables(findings: Findings) -> list[Table]:
-    made = (make(findings) for make in (_errors, _sizes, _comparison, _domains, _detection))
+    made = (
+        make(findings) for make in (_errors, _sizes, _comparison, _domains, _detection, _unusual, _faults)
+    )
     return [table for table in made if table and table.rows]
 
 
@@ -105,7 +110,9 @@ def _sizes(findings: Findings) -> Table | None:
     names = [name for name in (error, "spread", "coverage", "flagged") if f"id/{name}" in found]
     keys = {name: f"id{{}}/{name}" for name in names}
     if "ood" in findings.results:
-        keys["AUROC %"] = f"detect{{}}/{findings.method.main_score}/auroc"
+        keys["AUROC %"] = (
+            f"detect{{}}/{'alarm' if findings.calibration.alarm else findings.method.main_score}/auroc"
+        )
     sizes = {cut: cut.split("_")[1] for cut in cuts} | {"": str(findings.shots)}
     rows = [[sizes[cut], *(figure(found, key.format(cut)) for key in keys.values())] for cut in sizes]
     return Table("ID tasks with smaller support sets", ["support size", *keys], rows, [""] * len(rows))
@@ -137,6 +144,26 @@ def _domains(findings: Findings) -> Table:
     kinds = ["OOD" if f"domain/{name}/auroc" in found else "ID" for name in names]
     header = ["domain", *(column.replace("auroc", "AUROC %") for column in columns)]
     return Table("Domains", header, rows, kinds)
+
+
+def _unusual(findings: Findings) -> Table | None:
+    if findings.settings["data.name"] != "table":
+        return None
+    found = unusual_tasks(findings)
+    caption = "Each is judged on a few of its rows. One familiar task in twenty is flagged by chance."
+    rows = [[name, f"{p_value:.3f}"] for name, p_value, _ in found]
+    return Table("The most unusual tasks", ["task", "p-value"], rows, [why for *_, why in found], caption)
+
+
+def _faults(findings: Findings) -> Table:
+    rows = fault_rows(findings)
+    header = ["fault", "in a target", "in an input", "in either", "task energy", "tails", "Energy Sum"]
+    caption = (
+        f"The share of test tasks, with up to {findings.shots} labels, that are flagged at α = 0.05 after one "
+        "column is spoiled; then the same by each part of the alarm alone. Each is good to about 10 points. "
+        "The task energy was trained on these kinds of fault, and may see others less well."
+    )
+    return Table("What the alarm can see", header, rows, [FAULTS[row[0]] for row in rows], caption)
 
 
 def _detection(findings: Findings) -> Table | None:

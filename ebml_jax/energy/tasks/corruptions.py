@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ebml_jax.data.columns import Molecule
+from ebml_jax.data.columns import Date, Molecule
 from ebml_jax.data.schema import Schema, is_choice
 
 TARGET_SHARE = 0.4
@@ -92,8 +92,8 @@ def outlier(column: Column) -> Values:
 
 
 def swapped(column: Column) -> Values:
-    """With the other column."""
-    return column.other
+    """With the other column, where that has a value."""
+    return np.where(np.isnan(column.other), column.values, column.other)
 
 
 def missing(column: Column) -> Values:
@@ -146,6 +146,8 @@ class Corruptions:
                 suits[np.flatnonzero(owners == place)[0 if kind == "missing" else len(column.centers) :]] = (
                     False
                 )
+        if KINDS[kind] in (rescaled, shifted, converted):  # A date has no unit, and any time may come.
+            suits &= np.array([not isinstance(column, Date) for column in columns])[owners]
         if KINDS[kind] in OF_NUMBERS:
             suits &= self.levels == 0
         suits &= {"recoded": self.levels > 0, "missing": ~of_target}.get(kind, True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ebml_jax.data.columns import SQUASH_FROM, Numeric
+from ebml_jax.data.columns import SQUASH_FROM, Date, Numeric
 from ebml_jax.data.schema import Schema, is_choice
 from ebml_jax.numerics.linear_systems import product
 from ebml_jax.task import Points, Scalar
@@ -28,6 +28,7 @@ LARGEST = 50.0
 BY_NUMBER = ("mean", "spread", "lowest", "highest", "low_outlier", "high_outlier", "uncommon")
 OF_RELATION = ("relation_mean", "relation_spread", "relation_outlier")
 OF_FIT = ("fit_bias", "fit_error", "fit_outlier", "fit_others", "fit_share", "fit_std", "fit_energy")
+OF_LEVEL = ("mean", "lowest", "highest", "uncommon", *OF_RELATION)
 SHARES = ("uncommon", "blank", "ties", "share")
 """These move in steps of one row."""
 
@@ -120,6 +121,12 @@ class Statistics:
         return Places(names, *(np.concatenate(list(each.values())) for each in (columns, partners)))
 
     @functools.cached_property
+    def of_calendar(self) -> np.ndarray:
+        """Which entries say only when a task took place. They are left at zero: new tasks always come later."""
+        dates = np.array([isinstance(column, Date) for column in self.schema.columns])
+        return dates[self.places.columns] & np.isin(self.places.names, OF_LEVEL)
+
+    @functools.cached_property
     def without_labels(self) -> np.ndarray:
         """Which entries a task without labels has. Its rows may be any stretch of the time."""
         inputs = [column.name != self.schema.time for column in self.schema.inputs]
@@ -144,11 +151,14 @@ class Statistics:
         common = np.full((len(self.numbers), COMMON_VALUES), np.nan, np.float32)
         relations = np.zeros((len(self.owners) + 1, len(self.numbers)), np.float32)
         design = np.pad(features.astype(float), ((0, 0), (0, 1)), constant_values=1)
+        trends = [n for n in self.numbers if isinstance(self.schema.columns[self.owners[n]], Date)]
         for place, number in enumerate(self.numbers):
             known = ~blanks[:, self.owners[number]]
             values = _common_values(features[known, number], tasks[known])
             common[place, : len(values)] = values
-            others = np.setdiff1d([*self.numbers, *self.flags, len(self.owners)], [*self.targets, number])
+            others = np.setdiff1d(
+                [*self.numbers, *self.flags, len(self.owners)], [*self.targets, *trends, number]
+            )
             relations[[*others, number], place] = _relation(design[known][:, [*others, number]], tasks)
         return Profile(common, relations)
 
@@ -186,7 +196,7 @@ class Statistics:
             "correlation": rows.mean(centred[:, first] * centred[:, second]),
         }
         vector = jnp.concatenate([entries[name] for name in dict.fromkeys(self.places.names)])
-        return jnp.nan_to_num(vector, nan=LARGEST).clip(-LARGEST, LARGEST)
+        return jnp.nan_to_num(vector, nan=LARGEST).clip(-LARGEST, LARGEST) * ~self.of_calendar
 
     def _ties(self, rows: Points, features: Array, blanks: Array) -> Float[Array, " columns"]:
         """The root of the share of pairs of rows that have the same value."""

@@ -1,0 +1,90 @@
+"""A flagged task's own models, against textbook formulas, and the sentences that explain an alarm."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from ebml_jax.data.columns import Categorical, Date, Numeric
+from ebml_jax.inference import task_models
+from ebml_jax.inference.evidence import Usual
+from ebml_jax.inference.reasons import Facts
+from ebml_jax.inference.task_models import TaskModels, input_relevance
+from ebml_jax.task import Layout, Points
+from tests.small import assert_close, random_task, with_junk
+
+MODELS = TaskModels(Layout.plain(2), np.float32([1, 0.2]), np.array([True]))
+
+
+def test_the_tasks_mean_and_its_gaussian_process_are_the_bayesian_ones():
+    support, (queries, *_) = random_task(shots=6, queries=3)[:2]
+    means, variances = jax.jit(MODELS.moments)(with_junk(support), queries)
+    kernels, own = jax.device_get(jax.jit(MODELS.kernels)(support, np.vstack([support.x, queries])))
+    y, fits = support.y[:, 0] - support.y.mean(), []
+    for kernel, variance, noise in [
+        *((*each, noise) for each in zip(kernels, own, strict=True) for noise in task_models.NOISE_SHARES),
+        *[(kernels[0], own[0], 1)] * len(task_models.NOISE_SHARES),
+    ]:
+        gram, cross = np.split(task_models.CONSTANT + (1 - noise) * kernel.astype(float), [6])
+        precision = np.linalg.inv(gram + noise * np.eye(6))
+        scale = (task_models.PRIOR_STDS[1] ** 2 + y @ precision @ y) / 6
+        left = task_models.CONSTANT + (1 - noise) * variance[6:] + noise - (cross @ precision * cross).sum(1)
+        log_evidence = np.linalg.slogdet(precision)[1] / 2 - 3 * np.log(scale)
+        fits.append((log_evidence, support.y.mean() + cross @ precision @ y, scale * left))
+    log_evidence, each_mean, each_variance = map(np.array, zip(*fits, strict=True))
+    mean = softmax(log_evidence) @ each_mean
+    assert_close(np.asarray(means[..., 0]), np.stack([support.y.mean() + 0 * mean, mean]), 2e-3)
+    assert_close(
+        np.asarray(variances[1, :, 0]),
+        softmax(log_evidence) @ (each_variance + (each_mean - mean) ** 2),
+        2e-3,
+    )
+
+
+def test_an_input_is_relevant_if_the_target_depends_on_it_in_any_shape_and_with_either_sign():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200, 12, 3))
+    y = random.choice([-1, 1], (200, 1)) * x[..., 0] + x[..., 1] ** 2
+    linear, bent, idle = input_relevance(Layout.plain(3), Points(x, y[..., None], np.ones(y.shape, bool)))
+    assert min(linear, bent) > 10 * idle
+
+
+TEMP = Numeric("TEMP", 55.0, 30.0, optional=True, codes=(9999.9,))
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "statistic", "sentence"),
+    [
+        (TEMP, [61.2] * 10, "ties", "TEMP is 61.2 in all 10 rows; in training it varied by about 14."),
+        (
+            TEMP,
+            [60, 612, 58, 63],
+            "high_outlier",
+            "TEMP is 612 in line 1; the other rows lie between 58 and 63.",
+        ),
+        (TEMP, [290, 280, 285], "mean", "TEMP averages 285; most training tasks averaged 10 to 80."),
+        (TEMP, [0, 100], "spread", "TEMP varies by 50; in a training task it varied by about 14."),
+        (TEMP, [np.nan, 9999.9, 50], "blank", "TEMP is missing in 2 of 3 rows; in training it was in 3%."),
+        (TEMP, [50, 51, 90], "fit_outlier", "TEMP is 90 in line 2, which does not fit the other rows."),
+        (
+            Categorical("crop", ("oats", "rye")),
+            [1] * 3,
+            "ties",
+            "crop is 'rye' in all 3 rows, which was rare in training.",
+        ),
+        (
+            Date("day", 0, 1, ()),
+            [19_000] * 2,
+            "ties",
+            "day is 2022-01-08 in all 2 rows; in training it varied by about 14 days.",
+        ),
+        # What the rows do not bear out is not said.
+        (TEMP, [40, 50, 60], "mean", ""),
+        (TEMP, [40, 50, 60], "blank", ""),
+        (TEMP, [40, 50, 60], "ties", ""),
+        (TEMP, [40, 50, 58, 65], "high_outlier", ""),
+    ],
+)
+def test_a_reason_says_what_the_rows_show_in_their_own_units(column, values, statistic, sentence):
+    facts = Facts(column, np.array(values, float), Usual(10, 80, 14.2, 0.03), "line {}".format)
+    assert facts.about(statistic, True, column, np.arange(len(values))) == sentence
