@@ -11,7 +11,7 @@ from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.selection import Selection
 from ebml_jax.task import Points
 from tests.by_hand import KEY, Level, nll
-from tests.small import assert_close
+from tests.small import assert_close, stacked
 
 WIDTH, SPREAD, SHARES = 0.4, 0.3, (0.0, 0.6, 1.0)
 """Each way of solving a task predicts its share of the support set's mean."""
@@ -55,11 +55,19 @@ def test_a_task_adapts_if_it_gains_enough_and_cross_validation_allows_it():
         return np.array([by_the_rules(row[mask], *settings) for row, mask in zip(y, masks, strict=True)])
 
     answers = expected(1.5, 1.3)
-    assert_close(np.column_stack([ways, solutions.states.latent.mean(1), residuals]), answers)
+    assert_close(np.column_stack([ways, solutions.states.latent.mean((1, 2)), residuals]), answers)
     # Each rule decides some of these tasks.
     assert (
         set(ways) == {0, 1, 2} and (answers != expected(0, 1.3)).any() and (answers != expected(1.5, 9)).any()
     )
+
+
+def test_members_that_are_alike_choose_as_one_of_them_would():
+    support = Points(np.zeros((4, 1)), np.array([[1.0], [3.0], [2.0], [2.5]]), np.ones(4, bool))
+    choose = jax.jit(lambda trained: Selection(folds=4).choose(Shrinking(Level()), trained, KEY, support))
+    (way, one), (same_way, three) = choose(TRAINED), choose(stacked([TRAINED] * 3))
+    assert way == same_way == 2 and len(three.solution.states.latent) == 3
+    assert_close((three[:3], three.solution.states.latent[2]), (one[:3], one.solution.states.latent[0]))
 
 
 def test_without_folds_a_task_adapts_under_the_prior():

@@ -166,14 +166,13 @@ class Inference:
         method, selection, (trained, calibration) = self.method, self.selection, model
         likelihood, rows = method.learner.likelihood, support.size
         if selection.falls_back:
-            first = trained.member(0) if jnp.ndim(trained.margin) else trained
-            support = support._replace(mask=without_outlier(method, first, key, support))
-        ways, trials = trained.over_members(lambda member: selection.choose(method, member, key, support))
+            support = support._replace(mask=without_outlier(method, trained.member(0), key, support))
+        way, trial = selection.choose(method, trained, key, support)
         names = jnp.array([ADAPTATIONS.index(name) for name in ("none", *method.margins(trained))])
         usual_residual = calibration.at(support.size).width(ONE_SIGMA).mean()
         if likelihood.has_intervals and not likelihood.continuous:
             usual_residual = jnp.maximum(usual_residual, 0.5)  # Most whole numbers may have none.
-        adaptation, widening = names[ways.max()], trials.residual.mean() / usual_residual
+        adaptation, widening = names[way], trial.residual / usual_residual
         if selection.falls_back:
             only_dropped = (adaptation == 0) & (support.size < rows)
             adaptation = jnp.where(only_dropped, ADAPTATIONS.index("without outlier"), adaptation)
@@ -181,11 +180,11 @@ class Inference:
                 self.task_models(model), likelihood, support.at_most(MOST_ROWS), selection.folds
             )
             margin = learners_margin(verdict.evidence, len(self.schema.inputs))
-            falls_back = (support.size > 1) & ~(trials.error.mean() < margin * errors.min())
+            falls_back = (support.size > 1) & ~(trial.error < margin * errors.min())
             adaptation = jnp.where(falls_back, TASK_MEAN + errors.argmin(), adaptation)
             # About the ratio of Student's quantiles to a Gaussian's.
             widening = jnp.where(falls_back, 1 + 1.5 / support.size, widening)
-        return Choice(adaptation, trials.solution, widening, support.mask)
+        return Choice(adaptation, trial.solution, widening, support.mask)
 
     def assess_inputs(self, model: Calibrated, x: Array, size: Array) -> Verdict:
         return assess_inputs(self.statistics, *model, x, size)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
@@ -29,9 +30,9 @@ class Trained(NamedTuple):
     margin: ArrayLike
     """m of Eq. 11: the mean prior energy of training tasks. An infinite one drops the prior."""
 
-    def member(self, number: int) -> "Trained":
-        """Of several members, which lie along a leading axis."""
-        return jax.tree.map(lambda leaf: leaf[number], self)
+    def member(self, number: Any) -> "Trained":
+        """Of several members, which lie along a leading axis. A single model is its own only member."""
+        return jax.tree.map(lambda leaf: leaf[number], self) if np.ndim(self.margin) else self
 
     @property
     def task_energy(self) -> PyTree:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from ebml_jax.distributions import Likelihood, mixture_std
+from ebml_jax.distributions import Distribution, Likelihood, mixture_std
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import require_range
 from ebml_jax.inference.alarm import Verdict
@@ -28,10 +29,7 @@ class Trial(NamedTuple):
     """The root mean square, in predicted standard deviations, of the residuals of rows that were left out."""
     nll: Scalar
     solution: Solution
-
-    @staticmethod
-    def untried(solution: Solution) -> "Trial":
-        return Trial(*jnp.zeros(3), solution)  # type: ignore[call-arg]
+    """One for each member."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +77,16 @@ class Selection:
     def choose(self, method: Method, trained: Trained, key: Key, support: Points) -> tuple[Any, Trial]:
         """For a task that passed the gate. Way 0 is not to adapt, and the others are `method.margins`."""
         if self.mode == "always":
-            return 1, Trial.untried(method.adapt(trained, key, support))
-        trial = partial(self.trial, method, trained, support)
-        plain = trial(partial(method.solve, trained.params, key, like_adapted=True))
-        margins = jnp.array([*method.margins(trained).values()])
-        adapted = jax.vmap(lambda m: trial(partial(method.adapt, trained._replace(margin=m), key)))(margins)
+            solutions = trained.over_members(lambda member: method.adapt(member, key, support))
+            return 1, Trial(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), solutions)
+
+        def adapt(way: Array, member: Trained, points: Points) -> Solution:
+            margin = jnp.array([*method.margins(member).values()])[way]
+            return method.adapt(member._replace(margin=margin), key, points)
+
+        trial, ways = partial(self.trial, method, trained, support), jnp.arange(len(method.margins(trained)))
+        plain = trial(lambda member, points: method.solve(member.params, key, points, like_adapted=True))
+        adapted = jax.vmap(lambda way: trial(partial(adapt, way)))(ways)
         can_leave_out = support.size > 1
         gains_enough = plain.nll - adapted.nll.min() > self.min_gain
         errors = jnp.append(self.tolerance * plain.error, adapted.error)
@@ -93,18 +96,31 @@ class Selection:
         return way, chosen._replace(residual=jnp.where(can_leave_out, chosen.residual, 0))
 
     def trial(
-        self, method: Method, trained: Trained, support: Points, solve: Callable[[Points], Solution]
+        self, method: Method, trained: Trained, support: Points, solve: Callable[[Trained, Points], Solution]
     ) -> Trial:
-        learner, (fold, masks) = method.learner, cross_validation_masks(support, self.folds)
-        solutions = jax.vmap(lambda mask: solve(support._replace(mask=mask)))(masks)
-        predicted = jax.vmap(lambda each: each.predict(learner, trained.params, support.x))(solutions)
+        """The members take turns at the folds, and then each solves the whole support set."""
+        likelihood, (fold, masks) = method.learner.likelihood, cross_validation_masks(support, self.folds)
+        members = np.size(trained.margin)
+
+        def one(number: Array, mask: Array) -> tuple[Solution, Distribution, Scalar]:
+            member = trained.member(number)
+            solution = solve(member, support._replace(mask=mask))
+            nll = support.sum(method.support_nll(member.params, solution, support))
+            return solution, solution.predict(method.learner, member.params, support.x), nll
+
+        turns = np.arange(self.folds + members)
+        solutions, predicted, nll = jax.vmap(one)(
+            (turns - self.folds) % members, masks[turns.clip(max=self.folds)]
+        )
         left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
-        mean, whole = left_out.mean.mean(0), jax.tree.map(lambda part: part[-1], solutions)
-        std = mixture_std(left_out)
-        squares = jnp.nan_to_num(learner.likelihood.residuals(mean, std, support) ** 2).mean(-1)
-        error = label_error(learner.likelihood, mean, std, support)
-        nll = support.sum(method.support_nll(trained.params, whole, support))
-        return Trial(error=error, residual=jnp.sqrt(support.mean(squares)), nll=nll, solution=whole)
+        mean, std = left_out.mean.mean(0), mixture_std(left_out)
+        squares = jnp.nan_to_num(likelihood.residuals(mean, std, support) ** 2).mean(-1)
+        return Trial(
+            error=label_error(likelihood, mean, std, support),
+            residual=jnp.sqrt(support.mean(squares)),
+            nll=nll[self.folds :].mean(),
+            solution=jax.tree.map(lambda part: part[self.folds :], solutions),
+        )
 
 
 def cross_validation_masks(support: Points, folds: int) -> tuple[Array, Array]:
