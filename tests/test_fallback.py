@@ -87,4 +87,4 @@ TEMP = Numeric("TEMP", 55.0, 30.0, optional=True, codes=(9999.9,))
 )
 def test_a_reason_says_what_the_rows_show_in_their_own_units(column, values, statistic, sentence):
     facts = Facts(column, np.array(values, float), Usual(10, 80, 14.2, 0.03), "line {}".format)
-    assert facts.about(statistic, True, column, np.arange(len(values))) == sentence
+    assert facts.about(statistic, True, column, 3.0 ** np.arange(len(values))) == sentence

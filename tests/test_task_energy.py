@@ -25,7 +25,7 @@ INPUTS = (
     Numeric("wind", 10.0, 4.0, optional=True),
     Numeric("rating", 3.0, 2.0),
     Numeric("flag"),
-    Date("day", 160_000.0, 100.0, (365.25,)),
+    Date("day", 19_000.0, 100.0, (365.25,)),
     Categorical("crop", ("oats", "rye", "wheat")),
     Levels("seller", tuple("abcdef")),
     Molecule("smiles", (1.0, 2.0), (0.5, 2.0), 16),
@@ -132,7 +132,7 @@ def test_a_corruption_changes_the_columns_that_it_names_and_leaves_them_encodabl
 
 
 def test_the_energy_becomes_the_log_ratio_of_densities_and_names_the_column():
-    random, moved = np.random.default_rng(0), np.arange(9_000)[:, None] % 3 == [1, 2]
+    random, moved = np.random.default_rng(0), np.arange(60_000)[:, None] % 3 == [1, 2]
     examples = contrast.Examples(np.float32(random.normal(size=moved.shape) + 1.5 * moved), moved)
     batches = random.integers(len(moved), size=(400, contrast.BATCH))
     params = jax.jit(contrast.train)(jax.random.key(0), examples, batches, np.zeros((1, 2), np.float32))

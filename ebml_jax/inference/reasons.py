@@ -12,15 +12,18 @@ import numpy as np
 
 from ebml_jax.data.columns import Date, Molecule
 from ebml_jax.data.schema import Column, Schema, encode_each, is_choice, unpack_bits
-from ebml_jax.energy.tasks.statistics import Statistics
+from ebml_jax.energy.tasks.statistics import OF_RELATION, Statistics
 from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.evidence import PARTS, Evidence, Usual
 
-OF_ONE_ROW = ("low_outlier", "high_outlier", "lowest", "highest", "fit_outlier", "relation_outlier")
-PLAIN_FACTS = ("blank", "ties", "spread", "mean", "share")
-PLAINNESS = 1.5
-"""A fact that a person can check at a glance counts so many times its surprise."""
+OF_OUTLIER = ("low_outlier", "high_outlier", "fit_outlier")
+OF_ONE_ROW = (*OF_OUTLIER, "lowest", "highest", "relation_outlier")
+PLAINNESS = dict.fromkeys(("blank", "ties", "spread", "mean", "share"), 1.5)
+PLAINNESS |= dict.fromkeys(("correlation", *OF_RELATION), 0.5)
+"""Factors of the surprises. A person can check the first at a glance, and the others blame no one column."""
+STANDS_OUT = 0.45
+"""A row is named if it has this share of the rows' energy above the usual."""
 
 Place = Callable[[int], str]
 """Names a row."""
@@ -70,8 +73,10 @@ def reason(
     places, surprises = statistics.places, np.asarray(verdict.evidence.surprises)
     column = _suspect(statistics, verdict.evidence, bool(len(y)))
     own = np.flatnonzero((places.columns == column) | (places.partners == column))
-    weights = np.where(np.isin(places.names[own], PLAIN_FACTS), PLAINNESS, 1)
-    for entry in own[np.argsort(-weights * np.abs(surprises[own]))]:
+    weights = _weighted(statistics, verdict.evidence)[own]
+    # One wrong value moves most other statistics too, and is the better explanation if there is one.
+    of_one_row = np.isin(places.names[own], OF_OUTLIER) & (np.abs(surprises[own]) > 1)
+    for entry in own[np.lexsort((-weights, ~of_one_row))]:
         name, high = places.names[entry], surprises[entry] > 0
         partner = schema.columns[places.columns[entry] + places.partners[entry] - column]
         if sentence := facts(column).about(name, high, partner, verdict.row_energies):
@@ -79,19 +84,22 @@ def reason(
     return facts(column).unlike()
 
 
+def _weighted(statistics: Statistics, evidence: Evidence) -> np.ndarray:
+    return np.abs(evidence.surprises) * [PLAINNESS.get(name, 1) for name in statistics.places.names]
+
+
 def _suspect(statistics: Statistics, evidence: Evidence, labelled: bool) -> int:
     """The task energy names the column, unless a single statistic is the stronger evidence."""
     parts = dict(zip(PARTS, np.asarray(evidence.parts), strict=True))
     inputs = len(statistics.schema.inputs)
     if parts["tails"] > max(parts["task_energy"], 0) * 2:
-        return int(statistics.places.columns[np.abs(evidence.surprises).argmax()])
+        return int(statistics.places.columns[_weighted(statistics, evidence).argmax()])
     return int(np.argmax(evidence.columns[: None if labelled else inputs]))
 
 
 def _by_energy_sum(target: "Facts", verdict: Verdict) -> str:
-    energies = np.asarray(verdict.row_energies[: len(target.values)]).clip(0)
-    if verdict.prior_share < 0.5 and energies.max() > energies.sum() / 2:
-        return target.misfit(int(energies.argmax()))
+    if verdict.prior_share < 0.5 and (sentence := target.misfit(verdict.row_energies)):
+        return sentence
     return f"{target.column.name} does not follow the inputs as it did in training."
 
 
@@ -123,8 +131,8 @@ class Facts:
         if getattr(self.column, "clock", False) and np.isfinite(value):
             return "{:02}:{:02}".format(*divmod(round(60 * value) % (24 * 60), 60))
         # Enough digits to tell it from its neighbours, also where the column has a large offset.
-        offset = abs(value) / getattr(self.column, "scale", np.inf) if digits < 6 else 0
-        return _rounded(value, digits + int(np.log10(offset / 10)) if 100 < offset < 1e12 else digits)
+        offset = abs(getattr(self.column, "center", 0)) / getattr(self.column, "scale", 1)
+        return _rounded(value, digits + int(np.log10(offset / 10)) if offset > 100 else digits)
 
     def in_rows(self, count: int) -> str:
         rows = len(self.values)
@@ -136,11 +144,14 @@ class Facts:
         if 2 * len(rows) > len(self.given) > 1 and not isinstance(self.column, Molecule) and self.level():
             return self.level()
         value = "unusual" if isinstance(self.column, Molecule) else self.shown(self.given[rows[0]])
-        more = f", as are {len(rows) - 1:,} more of its values" if len(rows) > 1 else ""
+        more = f", and so it is {self.in_rows(len(rows))}" if len(rows) > 1 else ""
         start = f"{self.column.name} is {value} in {self.place(rows[0])}"
         return f"{start}, far outside anything seen in training{more}."
 
-    def misfit(self, row: int) -> str:
+    def misfit(self, row_energies: Any) -> str:
+        energies = np.asarray(row_energies[: len(self.values)]).clip(0)
+        if energies[row := int(energies.argmax())] <= STANDS_OUT * energies.sum():
+            return ""
         value = self.shown(self.values[row])
         return f"{self.column.name} is {value} in {self.place(row)}, which does not fit the other rows."
 
@@ -174,7 +185,7 @@ class Facts:
             else f", from {self.shown(known.min())} to {self.shown(known.max())},"
         )
         if statistic.startswith("relation"):
-            return f"{name}{span} does not fit the other inputs as it did in training."
+            return f"{name}{span} does not fit the other columns as it did in training."
         if statistic in ("fit_error", "fit_share", "fit_others", "fit_energy") and high:
             return f"{name}{span} follows the inputs less closely than it did in training."
         return f"{name}{span} follows the inputs in another way than it did in training."
@@ -230,7 +241,7 @@ class Facts:
 
     def one_row(self, statistic: str, high: bool, row_energies: Any) -> str:
         if statistic == "fit_outlier":
-            return self.misfit(int(np.argmax(row_energies[: len(self.values)]))) if high else ""
+            return self.misfit(row_energies) if high else ""
         if is_choice(self.column):
             return ""
         row = int(np.nanargmax(np.abs(self.values - np.median(self.known))))

@@ -105,7 +105,9 @@ class TableOfTasks:
 
     def place(self, task: int, is_query: bool, row: int) -> str:
         _, rows = self.sets[task]
-        return self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row])
+        return self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row]).removeprefix(
+            "The table, "
+        )
 
     def per_target(self, *mean_and_ends: np.ndarray) -> dict[str, np.ndarray]:
         return self.likelihood.columns([column.name for column in self.schema.targets], *mean_and_ends)
