@@ -5,11 +5,44 @@ from unittest import mock
 
 import pytest
 from etils import epath
+from etils.epath import backend, gpath
+from fsspec.implementations.memory import MemoryFileSystem
+from orbax.checkpoint import path as orbax_path
 from tensorboardX import record_writer
 
+from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.progress import Progress
 
 RUN = epath.Path("gs://bucket/run")
+
+
+class Bucket(MemoryFileSystem):
+    """As in Cloud Storage, a folder exists only while it holds a file."""
+
+    cachable = False
+
+    def __init__(self):
+        super().__init__()
+        self.store, self.pseudo_dirs = {}, [""]
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+    def mkdir(self, *_, **__):
+        pass
+
+
+def test_an_unreadable_checkpoint_is_moved_whole_and_not_taken_for_an_unfinished_one(monkeypatch):
+    bucket = Bucket()
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda _: bucket)
+    for step in (10, 20):
+        (RUN / f"checkpoints/{step}/state/d/array").write_text(f"of step {step}")
+    Checkpoints(RUN / "checkpoints")._set_aside([20])
+    kept, aside = sorted((RUN / "checkpoints").iterdir())
+    assert kept.name == "10" and (aside / "20/state/d/array").read_text() == "of step 20"
+    assert (aside / orbax_path.atomicity.COMMIT_SUCCESS_FILE).exists()
 
 
 class Unavailable(Exception):

@@ -18,6 +18,7 @@ from ebml_jax.inference.calibration import at_most
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.serving.programs import Programs
 from ebml_jax.task import Points
+from ebml_jax.training.runtime import float32_products
 
 SMALLEST_BUCKET = 16
 NUMBERS_AT_ONCE = 2**20
@@ -67,6 +68,7 @@ class Answerer:
         self._forecast = programs.jit(forecast, "forecast")
         self._assess_inputs = programs.jit(inference.assess_inputs, "assess inputs", in_haste=True)
 
+    @float32_products()
     def __call__(
         self, questions: Sequence[Question], adapt: str, alpha: float, seed: int, level: float = LEVEL
     ) -> list[Reply]:

@@ -19,6 +19,7 @@ from ebml_jax.inference.answer import MODES, Calibrated, Forecast, Inference
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points
+from ebml_jax.training.runtime import float32_products
 
 SMALLEST_CAPACITY = 128
 """The support set is padded to a fixed size: this, or the largest calibrated one."""
@@ -27,6 +28,7 @@ COARSEST_STEP = 0.005
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
+@float32_products()
 def export(
     inference: Inference,
     model: Calibrated,
@@ -76,6 +78,7 @@ def export(
         "adapt": adapt,
         "alpha": alpha,
         "level": level,
+        "jax_version": jax.__version__,
         **schema.to_json(),
     }
     with replacing(Path(path)) as artifact, replacing(Path(f"{path}.json")) as description:

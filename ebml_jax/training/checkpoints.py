@@ -84,8 +84,11 @@ class Checkpoints:
     def _set_aside(self, steps: list[int]) -> None:
         """The run fell back from these. The fault may have been a passing one, so they are not deleted."""
         for step in steps:
-            with self._manager(todelete_subdir=f"unreadable_{time.strftime('%Y-%m-%dT%H-%M-%S')}") as manager:
-                manager.delete(step)
+            aside = self.folder / f"unreadable_{time.strftime('%Y-%m-%dT%H-%M-%S')}"
+            aside.mkdir(exist_ok=True)
+            # A bucket has no empty folder to move into, and Orbax clears away one that lacks this file.
+            (aside / "commit_success.txt").write_text("")
+            (self.folder / str(step)).rename(aside / str(step))
 
     def _read_model(self, step: int) -> tuple[Trained, History, int]:
         items = self._read(step, model=ocp.args.StandardRestore(), history=ocp.args.JsonRestore())

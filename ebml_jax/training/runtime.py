@@ -18,6 +18,7 @@ from ebml_jax.settings import Count, Natural
 
 MOST_CPU_DEVICES = 8
 """At the configs' batch sizes, more devices would spend longer waiting for each other than working."""
+PRECISION = "jax_default_matmul_precision"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +59,15 @@ class Runtime:
     def products(self) -> contextlib.AbstractContextManager:
         """Sets the precision of the matrix products traced under it. Weights and sums stay in float32."""
         if self.precision == "float32":
-            return contextlib.nullcontext()
+            return float32_products()
         return jax.default_matmul_precision("BF16_BF16_F32")
 
     def start(self) -> None:
         """Sets JAX up for this process. Call it before any computation; the user's own settings win."""
         if self.compilation_cache:
             use_compilation_cache()
+        # For the whole process, since a run also traces in other threads.
+        jax.config.update(PRECISION, jax.config.values[PRECISION] or "highest")
         chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
         if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
             # XLA barely spreads small operations over threads, so each core becomes a device of its own.
@@ -84,6 +87,13 @@ class Runtime:
             message = "runtime.cluster found no Slurm job or TPU pod; see launch/ for both."
             with as_user_error(message, ValueError):
                 jax.distributed.initialize()
+
+
+@contextlib.contextmanager
+def float32_products() -> Iterator[None]:
+    """Left alone, a TPU rounds their operands to bfloat16, and a GPU to TF32. The user's own setting wins."""
+    with jax.default_matmul_precision(jax.config.values[PRECISION] or "highest"):
+        yield
 
 
 def use_compilation_cache() -> None:
