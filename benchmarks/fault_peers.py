@@ -23,8 +23,8 @@ Score = Callable[[np.ndarray], np.ndarray]
 def moments(rows: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
     """Of each task: every number's mean and log spread, and its correlation with the last, the target."""
     tasks = rows[rows.given].groupby("episode")[numbers]
-    spreads = tasks.std(ddof=0)
-    standard = ((rows[numbers] - tasks.transform("mean")) / tasks.transform("std", ddof=0))[rows.given]
+    spreads, by_row = tasks.std(ddof=0), tasks.transform("std", ddof=0)
+    standard = ((rows[numbers] - tasks.transform("mean")) / by_row.where(by_row > 1e-9))[rows.given]
     correlations = standard[numbers[:-1]].mul(standard[numbers[-1]], axis=0).groupby(rows.episode).mean()
     return pd.concat([tasks.mean(), spreads, correlations], axis=1, keys=["mean", "spread", "correlation"])
 
@@ -79,12 +79,12 @@ class Peers:
         for name, members in self.members.items():
             pairs = zip(members, self.usual[name], strict=True)
             higher = sum((usual[:, None] >= score(vectors)).sum(0) for score, usual in pairs)
-            flagged[name] = higher <= alpha * len(self.folds)
+            flagged[name] = np.less_equal(higher, alpha * len(self.folds))
         return flagged
 
 
 def own_gp(result: pd.DataFrame, peers: Peers) -> pd.Series:
-    """scikit-learn's Gaussian process on each task's labelled rows, with its length and noise fitted to them."""
+    """scikit-learn's Gaussian process on each task's labelled rows, which also set its length and noise."""
     x = peers.transformed(result)[peers.numbers[:-1]]
     x = ((x - x.mean()) / x.std().replace(0, 1)).fillna(0) / len(x.columns) ** 0.5
     kernel = ConstantKernel(1, (0.01, 100)) * RBF(1, (0.25, 10)) + WhiteKernel(0.3, (0.01, 2))

@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import pandas as pd
 from absl import app, flags
@@ -16,11 +17,15 @@ from absl import app, flags
 import ebml_jax
 from benchmarks import fault_data
 from benchmarks.fault_data import ROWS, Tables
-from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, put_in
+from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, Fault, put_in
 from benchmarks.fault_peers import Peers, own_gp
 from benchmarks.runs import DATA_SETS
+from ebml_jax.data.tables.columns import read_inputs
+from ebml_jax.data.tables.frames import frame_sheet
 from ebml_jax.inference.answer import ALPHA
+from ebml_jax.inference.evidence import PARTS
 from ebml_jax.runs.workdir import Workdir
+from ebml_jax.serving.batching import Question
 
 DATA = flags.DEFINE_string("data", "data", "The folder of the data sets.")
 OUTPUT = flags.DEFINE_string("output", "runs/faults", "The folder for the work directories and the tables.")
@@ -40,6 +45,16 @@ def answers(model: ebml_jax.Model, rows: pd.DataFrame, adapt: str = "never") -> 
     return result.assign(truth=rows[target])
 
 
+def parts(model: ebml_jax.Model, rows: pd.DataFrame) -> pd.DataFrame:
+    """Each task's score by each part of the alarm alone. The healthy held-out tasks set their thresholds."""
+    schema, known = model._schema, rows[rows.given]
+    x = schema.encode_inputs(read_inputs(frame_sheet(known, keep_empty=True), schema.inputs))
+    y = schema.encode_targets(known[list(model.targets)].to_numpy(float))
+    questions = [Question(x[each], y[each], x[:0]) for each in known.groupby("episode").indices.values()]
+    replies: Any = model._answer(questions, "never", ALPHA, 0)
+    return pd.DataFrame([answer.verdict.evidence.parts for answer, _ in replies], columns=list(PARTS))
+
+
 def mse(result: pd.DataFrame, guess: pd.Series | None = None) -> float:
     errors = ((result.prediction if guess is None else guess) - result.truth) ** 2
     return float(errors[~result.given].mean())
@@ -48,7 +63,13 @@ def mse(result: pd.DataFrame, guess: pd.Series | None = None) -> float:
 def by_fault(model: ebml_jax.Model, tables: Tables, peers: Peers) -> pd.DataFrame:
     given, records = ROWS[tables.name], {}
     usual = OF_WEATHER if tables.name == "weather" else OF_OTHERS
-    for group, faults in {"none": {"None": lambda _: {}}, "usual": usual, "never seen": NEVER_SEEN}.items():
+    groups: dict[str, dict[str, Fault]] = {
+        "none": {"None": lambda _: {}},
+        "usual": usual,
+        "never seen": NEVER_SEEN,
+    }
+    thresholds = None
+    for group, faults in groups.items():
         for title, fault in faults.items():
             count = TASKS.value * (4 if group == "none" else 1)
             rows, faulty = put_in(fault, tables.episodes(tables.held_out, count, given, tables.queries))
@@ -56,6 +77,9 @@ def by_fault(model: ebml_jax.Model, tables: Tables, peers: Peers) -> pd.DataFram
             tasks = result.groupby("episode")[["is_ood", "ood_reason"]].first()
             named = tasks.ood_reason[tasks.is_ood].str.extract(_first_of([*model.inputs, *model.targets]))[0]
             record = {"alarm": tasks.is_ood.mean(), "names the column": named.isin(faulty).mean()}
+            scores = parts(model, rows)
+            thresholds = scores.quantile(1 - ALPHA) if thresholds is None else thresholds
+            record |= dict((scores > thresholds).mean())
             record |= {name: flagged.mean() for name, flagged in peers.flags(rows, ALPHA).items()}
             flagged = tasks.index[tasks.is_ood]
             if group != "none":
@@ -120,7 +144,7 @@ def main(arguments: Sequence[str]) -> None:
         logged = [
             column.name for column in Workdir(folder).read().schema.inputs if getattr(column, "knee", 0)
         ]
-        model = ebml_jax.load(folder)
+        model = cast(ebml_jax.Model, ebml_jax.load(folder))
         faults, sizes = by_fault(model, tables, Peers(tables, ROWS[name], logged)), by_size(model, tables)
         faults.to_csv(folder / "by_fault.csv")
         sizes.to_csv(folder / "by_size.csv")

@@ -180,6 +180,8 @@ def build_inference(
 ) -> Inference:
     """`tasks` is how many a member trains on, which matters only to training."""
     method, selection = build_method(config, schema, backbone, tasks), build(Selection(), config.auto, "auto")
+    if selection.falls_back and schema.picture:
+        raise UserError("auto.fallback needs inputs that are vectors; leave it false for images.")
     return Inference(method, selection, schema)
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -11,12 +11,16 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ebml_jax.data import Source, Splits
+from ebml_jax.data.rows import RowTasks
+from ebml_jax.data.tables.table import DEFAULT_MOST_SHOTS
+from ebml_jax.errors import UserError
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.calibrating import LearningCurve, first_points, survey_every_size
 from ebml_jax.evaluation.contrasting import Contrast
 from ebml_jax.evaluation.detectors import FeatureDetectors
 from ebml_jax.evaluation.measures import Fit, Measured, Measures
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.evaluation.support_sets import SupportSets
 from ebml_jax.evaluation.task_alarm import AlarmCalibrator
 from ebml_jax.inference.answer import ALPHA, LEVEL, Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration, Survey, at_most
@@ -66,13 +70,13 @@ class Evaluator:
         self._options = hasty() if splits.small else None
         self._sample = TaskMap(mesh, sample, at_once, options=self._options)
         keyed = functools.partial(self._out_of_fold, mesh)
-        self._contrast = (
-            Contrast(inference.statistics, splits, settings.seed) if settings.task_energy else None
-        )
-        profile = self._contrast.blank_alarm.profile if self._contrast else None
+        self._contrast = _contrast(inference, splits, settings.seed) if settings.task_energy else None
+        profile = self._contrast.sets.profile if self._contrast else None
         # The task energy needs many small sets, for which dispatching would take as long as computing.
-        surveyed_at_once = at_once * (4 if self._contrast and self._contrast.train.sizes.shots <= 64 else 1)
-        self._survey = keyed(functools.partial(self.measures.survey, profile=profile), surveyed_at_once)
+        many = self._contrast and self._contrast.sets.train.sizes.shots <= DEFAULT_MOST_SHOTS
+        self._survey = keyed(
+            functools.partial(self.measures.survey, profile=profile), at_once * (4 if many else 1)
+        )
         self._parts = keyed(self.measures.alarm_parts, SCORED_AT_ONCE, fixed=True)
         self._inputs_alone = keyed(self.measures.inputs_alone, at_once)
         self._validated = keyed(self.measures.validation, at_once)
@@ -148,7 +152,10 @@ class Evaluator:
             calibration = calibration._replace(relevance=input_relevance(splits.schema.layout, tasks.support))
         model, faults = Calibrated(trained, calibration), dict[str, float]()
         if self._contrast:
-            model, faults = AlarmCalibrator(self._contrast, survey, self._parts, tasks)(model, surveyed)
+            calibrator = AlarmCalibrator(
+                self._contrast, survey, self._parts, tasks, cast(RowTasks, splits.test)
+            )
+            model, faults = calibrator(model, surveyed)
         return model, surveyed.curve, faults
 
     def rehearse(self, trained: Trained) -> None:
@@ -240,6 +247,12 @@ class Evaluator:
             errors[f"{name}_auto"][doubtful] = auto.errors[name]
             errors["auto_adapts"][doubtful] = auto.adapted
         return results._replace(adapted=always)
+
+
+def _contrast(inference: Inference, splits: Splits, seed: int) -> Contrast:
+    if not isinstance(splits.train, RowTasks) or not isinstance(splits.test, RowTasks):
+        raise UserError("eval.task_energy needs data that are rows of a table; leave it false for these.")
+    return Contrast(SupportSets(inference.statistics, splits.train), splits.folds, seed)
 
 
 def draw_task(source: Source, seed: int, stream: Array | int, number: Array) -> Task:

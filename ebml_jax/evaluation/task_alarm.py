@@ -10,10 +10,11 @@ import numpy as np
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.energy.tasks.corruptions import KINDS
 from ebml_jax.evaluation.calibrating import Surveyed
-from ebml_jax.evaluation.contrasting import Contrast, Measured, joined, knots
+from ebml_jax.evaluation.contrasting import Contrast, knots
+from ebml_jax.evaluation.support_sets import Measured, joined
 from ebml_jax.inference.answer import ALPHA, Calibrated
 from ebml_jax.inference.calibration import Calibration, Survey, at_most
-from ebml_jax.inference.evidence import PARTS, TAIL_CHANCES, Reading, combined, in_tails
+from ebml_jax.inference.evidence import PARTS, TAIL_CHANCES, Reading, TaskAlarm, combined, in_tails
 from ebml_jax.inference.method import Trained
 from ebml_jax.task import Task
 
@@ -30,6 +31,7 @@ class AlarmCalibrator:
     parts: Callable[[Trained, Measured], np.ndarray]
     tasks: Task
     """The calibration tasks."""
+    test: RowTasks
 
     @property
     def most(self) -> int:
@@ -53,28 +55,25 @@ class AlarmCalibrator:
         tails = np.stack([quantile(row, weights=each) for row, each in zip(raw, weights, strict=True)])
         parts = in_tails(raw, *tails.swapaxes(0, 1)[..., None, :])
         scores = combined(parts).astype(np.float32)
-        alarm = self.contrast.blank_alarm._replace(tails=tails.swapaxes(1, 2), unlabelled_scores=scores[:, 1])
-        span = self.contrast.span()
+        sets = self.contrast.sets
+        alarm, span = TaskAlarm(sets.profile, sets.usual(), tails.swapaxes(1, 2), scores[:, 1]), sets.span()
         model = Calibrated(trained, calibration._replace(scores=scores[:, 0], span=span, alarm=alarm))
         return model, self.faults(model, parts[:, 0])
 
     def faults(self, model: Calibrated, calibration_parts: np.ndarray) -> dict[str, float]:
         """On test tasks: by the whole alarm, for a fault in a target or an input, and by each part alone."""
-        contrast, (trained, calibration) = self.contrast, model
-        source: RowTasks = contrast.splits.test  # type: ignore[assignment]
-        row = np.searchsorted(calibration.sizes, source.sizes.shots, side="right") - 1
-        size, random = int(calibration.sizes[row]), np.random.default_rng(contrast.seed + 1)
-        corruptions, inputs = contrast.described[0], len(contrast.statistics.schema.inputs)
-        draw = functools.partial(contrast.draw, random, source, size, FAULTY_SETS)
+        sets, (trained, calibration) = self.contrast.sets, model
+        row = np.searchsorted(calibration.sizes, self.test.sizes.shots, side="right") - 1
+        size, random = int(calibration.sizes[row]), np.random.default_rng(self.contrast.seed + 1)
+        corruptions = sets.corruptions
+        of_target = corruptions.owners >= len(corruptions.schema.inputs)
+        draw = functools.partial(sets.draw, random, self.test, size, FAULTY_SETS)
         cases = {("none", role): draw() for role in ("target", "input")}
         for kind in KINDS:
-            for role, chosen in (
-                ("target", corruptions.owners >= inputs),
-                ("input", corruptions.owners < inputs),
-            ):
+            for role, chosen in {"target": of_target, "input": ~of_target}.items():
                 if (chances := corruptions.chances(kind) * chosen).any():
-                    cases[kind, role] = contrast.corrupted(random, draw(), kind, chances / chances.sum())
-        measured = contrast.measured(self.survey, joined(list(cases.values())), self.most)
+                    cases[kind, role] = sets.corrupted(random, draw(), kind, chances / chances.sum())
+        measured = sets.measured(self.survey, joined(list(cases.values())), self.most)
         parts = in_tails(self.parts(trained, measured), *calibration.alarm.tails[row, 0])  # type: ignore[union-attr]
         usual, new = (np.column_stack([combined(each), each]) for each in (calibration_parts[row], parts))
         flagged = at_most(np.asarray(_p_values(calibration, size, usual, new)), ALPHA)

@@ -64,9 +64,8 @@ def assess(
 
         def of_member(member: Trained, energy_sum: Scalar) -> Evidence:
             vector = statistics(alarm.profile, points, method.left_out(member, key, points))
-            return weighed(
-                statistics, member, calibration, Reading(vector, energy_sum, points.size, np.True_)
-            )
+            reading = Reading(vector, energy_sum, points.size, np.True_)
+            return weighed(statistics, member, calibration, reading)
 
         evidence = trained.over_members(of_member, own.total)
         return evidence.score, jax.tree.map(lambda part: part.mean(0), evidence)
@@ -118,9 +117,8 @@ def assess_inputs(
     evidence = trained.over_members(lambda member: weighed(statistics, member, calibration, reading))
     usual = calibration._replace(scores=alarm.unlabelled_scores).at(size)
     figures = evidence.score.mean(), usual.p_value(evidence.score), usual.p_value(jnp.inf), zeros[0, 0]
-    return Verdict(
-        *figures, zeros[:0, 0], jnp.array(False), jax.tree.map(lambda part: part.mean(0), evidence)
-    )
+    mean_evidence = jax.tree.map(lambda part: part.mean(0), evidence)
+    return Verdict(*figures, row_energies=zeros[:0, 0], far_off=jnp.array(False), evidence=mean_evidence)
 
 
 def representative(x: Any, calibration: Calibration, schema: Schema) -> tuple[Any, Any]:

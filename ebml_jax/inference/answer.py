@@ -146,20 +146,18 @@ class Inference:
             choice = jax.lax.cond(doubtful, lambda: self.choose(model, key, support, verdict), plain)
         elif adapt == "always":
             solutions = trained.over_members(lambda member: method.adapt(member, key, support))
-            choice = Choice(
-                ADAPTATIONS.index(next(iter(method.margins(trained)))), solutions, 1.0, support.mask
-            )
+            usual_way, *_ = method.margins(trained)
+            choice = Choice(ADAPTATIONS.index(usual_way), solutions, 1.0, support.mask)
         else:
             choice = plain()
         only_moved = verdict.far_off & (choice.adaptation == 0)
         adaptation = jnp.where(only_moved, ADAPTATIONS.index("into range"), choice.adaptation)
-        support, span = support._replace(mask=choice.mask), calibration.query_span
+        support = support._replace(mask=choice.mask)
         own = support.at_most(MOST_ROWS) if adapt == "auto" and self.selection.falls_back else None
         widening = jnp.fmax(choice.widening, 1).clip(max=FURTHEST)
-        span = stretched(span, support, calibration.limits.inputs)
-        return Answer(
-            verdict, doubtful, adaptation, choice.solutions, units, support.size, widening, span, own
-        )
+        span = stretched(calibration.query_span, support, calibration.limits.inputs)
+        solved = choice.solutions, units, support.size, widening, span, own
+        return Answer(verdict, doubtful, adaptation, *solved)
 
     def choose(self, model: Calibrated, key: PRNGKeyArray, support: Points, verdict: Verdict) -> Choice:
         """What "auto" does with a doubtful task."""
@@ -176,9 +174,8 @@ class Inference:
         if selection.falls_back:
             only_dropped = (adaptation == 0) & (support.size < rows)
             adaptation = jnp.where(only_dropped, ADAPTATIONS.index("without outlier"), adaptation)
-            errors = own_errors(
-                self.task_models(model), likelihood, support.at_most(MOST_ROWS), selection.folds
-            )
+            some = support.at_most(MOST_ROWS)
+            errors = own_errors(self.task_models(model), likelihood, some, selection.folds)
             margin = learners_margin(verdict.evidence, len(self.schema.inputs))
             falls_back = (support.size > 1) & ~(trial.error < margin * errors.min())
             adaptation = jnp.where(falls_back, TASK_MEAN + errors.argmin(), adaptation)
@@ -226,6 +223,5 @@ class Inference:
         half_width = jnp.where(distance > 0, jnp.maximum(half_width, ignorance), half_width)
         in_range = beyond(x, model.calibration.query_span)[:, None] == 0
         samples, ends = likelihood.expected(means, std), likelihood.interval(means.mean(0), half_width)
-        return Forecast(
-            *map(jnp.nan_to_num, (samples, likelihood.label_std(means.mean(0), std), *ends)), in_range
-        )  # type: ignore[call-arg]
+        numbers = samples, likelihood.label_std(means.mean(0), std), *ends
+        return Forecast._make([*map(jnp.nan_to_num, numbers), in_range])

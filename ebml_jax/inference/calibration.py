@@ -27,6 +27,8 @@ BY_SIZE = ("sizes", "scores", "weights", "usual_prior", "usual_row", "widths")
 OPTIONAL = ("empty_widths", "members", "span", "relevance")
 WORST_SUBSETS_SHARE = 0.1
 """The share of α that a large support set spends on its worst subset. The median one has the rest."""
+TIE = 0.005
+"""Small sets of categories often have the very same evidence, which rounding must not tell apart."""
 TAIL = 0.25
 TAIL_SHAPE = 1 / 3
 """The top `TAIL` of the scores are extrapolated as a generalised Pareto tail of this shape. That is far
@@ -176,7 +178,8 @@ class Calibration(NamedTuple):
         With a score from each member, a task is compared with the score of the member that scored it.
         """
         score = jnp.ravel(jnp.asarray(score)).take(self.members, mode="clip")
-        as_high = (self.weights * (self.scores >= score)).sum()
+        tie = 0 if self.alarm is None else TIE
+        as_high = (self.weights * (self.scores >= score - tie)).sum()
         return jnp.minimum((1 + as_high / share_of_alpha) / (1 + self.weights.sum()), 1)
 
     def p_value_of_subsets(

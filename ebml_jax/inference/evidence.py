@@ -78,7 +78,7 @@ class Evidence(NamedTuple):
 def in_tails(parts: Any, low: Any, high: Any) -> Any:
     """Each part as −log p, given its two quantiles."""
     near, far = -np.log(TAIL_CHANCES)
-    return near + (far - near) * (parts - low) / (high - low).clip(1e-2)
+    return near + (far - near) * (parts - low) / (high - low).clip(LEAST_SCALE)
 
 
 def combined(parts: Any) -> Any:

@@ -102,7 +102,7 @@ class Selection:
         likelihood, (fold, masks) = method.learner.likelihood, cross_validation_masks(support, self.folds)
         members = np.size(trained.margin)
 
-        def one(number: Array, mask: Array) -> tuple[Solution, Distribution, Scalar]:
+        def one(number: Any, mask: Array) -> tuple[Solution, Distribution, Scalar]:
             member = trained.member(number)
             solution = solve(member, support._replace(mask=mask))
             nll = support.sum(method.support_nll(member.params, solution, support))

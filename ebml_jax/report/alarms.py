@@ -43,7 +43,7 @@ def unusual_tasks(findings: Findings) -> list[tuple[str, float, str]]:
     """The names, p-values and reasons of the flagged test tasks that score highest, each task once."""
     found: dict[str, tuple[str, float, str]] = {}
     flagged = [
-        (results, place)
+        (results, int(place))
         for results in findings.main_results.values()
         for place in np.flatnonzero(at_most(results.measured.verdict.p_value, ALPHA))
     ]

@@ -159,8 +159,8 @@ def _faults(findings: Findings) -> Table:
     rows = fault_rows(findings)
     header = ["fault", "in a target", "in an input", "in either", "task energy", "tails", "Energy Sum"]
     caption = (
-        f"The share of test tasks, with up to {findings.shots} labels, that are flagged at α = 0.05 after one "
-        "column is spoiled; then the same by each part of the alarm alone. Each is good to about 10 points. "
+        f"The share of test tasks, with up to {findings.shots} labels, that are flagged at α = 0.05 after "
+        "one column is spoiled; then by each part of the alarm alone. Each is good to about 10 points. "
         "The task energy was trained on these kinds of fault, and may see others less well."
     )
     return Table("What the alarm can see", header, rows, [FAULTS[row[0]] for row in rows], caption)

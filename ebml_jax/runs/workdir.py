@@ -92,11 +92,8 @@ class Workdir:
     def calibrated(self, trained: Trained, stored: Description) -> Calibrated:
         """With an absent calibration if the run has none yet."""
         limit = np.float32(ASSUMED_LIMITS.get(stored.config.data.name, 1e4))
-        limits, file = (
-            Limits(np.float32(np.inf) if stored.schema.picture else limit, limit),
-            self.path / CALIBRATION,
-        )
-        if not file.exists():
+        limits = Limits(np.float32(np.inf) if stored.schema.picture else limit, limit)
+        if not (file := self.path / CALIBRATION).exists():
             return Calibrated(trained, Calibration.absent(stored.schema.target_width, limits))
         cure = "copy it again, or make it anew with `ebml-jax eval`"
         with as_user_error(f"{file} is damaged; {cure}.", *UNREADABLE):

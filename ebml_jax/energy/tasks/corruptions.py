@@ -109,10 +109,18 @@ def recoded(column: Column) -> Values:
 
 
 OF_NUMBERS = (rescaled, shifted, converted, noisy, tied, outlier, swapped)
-OFTEN = {rescaled: 4, shifted: 1, converted: 2, noisy: 1, tied: 1, outlier: 1, swapped: 0.5}
+OFTEN: dict[Callable[[Column], Values], float] = {
+    rescaled: 4,
+    shifted: 1,
+    converted: 2,
+    noisy: 1,
+    tied: 1,
+    outlier: 1,
+    swapped: 0.5,
+}
 OFTEN |= {shuffled: 1.5, stuck: 0.5, missing: 0.5, recoded: 0.5}
 """How often each is drawn. Wrong units are the commonest fault, and some others need few examples."""
-KINDS: dict[str, Callable[[Column], Values]] = {kind.__name__: kind for kind in OFTEN}
+KINDS = {kind.__name__: kind for kind in OFTEN}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -122,7 +122,7 @@ class Statistics:
 
     @functools.cached_property
     def of_calendar(self) -> np.ndarray:
-        """Which entries say only when a task took place. They are left at zero: new tasks always come later."""
+        """Which entries say only when a task took place. They stay zero, as new tasks come later."""
         dates = np.array([isinstance(column, Date) for column in self.schema.columns])
         return dates[self.places.columns] & np.isin(self.places.names, OF_LEVEL)
 
