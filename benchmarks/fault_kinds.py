@@ -1,6 +1,6 @@
 """Faults that happen to real tables, each put into every one of many tasks.
 
-`NEVER_SEEN` are of kinds that the task energy's corruptions lack, and on which nothing was tuned.
+The task energy's corruptions lack the kinds in `UNTRAINED` and `NEVER_SEEN`. Nothing was tuned on the latter.
 """
 
 from collections.abc import Callable
@@ -72,16 +72,20 @@ OF_OTHERS: dict[str, Fault] = OF_ANY_TABLE | {
         + 1.5 * e.spread(e.target) / e.spread(e.first) * (e.rows[e.first] - e.rows[e.first].mean())
     },
 }
+UNTRAINED: dict[str, Fault] = {
+    "A sensor that saturates": lambda e: {e.target: e.y.clip(upper=e.by_task(e.target, "median"))},
+    "Each row twice": lambda e: dict(e.earlier(e.places % 2)),
+}
 NEVER_SEEN: dict[str, Fault] = {
-    "The target's sign lost or flipped": lambda e: {e.target: -e.y},
+    "The target's sign flipped": lambda e: {e.target: -e.y},
     "The target rounded to two spreads": lambda e: {
         e.target: (step := 2 * e.spread(e.target)) * (e.y / step).round()
     },
-    "A sensor that saturates": lambda e: {e.target: e.y.clip(upper=e.by_task(e.target, "median"))},
+    "A running total for the target": lambda e: {e.target: e.by_task(e.target, "cumsum")},
     "Zeros for a third of the labels": lambda e: {e.target: e.y.mask(e.places % 3 == 1, 0)},
     "A drift of six spreads": lambda e: {e.target: e.y + 6 * e.spread(e.target) * e.places / e.places.max()},
     "An input logged": lambda e: {e.first: np.log1p(e.rows[e.first].abs())},
-    "Each row twice": lambda e: dict(e.earlier(e.places % 2)),
+    "An input squared": lambda e: {e.first: e.rows[e.first] ** 2},
     "Two tasks under one name": lambda e: dict(e.earlier(e.places % 2 * (e.places.max() + 1))),
 }
 

@@ -17,7 +17,7 @@ from absl import app, flags
 import ebml_jax
 from benchmarks import fault_data
 from benchmarks.fault_data import ROWS, Tables
-from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, Fault, put_in
+from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, UNTRAINED, Fault, put_in
 from benchmarks.fault_peers import Peers, own_gp
 from benchmarks.runs import DATA_SETS
 from ebml_jax.data.tables.columns import read_inputs
@@ -66,6 +66,7 @@ def by_fault(model: ebml_jax.Model, tables: Tables, peers: Peers) -> pd.DataFram
     groups: dict[str, dict[str, Fault]] = {
         "none": {"None": lambda _: {}},
         "usual": usual,
+        "untrained": UNTRAINED,
         "never seen": NEVER_SEEN,
     }
     thresholds = None

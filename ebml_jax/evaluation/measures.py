@@ -15,7 +15,7 @@ from ebml_jax.evaluation.detectors import confidence_scores
 from ebml_jax.inference.alarm import UNLABELLED_ROWS, Verdict
 from ebml_jax.inference.answer import Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import Survey
-from ebml_jax.inference.evidence import weigh
+from ebml_jax.inference.evidence import PARTS, weigh
 from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners.base import embeddings
 from ebml_jax.task import Key, Points, Scalar, Task
@@ -151,7 +151,9 @@ class Measures:
         scores, features = self.method.scores(model.trained, key, support), None
         scores["alarm"] = answer.verdict.score
         if (evidence := answer.verdict.evidence) is not None:
-            scores |= {"task_energy": evidence.parts[0], "tails": evidence.parts[1]}
+            scores |= {
+                name: part for name, part in zip(PARTS, evidence.parts, strict=True) if name != "energy_sum"
+            }
         first = jax.tree.map(lambda leaf: leaf[0], self.method.infer(params, key, support).states)
         if learner.likelihood.categorical:
             scores |= confidence_scores(learner, params.learner, first, support)

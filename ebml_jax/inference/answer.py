@@ -134,7 +134,7 @@ class Inference:
         """
         method, learner, (trained, calibration) = self.method, self.method.learner, model
         verdict = assess(method, self.statistics, trained, calibration, key, support, subsets, self.time)
-        doubtful = self.selection.considers(verdict) & (support.size > 0)
+        doubtful, given = self.selection.considers(verdict) & (support.size > 0), support.size
         support, units = calibration.limits.into_range(support, verdict.far_off, learner.likelihood.scalable)
         support = support.at_most(learner.traits.most_support)
 
@@ -143,7 +143,7 @@ class Inference:
             return Choice(0, trained.over_members(lambda member: solve(member.params)), 1.0, support.mask)
 
         if adapt == "auto":
-            choice = jax.lax.cond(doubtful, lambda: self.choose(model, key, support, verdict), plain)
+            choice = jax.lax.cond(doubtful, lambda: self.choose(model, key, support, verdict, given), plain)
         elif adapt == "always":
             solutions = trained.over_members(lambda member: method.adapt(member, key, support))
             usual_way, *_ = method.margins(trained)
@@ -159,8 +159,10 @@ class Inference:
         solved = choice.solutions, units, support.size, widening, span, own
         return Answer(verdict, doubtful, adaptation, *solved)
 
-    def choose(self, model: Calibrated, key: PRNGKeyArray, support: Points, verdict: Verdict) -> Choice:
-        """What "auto" does with a doubtful task."""
+    def choose(
+        self, model: Calibrated, key: PRNGKeyArray, support: Points, verdict: Verdict, given: Array
+    ) -> Choice:
+        """What "auto" does with a doubtful task, which had `given` rows before far-off ones were left out."""
         method, selection, (trained, calibration) = self.method, self.selection, model
         likelihood, rows = method.learner.likelihood, support.size
         if selection.falls_back:
@@ -176,7 +178,7 @@ class Inference:
             adaptation = jnp.where(only_dropped, ADAPTATIONS.index("without outlier"), adaptation)
             some = support.at_most(MOST_ROWS)
             errors = own_errors(self.task_models(model), likelihood, some, selection.folds)
-            margin = learners_margin(verdict.evidence, len(self.schema.inputs))
+            margin = learners_margin(verdict.evidence, len(self.schema.inputs), support.size < given)
             falls_back = (support.size > 1) & ~(trial.error < margin * errors.min())
             adaptation = jnp.where(falls_back, TASK_MEAN + errors.argmin(), adaptation)
             # About the ratio of Student's quantiles to a Gaussian's.

@@ -1,4 +1,4 @@
-"""One score from three kinds of evidence: the task energy, the tails of single statistics, and Eq. 9.
+"""One score from all the evidence: the task energy, the tails of two families of statistics, and Eq. 9.
 
 Each part is put on the scale of −log p, by an exponential tail through two of its quantiles on calibration
 tasks. The score is log Σ weight / p, so any one part can raise the alarm. It is then calibrated as a whole.
@@ -17,7 +17,7 @@ from ebml_jax.energy.tasks.contrast import column_energies
 from ebml_jax.energy.tasks.statistics import SHARES, Profile, Statistics
 from ebml_jax.task import PyTree, Scalar
 
-PARTS = {"task_energy": 0.75, "tails": 0.15, "energy_sum": 0.1}
+PARTS = {"task_energy": 0.6, "tails": 0.1, "patterns": 0.1, "energy_sum": 0.2}
 """Their weights, which are about their shares of the false alarms."""
 TAIL_CHANCES = np.array([0.2, 0.03])
 STEEPNESS = 4.0
@@ -120,7 +120,9 @@ def weigh(statistics: Statistics, task_energy: PyTree, reading: Reading) -> Evid
     """By one member. Each part is still on a scale of its own."""
     surprise = surprises(statistics, task_energy["sizes"], task_energy["scales"], reading)
     columns = column_energies(task_energy["network"], network_inputs(surprise, reading))
-    tails = jax.nn.logsumexp(STEEPNESS * jnp.abs(surprise))
+    # Apart, or the few real tasks with extreme values would hide repeated and missing ones.
+    is_share = np.isin(statistics.places.names, SHARES)
+    tails = (jax.nn.logsumexp(STEEPNESS * jnp.abs(surprise[own])) for own in (~is_share, is_share))
     energy_sum = jnp.nan_to_num(reading.energy_sum, nan=HIGHEST_ENERGY).clip(max=HIGHEST_ENERGY)
-    parts = jnp.array([jax.nn.logsumexp(columns), tails, energy_sum * reading.labelled])
+    parts = jnp.array([jax.nn.logsumexp(columns), *tails, energy_sum * reading.labelled])
     return Evidence(parts, columns, surprise)

@@ -1,7 +1,5 @@
 """Safe answers for a flagged task: without its one wrong label, or from its own rows alone."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -51,13 +49,13 @@ def without_outlier(method: Method, member: Trained, key: Key, support: Points) 
     return support.mask & ~(wrong & (rows == suspects[best]))
 
 
-def learners_margin(evidence: Evidence | None, inputs: int) -> Any:
+def learners_margin(evidence: Evidence | None, inputs: int, lost_rows: Array) -> Scalar:
     """The learner answers while its cross-validated error is below this multiple of the task's own model's.
 
-    It stays good after most faults in an input. Otherwise the margin is against it, since its error is the
-    least of several that were tried on few rows.
+    It stays good after most faults in an input, and once wrong rows are left out.
     """
-    return jnp.where(evidence is not None and evidence.columns.argmax() < inputs, 2.0, 0.8)
+    blames_an_input = evidence is not None and evidence.columns.argmax() < inputs
+    return jnp.where(lost_rows | blames_an_input, 2.0, 1.0)
 
 
 def own_errors(models: TaskModels, likelihood: Likelihood, support: Points, folds: int) -> Array:

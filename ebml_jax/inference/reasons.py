@@ -92,7 +92,7 @@ def _suspect(statistics: Statistics, evidence: Evidence, labelled: bool) -> int:
     """The task energy names the column, unless a single statistic is the stronger evidence."""
     parts = dict(zip(PARTS, np.asarray(evidence.parts), strict=True))
     inputs = len(statistics.schema.inputs)
-    if parts["tails"] > max(parts["task_energy"], 0) * 2:
+    if max(parts["tails"], parts["patterns"]) > max(parts["task_energy"], 0) * 2:
         return int(statistics.places.columns[_weighted(statistics, evidence).argmax()])
     return int(np.argmax(evidence.columns[: None if labelled else inputs]))
 

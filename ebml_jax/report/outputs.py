@@ -15,7 +15,7 @@ from ebml_jax.report.tables import tables
 from ebml_jax.report.verdict import verdict
 from ebml_jax.task import Task
 
-NEWER_SCORES = ("alarm", "task_energy", "tails")
+NEWER_SCORES = ("alarm", "task_energy", "tails", "patterns")
 
 
 def json_metrics(findings: Findings) -> dict[str, float | None]:

@@ -30,7 +30,8 @@ MEANINGS = {
     "support": "Of a single sampled solution, on its support set",
     "alarm": "The score that raises the alarm",
     "task_energy": "The energy of the whole support set alone",
-    "tails": "The tails of its plain statistics alone",
+    "tails": "The tails of its means, spreads, relations and residuals alone",
+    "patterns": "Its repeated, missing and unusual values alone",
     "energy_sum": "Data energy of the support set plus prior energy (Eq. 9)",
     "data_energy": "Its first term alone",
     "prior_energy": "Its second term alone",
@@ -157,7 +158,16 @@ def _unusual(findings: Findings) -> Table | None:
 
 def _faults(findings: Findings) -> Table:
     rows = fault_rows(findings)
-    header = ["fault", "in a target", "in an input", "in either", "task energy", "tails", "Energy Sum"]
+    header = [
+        "fault",
+        "in a target",
+        "in an input",
+        "in either",
+        "task energy",
+        "tails",
+        "patterns",
+        "Energy Sum",
+    ]
     caption = (
         f"The share of test tasks, with up to {findings.shots} labels, that are flagged at α = 0.05 after "
         "one column is spoiled; then by each part of the alarm alone. Each is good to about 10 points. "
