@@ -1,5 +1,6 @@
 """`save` and pickles, of work directories that released code wrote."""
 
+import json
 import pickle
 import shutil
 
@@ -59,3 +60,11 @@ def test_saving_again_completes_an_interrupted_save(tmp_path):
     (tmp_path / "config.json").unlink()
     model.save(tmp_path)
     assert contents(tmp_path) == whole
+
+
+def test_an_image_classifier_is_pickled_and_saved(tmp_path):
+    expected = json.loads((FIXTURES / "format_1_images" / "expected.json").read_text())
+    pickle.loads(pickle.dumps(ebml_jax.load(FIXTURES / "format_1_images"))).save(tmp_path)
+    assert contents(tmp_path).items() <= contents(FIXTURES / "format_1_images").items()
+    result = ebml_jax.load(tmp_path).predict(*expected["arguments"], labels=list("abc"), adapt="never")
+    assert result.ood_score == pytest.approx(expected["answer"]["ood_score"], rel=2e-3, abs=2e-3)

@@ -69,8 +69,8 @@ class LeastSquares:
 
 @pytest.fixture
 def least_squares(monkeypatch):
-    if not os.environ.get("EBML_REAL_CHECKS"):
-        monkeypatch.setattr("ebml_jax.sklearn.fit_unevaluated", LeastSquares)
+    real = os.environ.get("EBML_REAL_CHECKS")
+    monkeypatch.setattr("ebml_jax.sklearn.fit_unevaluated", fitting.fit_unevaluated if real else LeastSquares)
 
 
 def farms(count=12, seed=0):

@@ -55,7 +55,7 @@ def open_model(folder: Workdir) -> Model | Classifier:
     # A frozen backbone's weights would be constants of the programs.
     programs = Programs(None if backbone else _identity(stored.config, stored.schema.to_json()))
     if picture:
-        return Classifier(build(stored.schema), model, picture, backbone)
+        return Classifier(build(stored.schema), model, picture, backbone, origin, programs)
     return Model(build, model, stored.schema, stored.config.data.get("task"), origin, programs)
 
 

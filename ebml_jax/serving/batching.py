@@ -46,8 +46,8 @@ Reply = tuple[Answer, Forecast]
 class Answerer:
     """All tasks share one key, so an answer does not depend on the other tasks or on its place among them."""
 
-    def __init__(self, inference: Inference, model: Calibrated, programs: Programs | None = None) -> None:
-        bits, programs = inference.schema.bits, programs or Programs()
+    def __init__(self, inference: Inference, model: Calibrated, programs: Programs) -> None:
+        bits = inference.schema.bits
         self.inference, self.model = inference, jax.device_put(model)
 
         def answer(adapt: str, model: Calibrated, seed: Array, support: Points, subsets: Array) -> Answer:

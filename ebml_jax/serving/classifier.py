@@ -19,6 +19,8 @@ from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
 from ebml_jax.networks.backbone import FrozenResNet
 from ebml_jax.serving.batching import Answerer, Question, bucket
 from ebml_jax.serving.model import Result, result_fields
+from ebml_jax.serving.programs import Programs
+from ebml_jax.serving.saving import Origin, Saveable
 from ebml_jax.task import MOST_POINTS
 
 if TYPE_CHECKING:
@@ -61,13 +63,20 @@ class Classification(Result):
         return pd.DataFrame(columns | verdict)
 
 
-class Classifier:
+class Classifier(Saveable):
     """`load` gives one for a work directory that was trained on images."""
 
     def __init__(
-        self, inference: Inference, model: Calibrated, picture: Picture, backbone: FrozenResNet | None
+        self,
+        inference: Inference,
+        model: Calibrated,
+        picture: Picture,
+        backbone: FrozenResNet | None,
+        origin: Origin,
+        programs: Programs,
     ) -> None:
-        self._answer, self._picture, self._method = Answerer(inference, model), picture, inference.method
+        self._answer, self._origin = Answerer(inference, model, programs), origin
+        self._picture, self._method = picture, inference.method
         self._extract = Extractor(backbone) if backbone and picture.as_features else np.asarray
         self._most_scored = int(model.calibration.sizes[-1])
 
