@@ -13,9 +13,11 @@ from sklearn.neighbors import NearestNeighbors
 
 from benchmarks.fault_data import Tables
 
-SETS = 4_000
+SETS = 3_000
 NEIGHBOURS = 5
 FOLDS = 5
+FORMS = [(floor, correlations) for floor in (0.02, 1e-4) for correlations in (True, False)]
+"""What is added to a spread before its logarithm, in standard deviations; and whether correlations count."""
 
 Score = Callable[[np.ndarray], np.ndarray]
 
@@ -35,7 +37,7 @@ def neighbours(familiar: np.ndarray) -> Score:
 
 
 def forest(familiar: np.ndarray) -> Score:
-    trees = IsolationForest(n_estimators=200, random_state=0).fit(familiar)
+    trees = IsolationForest(n_estimators=100, max_samples=2_048, random_state=0).fit(familiar)
     return lambda new: -trees.score_samples(new)
 
 
@@ -45,11 +47,12 @@ DETECTORS = {"neighbours of the moments": neighbours, "isolation forest": forest
 class Peers:
     """Cross-fitted by task as the alarm is, and with the same logarithms of skewed inputs."""
 
-    def __init__(self, tables: Tables, given: int, logged: list[str]) -> None:
+    def __init__(self, tables: Tables, given: int, logged: list[str], form: tuple[float, bool]) -> None:
+        floor, self.correlations = form
         training = tables.training.assign(fold=pd.factorize(tables.training[tables.task])[0] % FOLDS)
         self.numbers = [*tables.numbers, tables.target]
         self.knees = {name: training[name][training[name] > 0].quantile(0.05) for name in logged}
-        self.floors = 0.02 * self.transformed(training)[self.numbers].std()
+        self.floors = floor * self.transformed(training)[self.numbers].std()
         rows = tables.episodes(training, SETS, given, 0).rows
         familiar, self.folds = self.features(rows), rows.groupby("episode").fold.first().to_numpy()
         self.centre, self.scale = familiar.mean().fillna(0), familiar.std().replace(0, 1).fillna(1)
@@ -69,7 +72,7 @@ class Peers:
     def features(self, rows: pd.DataFrame) -> pd.DataFrame:
         table = moments(self.transformed(rows), self.numbers).replace([np.inf, -np.inf], np.nan)
         table["spread"] = np.log(table["spread"] + self.floors)
-        return table
+        return table if self.correlations else table[["mean", "spread"]]
 
     def standardised(self, features: pd.DataFrame) -> np.ndarray:
         return ((features - self.centre) / self.scale).fillna(0).to_numpy()

@@ -18,7 +18,7 @@ import ebml_jax
 from benchmarks import fault_data
 from benchmarks.fault_data import ROWS, Tables
 from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, UNTRAINED, Fault, put_in
-from benchmarks.fault_peers import Peers, own_gp
+from benchmarks.fault_peers import DETECTORS, FORMS, Peers, own_gp
 from benchmarks.runs import DATA_SETS
 from ebml_jax.data.tables.columns import read_inputs
 from ebml_jax.data.tables.frames import frame_sheet
@@ -60,7 +60,8 @@ def mse(result: pd.DataFrame, guess: pd.Series | None = None) -> float:
     return float(errors[~result.given].mean())
 
 
-def by_fault(model: ebml_jax.Model, tables: Tables, peers: Peers) -> pd.DataFrame:
+def by_fault(model: ebml_jax.Model, tables: Tables, peers: list[Peers]) -> pd.DataFrame:
+    """Each simple detector is shown in the form that did best on these very faults."""
     given, records = ROWS[tables.name], {}
     usual = OF_WEATHER if tables.name == "weather" else OF_OTHERS
     groups: dict[str, dict[str, Fault]] = {
@@ -81,15 +82,20 @@ def by_fault(model: ebml_jax.Model, tables: Tables, peers: Peers) -> pd.DataFram
             scores = parts(model, rows)
             thresholds = scores.quantile(1 - ALPHA) if thresholds is None else thresholds
             record |= dict((scores > thresholds).mean())
-            record |= {name: flagged.mean() for name, flagged in peers.flags(rows, ALPHA).items()}
+            for form, each in enumerate(peers):
+                record |= {f"{name} {form}": flags.mean() for name, flags in each.flags(rows, ALPHA).items()}
             flagged = tasks.index[tasks.is_ood]
             if group != "none":
                 flagged = flagged[:: len(flagged) // ADAPTED.value + 1]
                 result = result[result.episode.isin(flagged)]
             records[group, title] = record | errors(model, rows, result, flagged)
             if group != "none" and len(flagged):
-                records[group, title]["MSE, task GP"] = mse(result, own_gp(result, peers))
-    return pd.DataFrame(records).T
+                records[group, title]["MSE, task GP"] = mse(result, own_gp(result, peers[0]))
+    table = pd.DataFrame(records).T
+    for name in DETECTORS:
+        forms = table.filter(like=name)
+        table = table.drop(columns=forms.columns).assign(**{name: forms[forms.mean().idxmax()]})
+    return table
 
 
 def errors(
@@ -146,7 +152,8 @@ def main(arguments: Sequence[str]) -> None:
             column.name for column in Workdir(folder).read().schema.inputs if getattr(column, "knee", 0)
         ]
         model = cast(ebml_jax.Model, ebml_jax.load(folder))
-        faults, sizes = by_fault(model, tables, Peers(tables, ROWS[name], logged)), by_size(model, tables)
+        peers = [Peers(tables, ROWS[name], logged, form) for form in FORMS]
+        faults, sizes = by_fault(model, tables, peers), by_size(model, tables)
         faults.to_csv(folder / "by_fault.csv")
         sizes.to_csv(folder / "by_size.csv")
         for table in faults, faults.groupby(level=0, sort=False).mean(), sizes:

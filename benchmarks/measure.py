@@ -108,7 +108,7 @@ def torch_steps(case: Case, trainer: Trainer, source: Source) -> Work:
 
     if torch.cuda.is_available():
         torch.set_default_device("cuda")
-        torch.set_float32_matmul_precision("high")  # JAX's default there.
+        torch.set_float32_matmul_precision("highest")  # As ebml-jax asks for.
     # Random weights of the right shapes, so that no XLA compilation counts towards this process's memory.
     shapes, generator = jax.eval_shape(trainer.init, new_key(0), source).params, np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: 0.1 * generator.standard_normal(leaf.shape, np.float32), shapes)

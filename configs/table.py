@@ -54,7 +54,6 @@ BY_LEARNER = {
         "train.batch_size": 16,
         "train.warmup": 20,
         "eval.tasks": 500,
-        "eval.calibration_tasks": 500,
         "eval.fewer_shots": (0, 1, 2, 5),
     }
 }

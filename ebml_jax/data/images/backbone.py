@@ -82,4 +82,4 @@ class Extractor:
         return np.asarray(jax.device_get(parts), np.float16).reshape(-1, FEATURES)[: len(pixels)]
 
 
-_features = jax.jit(resnet_features)
+_features = jax.jit(jax.default_matmul_precision("highest")(resnet_features))
