@@ -140,6 +140,12 @@ def test_a_query_far_outside_training_is_marked_and_gets_a_wide_interval(model, 
     assert_close(result[ADDED].drop(row).to_numpy(float), usual[ADDED].drop(row).to_numpy(float))
 
 
+def test_a_model_that_never_saw_a_bound_takes_one(model, new):
+    known, query = new[:6], new[6:7]
+    low, high = (model.predict(known, [[f"{sign}8"]] * 6, query, adapt="never") for sign in "<>")
+    assert low.mean < high.mean and high.in_range.all()
+
+
 def test_too_small_an_alpha_is_told(model, new, caplog):
     assert not model.predict_table(new, adapt="never", alpha=0.001).is_ood.any()
     assert "too few calibration tasks for alpha = 0.001" in caplog.text and "takes 999" in caplog.text

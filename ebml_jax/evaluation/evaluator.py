@@ -198,6 +198,10 @@ class Evaluator:
                     unlabelled.scores["alarm"] = verdict.score
         return results
 
+    def plain_errors(self, model: Calibrated, tasks: Task) -> np.ndarray:
+        """Each task's headline error, without adaptation."""
+        return self._unadapted(model, tasks).fit.errors[self.measures.error_name]
+
     def _unadapted_results(self, model: Calibrated, tasks: Task) -> Results:
         measured = self._unadapted(model, tasks)
         errors = measured.fit.errors | {"flagged": at_most(measured.verdict.p_value, ALPHA).astype(float)}

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
@@ -27,7 +26,6 @@ from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings, summarise, summarise_domains
 from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, Description, Workdir
-from ebml_jax.task import Task
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
@@ -183,9 +181,7 @@ class Experiment:
         if schema.picture or name == "accuracy":
             return []
 
-        def errors_of(tasks: Task) -> np.ndarray:
-            return self.evaluator._unadapted(model, tasks).fit.errors[name]
-
+        errors_of = functools.partial(self.evaluator.plain_errors, model)
         return importances(schema, held_out.tasks, held_out.errors[name], errors_of)
 
     def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:

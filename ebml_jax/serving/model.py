@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError, require_range, require_share
 from ebml_jax.inference.answer import ADAPTATIONS, ALPHA, LEVEL, Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import LEVELS, at_most
-from ebml_jax.inference.reasons import far_values, out_of_range, reason
 from ebml_jax.serving.arrays import Arrays, as_arrays
-from ebml_jax.serving.batching import Answerer, Question, Reply
+from ebml_jax.serving.batching import Answerer, Question
+from ebml_jax.serving.explaining import Explainer, Place
 from ebml_jax.serving.programs import Programs
 from ebml_jax.serving.saving import Origin, Saveable
 from ebml_jax.serving.suggesting import Suggester
@@ -24,9 +24,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from ebml_jax.data.tables.reading import Rows
-    from ebml_jax.serving.tables import TableOfTasks
-
-MOST_TASKS_TOLD = 10
 
 _log = logging.getLogger(__name__)
 
@@ -237,13 +234,7 @@ class Model(Saveable):
             choices = enumerate(self._suggester(schema.bounded)(offered, n, seed), 1)
             chosen += [(members[unlabelled][place], rank, gain) for rank, (place, gain) in choices]
         places, ranks, gains = map(list, zip(*chosen, strict=True))
-        result = _given_rows(rows, places)
-        return result.assign(
-            **{
-                "ebml_" * (name in result) + name: values
-                for name, values in (("rank", ranks), ("gain", gains))
-            }
-        )
+        return rows.some_with(places, {"rank": ranks, "gain": gains})
 
     def importance(self) -> "pd.DataFrame":
         """One row for each input, with the one that matters most first.
@@ -267,13 +258,12 @@ class Model(Saveable):
     def _predict_each(
         self,
         tasks: Sequence[Arrays],
-        place: Callable[[int, bool, int], str],
+        place: Place,
         adapt: str,
         alpha: float,
         level: float,
         seed: int,
     ) -> list[Prediction]:
-        """`place` names a task's support row, or its query, for the user."""
         _require_level(level)
         most = self._learner.traits.most_support
         if (largest := max(len(task.x) for task in tasks)) > most:
@@ -282,19 +272,15 @@ class Model(Saveable):
             )
         schema, questions = self._encoded(tasks)
         replies = self._answerer(schema.bounded)(questions, adapt, alpha, seed, level)
-        self._warn_of_far_values(tasks, replies, place)
+        explainer = Explainer(self._answer.inference.statistics, self._calibration, tasks, place)
+        explainer.warn_of_far_values(replies)
         results = []
-        for number, ((answer, forecast), task) in enumerate(zip(replies, tasks, strict=True)):
-            fields, why = forecast.decoded(schema) | result_fields(answer, len(task.x), alpha), ""
-            if fields["is_ood"]:
-                rows, name = (
-                    task.x if len(task.x) else task.queries,
-                    functools.partial(place, number, not len(task.x)),
-                )
-                why = reason(
-                    self._answer.inference.statistics, self._calibration, answer.verdict, rows, task.y, name
-                )
-            results.append(Prediction(**fields, ood_reason=np.str_(why)))  # type: ignore[arg-type]
+        for number, (answer, forecast) in enumerate(replies):
+            fields = forecast.decoded(schema) | result_fields(answer, len(tasks[number].x), alpha)
+            fields["ood_reason"] = np.str_(
+                explainer.reason(number, answer.verdict) if fields["is_ood"] else ""
+            )
+            results.append(Prediction(**fields))
         return results
 
     def _encoded(self, tasks: Sequence[Arrays]) -> tuple[Schema, list[Question]]:
@@ -309,30 +295,6 @@ class Model(Saveable):
             self._learner.likelihood.require_targets(question.y)
         return schema, questions
 
-    def _warn_of_far_values(
-        self, tasks: Sequence[Arrays], replies: Sequence[Reply], place: Callable[[int, bool, int], str]
-    ) -> None:
-        """Names the first of them in each column of the first few tasks."""
-        schema, calibration = self._schema, self._calibration
-        far = [
-            n
-            for n, (answer, forecast) in enumerate(replies)
-            if answer.verdict.far_off or not forecast.in_range.all()
-        ]
-        for number in far[:MOST_TASKS_TOLD]:
-            task = tasks[number]
-            found = {column: (True, rows) for column, rows in out_of_range(schema, calibration, task.queries)}
-            if replies[number][0].verdict.far_off:
-                found |= {
-                    column: (False, rows) for column, rows in far_values(schema, calibration, task.x, task.y)
-                }
-            for column, (is_query, rows) in found.items():
-                more = f", as in {len(rows) - 1:,} more rows of this task" if len(rows) > 1 else ""
-                message = "Warning: %s: %s is far outside anything seen in training%s."
-                _log.warning(message, place(number, is_query, rows[0]), schema.columns[column].name, more)
-        if len(far) > MOST_TASKS_TOLD:
-            _log.warning("Warning: %s more tasks have such values.", f"{len(far) - MOST_TASKS_TOLD:,}")
-
 
 def _with_span_for(model: Calibrated, trained_on: Schema, bounded: bool) -> Calibrated:
     """The span has a column for each feature, and only rows with bounds have features that say so."""
@@ -343,19 +305,6 @@ def _with_span_for(model: Calibrated, trained_on: Schema, bounded: bool) -> Cali
     relations = np.tile([[-1], [1]], bounded * len(trained_on.targets))
     span = np.hstack([span[:, :first], relations, span[:, first + layout.relations :]], dtype=np.float32)
     return model._replace(calibration=model.calibration._replace(span=span))
-
-
-def _given_rows(rows: "TableOfTasks", places: list[int]) -> "pd.DataFrame":
-    """Some rows of the sheet, in the form in which `predict_table` returns them."""
-    from ebml_jax.data.tables.labelled_rows import task_names
-
-    if hasattr(given := cast("pd.DataFrame", rows.given), "iloc"):
-        return given.iloc[rows.sheet.places[places]]
-    frame = rows.sheet.cells.to_pandas()
-    if len(rows.sheet.sources) > 1 and "file" not in frame:
-        numbers, files = task_names(rows.sheet, "")
-        frame.insert(0, "file", np.array(files)[numbers])
-    return frame.iloc[places]
 
 
 def _require_level(level: float) -> None:

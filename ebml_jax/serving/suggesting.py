@@ -25,6 +25,7 @@ from ebml_jax.numerics.keys import new_key
 from ebml_jax.serving.batching import SMALLEST_BUCKET, Question, bucket, padded
 from ebml_jax.serving.programs import Programs
 from ebml_jax.task import Points
+from ebml_jax.training.runtime import float32_products
 
 MOST_CANDIDATES = 64
 """Each choice is among so many random rows, which also stand in for all the others."""
@@ -77,6 +78,7 @@ def gains(ahead: Outlook, candidates: int, rows: int) -> np.ndarray:
     return (removed / np.maximum((others * errors).sum(1) + errors, 1e-300)).mean(-1)
 
 
+@float32_products()
 def outlook(inference: Inference, model: Calibrated, seed: Array, support: Points, x: Array) -> Outlook:
     """The last row of `support` must be padding."""
     method, schema, (trained, calibration) = inference.method, inference.schema, model

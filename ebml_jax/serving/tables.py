@@ -15,7 +15,7 @@ from ebml_jax.data.columns import Molecule
 from ebml_jax.data.rows import Sets
 from ebml_jax.data.schema import Schema
 from ebml_jax.data.tables.columns import read_inputs
-from ebml_jax.data.tables.frames import as_pandas, read_parquet
+from ebml_jax.data.tables.frames import FRAME, as_pandas, read_parquet
 from ebml_jax.data.tables.labelled_rows import rows_by_task, task_names
 from ebml_jax.data.tables.labels import read_labels
 from ebml_jax.data.tables.reading import PARQUET, Rows, read_table
@@ -23,6 +23,7 @@ from ebml_jax.data.tables.sheet import Sheet
 from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
 from ebml_jax.serving.arrays import Arrays
+from ebml_jax.serving.explaining import MOST_TASKS_TOLD
 
 if TYPE_CHECKING:
     from ebml_jax.serving.model import Prediction
@@ -31,7 +32,6 @@ PER_TASK = ("ood_score", "ood_p_value", "is_ood", "adapted")
 EXPLAINING = ("prior_share", "support_energy", "adaptation")
 NEWER = ("in_range", "ood_reason")
 """They come last. A table may have had columns of these names before there were any such results."""
-MOST_TASKS_TOLD = 10
 
 _log = logging.getLogger(__name__)
 
@@ -105,9 +105,8 @@ class TableOfTasks:
 
     def place(self, task: int, is_query: bool, row: int) -> str:
         _, rows = self.sets[task]
-        return self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row]).removeprefix(
-            "The table, "
-        )
+        where = self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row])
+        return where.removeprefix(f"{FRAME}, ")
 
     def per_target(self, *mean_and_ends: np.ndarray) -> dict[str, np.ndarray]:
         return self.likelihood.columns([column.name for column in self.schema.targets], *mean_and_ends)
@@ -153,23 +152,38 @@ class TableOfTasks:
         if unparsed.any():
             columns = {name: pd.Series(values).mask(unparsed).to_numpy() for name, values in columns.items()}
         columns |= {name: field(name) for name in self.per_task}
-        for name in NEWER if "adaptation" in self.per_task else NEWER[:1]:
-            if name in self.sheet.names:
-                _log.warning(
-                    "Warning: the table has its own column %s, so the result's is ebml_%s.", name, name
-                )
-            columns["ebml_" * (name in self.sheet.names) + name] = field(name)
+        newer = NEWER if "adaptation" in self.per_task else NEWER[:1]
+        columns |= {self.free_name(name): field(name) for name in newer}
         added = pd.DataFrame(columns, order).sort_index()
         self.tell(results)
         if not isinstance(self.given, pd.DataFrame):
-            frame = self.sheet.cells.to_pandas()
-            if len(self.sheet.sources) > 1 and "file" not in frame:
-                numbers, files = task_names(self.sheet, "")
-                frame.insert(0, "file", np.array(files)[numbers])
-            return pd.concat([frame, added], axis=1)
+            return pd.concat([self.cells(), added], axis=1)
         # The sheet has no empty rows, and the result keeps them.
         added = added.set_axis(self.sheet.places).reindex(range(len(self.given)))
         return self.given.assign(**{name: column.to_numpy() for name, column in added.items()})
+
+    def some_with(self, rows: list[int], columns: dict[str, list]) -> pd.DataFrame:
+        """These rows, as `with_results` would give them, with other new columns."""
+        given = self.given
+        chosen = (
+            given.iloc[self.sheet.places[rows]]
+            if isinstance(given, pd.DataFrame)
+            else self.cells().iloc[rows]
+        )
+        return chosen.assign(**{self.free_name(name): values for name, values in columns.items()})
+
+    def cells(self) -> pd.DataFrame:
+        frame = self.sheet.cells.to_pandas()
+        if len(self.sheet.sources) > 1 and "file" not in frame:
+            numbers, files = task_names(self.sheet, "")
+            frame.insert(0, "file", np.array(files)[numbers])
+        return frame
+
+    def free_name(self, name: str) -> str:
+        if name not in self.sheet.names:
+            return name
+        _log.warning("Warning: the table has its own column %s, so the result's is ebml_%s.", name, name)
+        return f"ebml_{name}"
 
     def tell(self, results: Sequence["Prediction"]) -> None:
         """Logs why the least familiar tasks were flagged."""

@@ -14,6 +14,9 @@ from ebml_jax.errors import UserError
 EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.int32(): pd.Int32Dtype()}
 """They stay integers beside missing values."""
 
+FRAME = "The table"
+"""What messages call one."""
+
 
 def as_pandas(frame: Any) -> pd.DataFrame:
     """Of anything with Arrow's stream protocol, such as a Polars DataFrame."""
@@ -38,7 +41,7 @@ def read_parquet(path: Path) -> pd.DataFrame:
 
 
 def frame_sheet(
-    frame: pd.DataFrame, source: str = "The table", keep_empty: bool = False, reading: Reading | None = None
+    frame: pd.DataFrame, source: str = FRAME, keep_empty: bool = False, reading: Reading | None = None
 ) -> Sheet:
     """Rows are counted from 0, as by `iloc`. Named levels of the index count as columns."""
     require_cells(len(frame), len(frame.columns), source)
