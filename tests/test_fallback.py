@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from ebml_jax.data import Schema
 from ebml_jax.data.columns import Categorical, Date, Numeric
 from ebml_jax.inference import task_models
 from ebml_jax.inference.evidence import Usual
 from ebml_jax.inference.reasons import Facts
+from ebml_jax.inference.selection import label_error
 from ebml_jax.inference.task_models import TaskModels, input_relevance
 from ebml_jax.task import Layout, Points
 from tests.small import assert_close, random_task, with_junk
@@ -49,6 +51,19 @@ def test_an_input_is_relevant_if_the_target_depends_on_it_in_any_shape_and_with_
     assert min(linear, bent) > 10 * idle
 
 
+def test_a_reason_names_the_level_that_is_too_common_and_not_the_commonest():
+    crop = Facts(Categorical("crop", ("oats", "rye")), np.repeat([0.0, 1], [6, 4]), None, str)
+    assert crop.share(1, True) == "crop is 'rye' in 4 of 10 rows, more than in most training tasks."
+    assert not crop.share(0, False)
+    assert Facts(Numeric("flag"), crop.given, None, str).share(0, False).startswith("flag is 0 in 6 of 10")
+
+
+def test_a_prediction_beyond_a_bound_has_no_error():
+    schema = Schema((Numeric("x", 1.0),), (Numeric("y", 1.0),), bounded=True)
+    labels = Points(np.float32([[0, 1], [0, -1], [0, 0]]), np.zeros((3, 1)), np.ones(3, bool))
+    assert label_error(schema.likelihood(), np.full((3, 1), 3.0), np.ones((3, 1)), labels) == 6
+
+
 TEMP = Numeric("TEMP", 55.0, 30.0, optional=True, codes=(9999.9,))
 
 
@@ -70,7 +85,7 @@ TEMP = Numeric("TEMP", 55.0, 30.0, optional=True, codes=(9999.9,))
             Categorical("crop", ("oats", "rye")),
             [1] * 3,
             "ties",
-            "crop is 'rye' in all 3 rows, which was rare in training.",
+            "crop is 'rye' in all 3 rows; in training it varied more.",
         ),
         (
             Date("day", 0, 1, ()),

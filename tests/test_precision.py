@@ -40,6 +40,12 @@ def test_only_the_training_steps_of_a_run_can_be_less_than_float32(precision, ex
     assert asked() == "HIGHEST"
 
 
+def test_a_run_leaves_the_callers_products_alone(tmp_path):
+    with pytest.raises(ebml_jax.UserError):
+        ebml_jax.fit(tmp_path / "absent.csv", target="y")
+    assert asked() == "DEFAULT"
+
+
 def test_the_users_own_setting_wins():
     jax.config.update(PRECISION, "high")
     Runtime(compilation_cache=False).start()

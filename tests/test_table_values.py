@@ -55,7 +55,7 @@ def test_a_files_other_numbers_settle_its_marks(files, expected, tmp_path):
     assert numbers_in(tmp_path, *files) == expected
 
 
-@pytest.mark.parametrize("text", ["x;y\n4.120;1\n", "x;y;z\n4.120;1,5;2.5\n"])
+@pytest.mark.parametrize("text", ["x;y\n4.120;1\n", "x;y;z\n4.120;1,5;2.5\n", 'x,y,z\n4.120,1,"1,2"\n'])
 def test_marks_that_stay_ambiguous_are_settled_by_a_setting(text, tmp_path):
     with pytest.raises(UserError, match="line 2: x is '4.120'.*set data.decimal"):
         numbers_in(tmp_path, text, for_training=True)
@@ -133,6 +133,7 @@ def test_a_time_of_day_goes_round_the_clock():
         (["BB", "Bb", "bb"], {"BB", "Bb", "bb"}, "kept apart"),
         (["mPa", "MPa"], {"mPa", "MPa"}, "kept apart"),
         (["Yes", "yes", "NO", "no"], {"yes", "no"}, "'NO' and 'no', 'Yes' and 'yes'"),
+        (["M", "F", "m", "f"], {"m", "f"}, "'F' and 'f'"),
         (["None", "", "mild"], {"none", "", "mild"}, ""),
         (["NA", "", "EU"], {"na", "", "eu"}, ""),
         (["n/a", "", "mild"], {"", "mild"}, "'' and 'n/a'"),
@@ -187,6 +188,25 @@ def test_honest_heavy_tails_have_no_far_labels(size):
         amounts = random.lognormal(0, 2, size)
         tails = amounts, random.poisson(amounts / 10), amounts * (random.random(size) < 0.2)
         assert not any(far_labels(1.0 * labels).any() for labels in (*tails, random.random(size) < 0.01))
+
+
+def test_rare_claims_among_zeros_are_not_far():
+    assert not far_labels(np.r_[np.zeros(2_975), 15, np.geomspace(200, 9_000, 24)]).any()
+
+
+def test_durations_past_a_day_are_no_time_of_day():
+    assert type(trained([f"{minutes}:10" for minutes in range(12, 26)])[0].inputs[0]) is Categorical
+
+
+def test_a_first_row_without_a_label_is_no_row_of_units(tmp_path):
+    (tmp_path / "rows.csv").write_text("t,y,note\nA,NA,new\nB,5,2 runs\n")
+    assert len(read_table(tmp_path / "rows.csv", ["t", "y"])) == 2
+
+
+def test_a_workbook_that_only_lists_the_tasks_is_passed_over(tmp_path):
+    ROWS.to_csv(tmp_path / "rows.csv", index=False)
+    ROWS[["t"]].to_excel(tmp_path / "owners.xlsx", index=False)
+    assert len(read_table(tmp_path, ["t", "y"])) == len(ROWS)
 
 
 def test_a_column_of_relations_is_not_taken_for_an_input():

@@ -92,6 +92,10 @@ class Likelihood:
         """The prediction that a distribution with these moments makes."""
         return mean
 
+    def within_bounds(self, expected: Values, labels: Points) -> Values:
+        """The predictions, but the `known` label itself where they lie beyond a label that is a bound."""
+        return expected
+
     def label_std(self, mean: Values, std: Values) -> Values:
         """And the standard deviation around it."""
         return std

@@ -142,6 +142,9 @@ class LatentLikelihood(GaussianLikelihood):
     def expected(self, mean: Values, std: Values) -> Values:
         return self.by_column("expected", mean, jnp.broadcast_to(std, mean.shape))
 
+    def within_bounds(self, expected: Values, labels: Points) -> Values:
+        return jnp.where(self.layout.relation(labels.x) * (expected - labels.y) > 0, labels.y, expected)
+
     def label_std(self, mean: Values, std: Values) -> Values:
         """By quadrature, and as a multiple of its largest term, whose square may overflow."""
         deviations = self.by_column("label", mean + std * NODES[:, None, None]) - self.expected(mean, std)

@@ -68,9 +68,7 @@ class Measures:
         """Those that need only a prediction of each label. One that lies beyond a bound is right."""
         labels = self.likelihood.known(points)
         if self.measurable is not None:
-            expected = jnp.clip(expected, *self.measurable)
-            beyond = self.schema.layout.relation(points.x) * (expected - labels.y) > 0
-            expected = jnp.where(beyond, labels.y, expected)
+            expected = self.likelihood.within_bounds(jnp.clip(expected, *self.measurable), labels)
         return self.likelihood.metrics(expected, labels, self.schema.target_scale)
 
     def error(self, expected: Array, points: Points) -> Scalar:

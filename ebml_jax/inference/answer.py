@@ -179,7 +179,9 @@ class Inference:
             some = support.at_most(MOST_ROWS)
             errors = own_errors(self.task_models(model), likelihood, some, selection.folds)
             margin = learners_margin(verdict.evidence, len(self.schema.inputs), support.size < given)
-            falls_back = (support.size > 1) & ~(trial.error < margin * errors.min())
+            # The task's own models would take a bound for a label.
+            exact = support.sum(jnp.abs(self.schema.layout.relation(support.x))).sum() == 0
+            falls_back = exact & (support.size > 1) & ~(trial.error < margin * errors.min())
             adaptation = jnp.where(falls_back, TASK_MEAN + errors.argmin(), adaptation)
             # About the ratio of Student's quantiles to a Gaussian's.
             widening = jnp.where(falls_back, 1 + 1.5 / support.size, widening)

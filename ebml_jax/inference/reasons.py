@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ebml_jax.data.columns import Date, Molecule
+from ebml_jax.data.columns import Date, Levels, Molecule
 from ebml_jax.data.schema import Column, Schema, encode_each, is_choice, unpack_bits
 from ebml_jax.energy.tasks.statistics import OF_RELATION, Statistics
 from ebml_jax.inference.alarm import Verdict
@@ -79,7 +79,11 @@ def reason(
     for entry in own[np.lexsort((-weights, ~of_one_row))]:
         name, high = places.names[entry], surprises[entry] > 0
         partner = schema.columns[places.columns[entry] + places.partners[entry] - column]
-        if sentence := facts(column).about(name, high, partner, verdict.row_energies):
+        if name == "share":
+            sentence = facts(column).share(int((places.names[own[own < entry]] == name).sum()), high)
+        else:
+            sentence = facts(column).about(name, high, partner, verdict.row_energies)
+        if sentence:
             return sentence
     return facts(column).unlike()
 
@@ -166,7 +170,7 @@ class Facts:
             return ""
         if statistic == "blank" or not len(known):
             return self.missing()
-        if statistic in ("ties", "share") or (statistic == "spread" and not np.ptp(known)):
+        if statistic == "ties" or (statistic == "spread" and not np.ptp(known)):
             return self.repeated() if high or statistic != "ties" else self.varied()
         if statistic in OF_ONE_ROW and len(known) > 2:
             return self.one_row(statistic, high, row_energies)
@@ -174,16 +178,12 @@ class Facts:
             return self.varied()
         if statistic in ("mean", "lowest", "highest"):
             return self.level()
-        if statistic == "uncommon":
-            example = f"such as {self.shown(known[-1])}, are not on the steps that it had in training"
-            return f"Values of {name}, {example}." if high else ""
         if statistic == "correlation":
             return f"{name} and {partner.name} go together unlike in training."
-        span = (
-            ""
-            if is_choice(self.column)
-            else f", from {self.shown(known.min())} to {self.shown(known.max())},"
-        )
+        ends = f", from {self.shown(known.min())} to {self.shown(known.max())},"
+        span = "" if is_choice(self.column) else ends
+        if statistic == "uncommon":
+            return f"{name}{span} is not on the steps that it had in training." if high else ""
         if statistic.startswith("relation"):
             return f"{name}{span} does not fit the other columns as it did in training."
         if statistic in ("fit_error", "fit_share", "fit_others", "fit_energy") and high:
@@ -195,21 +195,29 @@ class Facts:
         if not count or self.usual is None:
             return ""
         what = "missing or unknown" if hasattr(self.column, "levels") else "missing"
-        before = (
-            f"it was in {self.usual.missing:.0%}" if self.usual.missing >= 0.005 else "it hardly ever was"
-        )
+        share = self.usual.missing
+        before = f"it was in {share:.0%}" if share >= 0.005 else "it hardly ever was"
         return f"{self.column.name} is {what} {self.in_rows(count)}; in training {before}."
+
+    def share(self, feature: int, high: bool) -> str:
+        """Of one of the column's indicators. Each level has one, or two levels share one."""
+        if not is_choice(self.column) or isinstance(self.column, Levels):
+            return ""
+        one_each = self.column.encode(np.zeros(1)).shape[-1] == len(getattr(self.column, "levels", ()))
+        level = feature if one_each else int(high)
+        if (one_each and not high) or not (count := int((self.known == level).sum())):
+            return ""
+        start = f"{self.column.name} is {self.shown(level)} {self.in_rows(count)}"
+        return f"{start}, more than in most training tasks."
 
     def repeated(self) -> str:
         values, counts = np.unique(self.known, return_counts=True)
-        if self.usual is None or (counts.max() < 2 and not is_choice(self.column)):
+        if self.usual is None or counts.max() < 2 or not self.usual.spread:
             return ""
         start = f"{self.column.name} is {self.shown(values[counts.argmax()])} {self.in_rows(counts.max())}"
         if is_choice(self.column):
-            return f"{start}, which was rare in training."
-        return f"{start}; in training it varied by about {self.distance(self.usual.spread)}." * bool(
-            self.usual.spread
-        )
+            return f"{start}; in training it varied more."
+        return f"{start}; in training it varied by about {self.distance(self.usual.spread)}."
 
     def distance(self, amount: Any) -> str:
         return _rounded(amount, 2) + " days" * isinstance(self.column, Date)
@@ -220,23 +228,16 @@ class Facts:
         if is_choice(self.column):
             levels = len(np.unique(self.known))
             return f"{self.column.name} has {levels} different values here, more than in a training task."
-        before = (
-            f"varied by about {self.distance(self.usual.spread)}" if self.usual.spread else "stayed the same"
-        )
-        return (
-            f"{self.column.name} varies by {self.distance(self.known.std())}; in a training task it {before}."
-        )
+        here, usual = self.distance(self.known.std()), self.distance(self.usual.spread)
+        before = f"varied by about {usual}" if self.usual.spread else "stayed the same"
+        return f"{self.column.name} varies by {here}; in a training task it {before}."
 
     def level(self) -> str:
-        if (
-            self.usual is None
-            or is_choice(self.column)
-            or self.usual.low <= self.known.mean() <= self.usual.high
-        ):
+        if self.usual is None or is_choice(self.column):
             return ""
-        mean, low, high = (
-            self.shown(value, 3) for value in (self.known.mean(), self.usual.low, self.usual.high)
-        )
+        if self.usual.low <= self.known.mean() <= self.usual.high:
+            return ""
+        mean, low, high = (self.shown(value, 3) for value in (self.known.mean(), *self.usual[:2]))
         return f"{self.column.name} averages {mean}; most training tasks averaged {low} to {high}."
 
     def one_row(self, statistic: str, high: bool, row_energies: Any) -> str:

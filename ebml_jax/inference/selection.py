@@ -130,4 +130,6 @@ def cross_validation_masks(support: Points, folds: int) -> tuple[Array, Array]:
 
 
 def label_error(likelihood: Likelihood, mean: Array, std: Array, points: Points) -> Scalar:
-    return points.mean(likelihood.error_of_mean(likelihood.expected(mean, std), likelihood.known(points).y))
+    labels = likelihood.known(points)
+    expected = likelihood.within_bounds(likelihood.expected(mean, std), labels)
+    return points.mean(likelihood.error_of_mean(expected, labels.y))

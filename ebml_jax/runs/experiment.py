@@ -29,7 +29,7 @@ from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, 
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
-from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.runtime import Runtime, restoring_precision
 from ebml_jax.training.settings import Training, steps_for
 from ebml_jax.training.step import Trainer
 
@@ -42,6 +42,7 @@ Folder = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
+@restoring_precision()
 def train(
     config: ConfigDict,
     workdir: Folder,
@@ -61,6 +62,7 @@ def train(
         return experiment.report(model, history, int(state.step), folder)
 
 
+@restoring_precision()
 def train_unevaluated(config: ConfigDict, workdir: Folder, rows: Any) -> None:
     """Trains on a table and calibrates, which is all that predicting needs."""
     folder = Workdir(workdir)
@@ -100,6 +102,7 @@ def _claimed(
         yield experiment
 
 
+@restoring_precision()
 def evaluate(
     workdir: Folder, overrides: Mapping[str, Any] | None = None, output: Folder | None = None
 ) -> dict[str, float]:

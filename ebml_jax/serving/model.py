@@ -203,6 +203,7 @@ class Model(Saveable):
 
         task = self._task if task is None else task
         rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, explain)
+        rows.require_free_names()
         return rows.with_results(self._predict_each(rows.tasks(), rows.place, adapt, alpha, level, seed))
 
     def suggest(self, table: "Rows", n: int = 3, *, task: str | None = None, seed: int = 0) -> "pd.DataFrame":
@@ -225,7 +226,7 @@ class Model(Saveable):
         task = self._task if task is None else task
         rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, False)
         if not rows.open_to_labels.any():
-            raise UserError("Every row has a label; add the rows to choose from, with the target left empty.")
+            raise UserError("Every usable row has a label; add rows to choose from, with the target empty.")
         schema, questions = self._encoded(rows.tasks())
         chosen = []
         for (_, members), question in zip(rows.sets, questions, strict=True):

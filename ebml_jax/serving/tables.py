@@ -72,13 +72,15 @@ class TableOfTasks:
         )
         per_task = PER_TASK + (EXPLAINING if explain else ())
         rows = TableOfTasks(table, sheet, schema, likelihood, per_task, sets, names, *labels)
-        per_target = rows.per_target(*np.zeros((3, 0, max(schema.target_width, 2))))
-        if taken := [name for name in (*per_target, *per_task) if name in sheet.names]:
+        rows.warn_of_missing_labels()
+        return rows
+
+    def require_free_names(self) -> None:
+        per_target = self.per_target(*np.zeros((3, 0, max(self.schema.target_width, 2))))
+        if taken := [name for name in (*per_target, *self.per_task) if name in self.sheet.names]:
             raise UserError(
                 f"The table already has a column {taken[0]!r}, which the results need; rename or remove it."
             )
-        rows.warn_of_missing_labels()
-        return rows
 
     @functools.cached_property
     def inputs(self) -> tuple[np.ndarray, np.ndarray]:

@@ -96,6 +96,16 @@ def float32_products() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def restoring_precision() -> Iterator[None]:
+    """Undoes that part of `Runtime.start`, for the caller's own products."""
+    before = jax.config.values[PRECISION]
+    try:
+        yield
+    finally:
+        jax.config.update(PRECISION, before)
+
+
 def use_compilation_cache() -> None:
     """In the user's cache folder, unless they have named another."""
     if not jax.config.values["jax_compilation_cache_dir"]:

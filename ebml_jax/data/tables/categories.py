@@ -18,6 +18,8 @@ MOST_CODES = 200_000
 FEWEST_TASKS_WITH_LEVEL = 2
 LEAST_COVERAGE = 0.2
 """Text whose common categories cover less than this share of the rows is a name or a remark."""
+SHORT_WORDS = ("no", "ok", "off", *"yntfm")
+"""With the initials of yes, no, true, false, male and female."""
 MAY_BE_LEVELS = ("none", "na", "-")
 """Marks of a missing number that may also mean no treatment, or North America."""
 
@@ -65,7 +67,7 @@ def told_apart_by_case(spellings: Mapping[str, int]) -> set[str]:
 
     def is_word(key: str, texts: list[str]) -> bool:
         usual = (key, key.upper(), key.title(), key.capitalize())
-        return (len(set(key)) > 2 or key in ("no", "ok", "off")) and all(text in usual for text in texts)
+        return (len(set(key)) > 2 or key in SHORT_WORDS) and all(text in usual for text in texts)
 
     return {
         k for k, texts in recurring.items() if len(texts) > 1 and k not in MISSING and not is_word(k, texts)

@@ -36,7 +36,7 @@ def kind_of(sheet: Sheet, name: str) -> type[Column]:
         return Date
     if sheet.is_category(sheet.find(name)):
         return Categorical
-    if matches(cells, CLOCK).mean() > 0.9 and len(cells.unique()) > FEW_TIMES:
+    if matches(cells, CLOCK).all() and len(cells.unique()) > FEW_TIMES:
         return Cyclic
     padded_codes = matches(cells, r"^0\d+$").any() and matches(cells, r"^\d+$").all()
     if padded_codes and len(cells.unique()) <= MOST_LEVELS:

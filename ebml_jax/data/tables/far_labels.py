@@ -22,6 +22,7 @@ def far_labels(labels: np.ndarray) -> np.ndarray:
     distances, counts = np.unique(np.abs(known[known != median] - median), return_counts=True)
     logs, beyond = np.log(distances), counts[::-1].cumsum()[::-1]
     few = beyond[1:] <= max(MOST_OF_FEW, MOST_SHARE * len(known))
+    few &= 4 * beyond[1:] <= beyond[:1]  # Among labels that are nearly all zero, the others are no slips.
     for last in np.flatnonzero(few & (np.diff(logs) > np.log(LEAST_GAP))):
         tail = logs[: last + 1][-max(10, int(last) // 10) :]
         if logs[last + 1] - logs[last] > TAIL_WIDTHS * np.mean(tail - tail[0]):

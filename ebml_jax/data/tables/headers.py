@@ -12,6 +12,7 @@ from ebml_jax.data.tables.sheet import UNNAMED, Sheet, plain_name
 HEADER_WITHIN_LINES = 50
 MOST_DESCRIBING_ROWS = 8
 STARTS_AS_NUMBER = re.compile(r"\W{0,2}\d")
+NO_UNIT = re.compile(r"(?i)(#?n/?a|nan|null)?")
 TOTAL = re.compile(r"(?i)(grand )?totals?:?")
 
 
@@ -61,11 +62,14 @@ def _describing_rows(sheet: Sheet) -> int:
     if plain_name(sheet.names[0]) == "pubchem_result_tag":
         return sum(row[0].startswith("RESULT_") for row in rows)
     above_numbers = [
-        top for top, below in zip(*rows[:2], strict=True) if top and STARTS_AS_NUMBER.match(below)
+        top
+        for top, below in zip(*rows[:2], strict=True)
+        if not NO_UNIT.fullmatch(top) and STARTS_AS_NUMBER.match(below)
     ]
     # One word among other cells may be a slip, and one word throughout a mark of missing values.
     units = len(set(above_numbers)) > 1 or len(above_numbers) == sum(map(bool, rows[0])) == 1 < len(rows[0])
-    return int(units and not any(map(STARTS_AS_NUMBER.match, rows[0])))
+    shares_a_cell = any(top and top == below for top, below in zip(*rows[:2], strict=True))
+    return int(units and not shares_a_cell and not any(map(STARTS_AS_NUMBER.match, rows[0])))
 
 
 def _ends_with_total(sheet: Sheet) -> bool:

@@ -142,12 +142,15 @@ def _mark_from_elsewhere(
     if file.reading.decimal != "auto":
         return file.reading.decimal
     marks = _marks_shown(file) or marks_of_folder()
-    if len(marks) == 1:
-        return min(marks)
-    # Semicolons are what spreadsheets write where the comma is the decimal mark.
-    if not marks and origin.separator != ";" and not matches(cells, ",").any():
-        return "point"
     sign = "comma" if matches(cells, ",").any() else "point"
+    # Semicolons are what spreadsheets write where the comma is the decimal mark.
+    usual = {";": "comma", ",": "point"}.get(origin.separator)
+    if marks == {sign} or (not marks and sign == "point" and usual != "comma"):
+        return sign
+    # A column of codes, such as 1,2, must not make the others a thousand times too large.
+    if len(marks) == 1 and sign != usual:
+        file.reading.warn(f"{name} is read with a {sign} for thousands, as the other numbers suggest.")
+        return min(marks)
     cure = file.reading.cure("data.decimal to point or comma", "write it as 1234 or 1.2340")
     raise file.error(name, int(marked.argmax()), f"its {sign} may mark decimals or thousands, so {cure}")
 

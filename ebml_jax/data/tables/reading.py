@@ -123,10 +123,12 @@ def _read_files(root: Path, required: Sequence[str], reading: Reading) -> list[S
         try:
             sheets += [_with_columns(sheet, partitions) for sheet in _read_file(path, header, own, reading)]
         except NoSuchColumn as error:
-            if not set(map(plain_name, own)).isdisjoint(map(plain_name, error.names)):
+            lacking = [name for name in own if plain_name(name) not in map(plain_name, error.names)]
+            # A workbook beside the data often lists the tasks, and holds no labels.
+            if lacking != own and not _is(path, WORKBOOKS + STRUCTURES):
                 raise
             unrelated.append(error)
-            reading.pass_over(path, f"files without the column {own[0]}")
+            reading.pass_over(path, f"files without the column {(lacking or own)[0]}")
     if not sheets:
         raise unrelated[0]
     return sheets

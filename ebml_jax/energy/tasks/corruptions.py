@@ -4,6 +4,7 @@ Langevin chains would make negatives that look like no fault that happens.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -183,7 +184,7 @@ class Corruptions:
         if kind == "swapped":
             change(other, own, seed)
         elif kind == "rescaled":  # Columns that are much alike often share their unit, and then its fault.
-            change(np.where(random.random(len(sets)) < 0.3, self._twins()[own], own), own, seed)
+            change(np.where(random.random(len(sets)) < 0.3, self._twins[own], own), own, seed)
         self._make_plausible(spoiled, sets, random.random(len(sets)) < ON_GRID)
         changed = ~np.isclose(spoiled, sets, rtol=1e-6, atol=0, equal_nan=True).all(1)
         return spoiled, changed @ (self.owners[:, None] == np.arange(len(self.schema.columns)))
@@ -196,6 +197,7 @@ class Corruptions:
         steps = random.integers(1, max(len(numbers), 2), len(own))
         return numbers[(np.searchsorted(numbers, own) + steps) % len(numbers)]
 
+    @functools.cached_property
     def _twins(self) -> np.ndarray:
         """For each input number, the one that is most correlated with it, if that is above a half."""
         inputs = np.flatnonzero((self.chances("noisy") > 0) & (self.owners < len(self.schema.inputs)))
@@ -208,13 +210,17 @@ class Corruptions:
             twins[inputs] = inputs[alike.argmax(1)]
         return twins
 
+    @functools.cached_property
+    def _grids(self) -> dict[int, np.ndarray]:
+        """Each number's distinct values."""
+        numbers = {int(place): self.rows[:, place] for place in np.flatnonzero(self.chances("noisy"))}
+        return {place: np.unique(values[~np.isnan(values)]) for place, values in numbers.items()}
+
     def _make_plausible(self, spoiled: Sets, sets: Sets, on_grid: np.ndarray) -> None:
         """An amount stays positive. Where `on_grid`, a value in training's range becomes one that it had."""
-        for place in np.flatnonzero(self.chances("noisy")):
+        for place, grid in self._grids.items():
             changed = spoiled[..., place] != sets[..., place]
-            values, grid = spoiled[..., place][changed], np.unique(self.rows[:, place])
-            grid = grid[~np.isnan(grid)]
-            if len(grid) > 1:
+            if len(grid) > 1 and len(values := spoiled[..., place][changed]):
                 values = np.abs(values) if grid[0] >= 0 else values
                 nearest = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, values)]
                 moves = on_grid[changed.nonzero()[0]] & (values > grid[0]) & (values < grid[-1])

@@ -23,6 +23,7 @@ FEWEST_TASKS_WITH_VALUE = 8
 """A value that fewer tasks share may be one task's own, which a new task would not have."""
 MOST_PAIRED = 10
 """The correlations of so many numbers with each other count, since pairs grow as the square."""
+MOST_RELATED = 24
 LARGEST = 50.0
 
 BY_NUMBER = ("mean", "spread", "lowest", "highest", "low_outlier", "high_outlier", "uncommon")
@@ -151,15 +152,16 @@ class Statistics:
         common = np.full((len(self.numbers), COMMON_VALUES), np.nan, np.float32)
         relations = np.zeros((len(self.owners) + 1, len(self.numbers)), np.float32)
         design = np.pad(features.astype(float), ((0, 0), (0, 1)), constant_values=1)
+        covariance = np.cov(features.T)
         trends = [n for n in self.numbers if isinstance(self.schema.columns[self.owners[n]], Date)]
         for place, number in enumerate(self.numbers):
             known = ~blanks[:, self.owners[number]]
             values = _common_values(features[known, number], tasks[known])
             common[place, : len(values)] = values
-            others = np.setdiff1d(
-                [*self.numbers, *self.flags, len(self.owners)], [*self.targets, *trends, number]
-            )
-            relations[[*others, number], place] = _relation(design[known][:, [*others, number]], tasks)
+            others = np.setdiff1d([*self.numbers, *self.flags], [*self.targets, *trends, number]).astype(int)
+            related = np.sort(others[np.argsort(-np.abs(covariance[number, others]))[:MOST_RELATED]])
+            used = [*related, len(self.owners), number]
+            relations[used, place] = _relation(design[:, used][known], tasks)
         return Profile(common, relations)
 
     def _features_and_blanks(self, x: Array, y: Array) -> tuple[Array, Array]:
