@@ -64,6 +64,7 @@ def test_counts_are_forecast_from_early_weeks_from_bounds_and_from_no_label(tmp_
         for labels in ([["<3"]] * 2, [[3]] * 2, [[">3"]] * 2)
     )
     assert below < exact < above
+    assert model.predict(rows[:4], [[-3], [-1], [-8], [40]], rows[4:], adapt="never").mean.max() < 1e5
 
 
 def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):

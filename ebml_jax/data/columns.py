@@ -52,6 +52,7 @@ class Numeric:
     title: ClassVar[str] = "number"
     width: ClassVar[int] = 1
     discrete: ClassVar[bool] = False
+    exponential: ClassVar[bool] = False
 
     @staticmethod
     def fit(name: str, values: Values, target: bool = False) -> "Numeric":

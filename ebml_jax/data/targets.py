@@ -58,6 +58,7 @@ class Positive(Transformed):
 
     rule = "a positive amount must be above zero"
     title = "positive amount"
+    exponential = True
 
     def fits(self, labels: Values) -> Values:
         return labels > 0
@@ -87,7 +88,7 @@ class Count(Transformed):
 
     rule = "a count must be a whole number that is not negative"
     title = "count"
-    discrete = True
+    discrete = exponential = True
 
     def fits(self, labels: Values) -> Values:
         return (labels >= 0) & (labels % 1 == 0)

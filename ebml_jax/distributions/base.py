@@ -70,6 +70,11 @@ class Likelihood:
         """For each target, whether it is `continuous`."""
         return np.full(self.targets, self.continuous)
 
+    @property
+    def exponential(self) -> np.ndarray:
+        """For each target, whether its label grows exponentially with what the learner predicts."""
+        return np.zeros(self.targets, bool)
+
     def distribution(self, outputs: Values) -> Any:
         raise NotImplementedError
 

@@ -39,6 +39,9 @@ class Target(Protocol):
     @property
     def discrete(self) -> bool: ...
 
+    @property
+    def exponential(self) -> bool: ...
+
     def ends(self, z: Array) -> tuple[Array, Array]:
         """The interval that an encoded label stands for."""
 
@@ -112,6 +115,10 @@ class LatentLikelihood(GaussianLikelihood):
     @property
     def scalable(self) -> np.ndarray:
         return np.repeat([not kind.discrete for kind in self.kinds], [kind.width for kind in self.kinds])
+
+    @property
+    def exponential(self) -> np.ndarray:
+        return np.repeat([kind.exponential for kind in self.kinds], [kind.width for kind in self.kinds])
 
     @property
     def exact(self) -> bool:

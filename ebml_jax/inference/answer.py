@@ -29,6 +29,8 @@ ADAPTATIONS = ("none", "with prior", "without prior", "into range", "without out
 TASK_MEAN = ADAPTATIONS.index("task mean")
 FURTHEST = 1e6
 """Queries and predictions are clipped to this, in a learner's units, so that their squares stay finite."""
+WIDEST_EXPONENT = 2.0
+"""A count's or an amount's mean explodes with its spread. That is held to this, in encoded units."""
 
 
 class Calibrated(NamedTuple):
@@ -72,6 +74,8 @@ class Answer(NamedTuple):
     """How much wider than usual the intervals must be, by the support rows that were left out."""
     span: Float[Array, "2 *inputs"]
     """The inputs at which the solution holds: those of training, and of the support set."""
+    largest_label: Scalar
+    """In size, over training and the support set."""
     support: Points | None = None
     """What the task's own mean and Gaussian process stand on, if they may answer."""
 
@@ -156,7 +160,8 @@ class Inference:
         own = support.at_most(MOST_ROWS) if adapt == "auto" and self.selection.falls_back else None
         widening = jnp.fmax(choice.widening, 1).clip(max=FURTHEST)
         span = stretched(calibration.query_span, support, calibration.limits.inputs)
-        solved = choice.solutions, units, support.size, widening, span, own
+        largest = jnp.abs(support.y).max(where=support.mask[:, None], initial=calibration.limits.targets)
+        solved = choice.solutions, units, support.size, widening, span, largest, own
         return Answer(verdict, doubtful, adaptation, *solved)
 
     def choose(
@@ -212,6 +217,9 @@ class Inference:
         means = clipped(jnp.where(jnp.isfinite(means), means, 0), FURTHEST)
         std, means = jnp.sqrt((stds**2).mean(0) + means.mean(1).var(0)), means.reshape(-1, *means.shape[2:])
         std = jnp.fmin(std, jnp.maximum(model.calibration.limits.targets, jnp.abs(means).max(0)))
+        if (exponential := self.method.learner.likelihood.exponential).any():
+            means = clipped(means, answer.largest_label, exponential)
+            std = clipped(std, WIDEST_EXPONENT, exponential)
         chex.assert_equal_shape_suffix([means, std], 2)
         return answer.units.restore(means), std * jnp.exp(answer.units.y_log_scale)
 
