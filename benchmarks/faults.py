@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 from absl import app, flags
 
@@ -130,6 +131,22 @@ def by_size(model: ebml_jax.Model, tables: Tables) -> pd.DataFrame:
     return pd.DataFrame(records).T
 
 
+def overall(table: pd.DataFrame) -> pd.Series:
+    """A fault after which the task's mean has no error has no ratio."""
+    healthy, faults = table.iloc[0], table.iloc[1:]
+    own = faults[["MSE, task mean", "MSE, task GP"]].min(axis=1)
+    ratios = (faults["MSE, auto"] / own)[own > 1e-6]
+    figures = {
+        "reasons that name a faulty column": np.average(
+            faults["names the column"].fillna(0), weights=faults.alarm
+        ),
+        "auto over the task's better model, geometric mean": np.exp(np.log(ratios).mean()),
+        "faults for which that is above 1.1": (ratios > 1.1).sum(),
+        "auto over never, healthy tasks": healthy["MSE, auto"] / healthy["MSE, never"],
+    }
+    return pd.Series(figures)
+
+
 def _first_of(names: Sequence[str]) -> str:
     return rf"\b({'|'.join(map(re.escape, names))})\b"
 
@@ -156,7 +173,7 @@ def main(arguments: Sequence[str]) -> None:
         faults, sizes = by_fault(model, tables, peers), by_size(model, tables)
         faults.to_csv(folder / "by_fault.csv")
         sizes.to_csv(folder / "by_size.csv")
-        for table in faults, faults.groupby(level=0, sort=False).mean(), sizes:
+        for table in faults, faults.groupby(level=0, sort=False).mean(), overall(faults), sizes:
             print(f"\n{name}\n{table.to_string(float_format='{:.3f}'.format, na_rep='')}", flush=True)
 
 

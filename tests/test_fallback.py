@@ -79,13 +79,18 @@ TEMP = Numeric("TEMP", 55.0, 30.0, optional=True, codes=(9999.9,))
         ),
         (TEMP, [290, 280, 285], "mean", "TEMP averages 285; most training tasks averaged 10 to 80."),
         (TEMP, [0, 100], "spread", "TEMP varies by 50; in a training task it varied by about 14."),
-        (TEMP, [np.nan, 9999.9, 50], "blank", "TEMP is missing in 2 of 3 rows; in training it was in 3%."),
+        (
+            TEMP,
+            [np.nan, 9999.9, 50],
+            "blank",
+            "TEMP is missing in 2 of 3 rows; in training it was in 3% of them.",
+        ),
         (TEMP, [50, 51, 90], "fit_outlier", "TEMP is 90 in line 2, which does not fit the other rows."),
         (
             Categorical("crop", ("oats", "rye")),
             [1] * 3,
             "ties",
-            "crop is 'rye' in all 3 rows; in training it varied more.",
+            "crop is 'rye' in all 3 rows; in training its values seldom repeated so often.",
         ),
         (
             Date("day", 0, 1, ()),

@@ -180,7 +180,8 @@ class Facts:
             return self.level()
         if statistic == "correlation":
             return f"{name} and {partner.name} go together unlike in training."
-        ends = f", from {self.shown(known.min())} to {self.shown(known.max())},"
+        least, most = self.shown(known.min()), self.shown(known.max())
+        ends = f", at {least}," if least == most else f", from {least} to {most},"
         span = "" if is_choice(self.column) else ends
         if statistic == "uncommon":
             return f"{name}{span} is not on the steps that it had in training." if high else ""
@@ -196,7 +197,7 @@ class Facts:
             return ""
         what = "missing or unknown" if hasattr(self.column, "levels") else "missing"
         share = self.usual.missing
-        before = f"it was in {share:.0%}" if share >= 0.005 else "it hardly ever was"
+        before = f"it was in {share:.0%} of them" if share >= 0.005 else "it hardly ever was"
         return f"{self.column.name} is {what} {self.in_rows(count)}; in training {before}."
 
     def share(self, feature: int, high: bool) -> str:
@@ -215,8 +216,8 @@ class Facts:
         if self.usual is None or counts.max() < 2 or not self.usual.spread:
             return ""
         start = f"{self.column.name} is {self.shown(values[counts.argmax()])} {self.in_rows(counts.max())}"
-        if is_choice(self.column):
-            return f"{start}; in training it varied more."
+        if is_choice(self.column) or len(values) > 1:
+            return f"{start}; in training its values seldom repeated so often."
         return f"{start}; in training it varied by about {self.distance(self.usual.spread)}."
 
     def distance(self, amount: Any) -> str:
