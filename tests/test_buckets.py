@@ -11,7 +11,7 @@ from orbax.checkpoint import path as orbax_path
 from tensorboardX import record_writer
 
 from ebml_jax.training.checkpoints import Checkpoints
-from ebml_jax.training.progress import Progress
+from ebml_jax.training.progress import Events
 
 RUN = epath.Path("gs://bucket/run")
 
@@ -54,7 +54,7 @@ def test_a_failed_upload_of_events_gets_one_warning_and_the_run_goes_on(good_upl
     blob = mock.Mock(spec=["write", "flush", "close"])
     blob.flush.side_effect = [None] * good_uploads + [Unavailable("503 Try later\nDetails")] * 9
     monkeypatch.setitem(record_writer.REGISTERED_FACTORIES, "gs", mock.Mock(open=lambda _: blob))
-    with contextlib.closing(Progress(RUN, 0, 2)) as progress:
+    with contextlib.closing(Events(RUN, 0)) as progress:
         for step in (1, 2):
             progress.record({"step": step, "loss/learner": 0.5})
     assert caplog.text.count("(503 Try later)") == 1

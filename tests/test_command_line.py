@@ -25,7 +25,7 @@ from ebml_jax.runs import comparison
 from ebml_jax.runs.experiment import Experiment
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
-from ebml_jax.training.progress import Progress
+from ebml_jax.training.progress import Events
 from tests.small import assert_close, finish, small_arguments, start, start_program
 
 LONG = {
@@ -223,7 +223,7 @@ def test_a_full_disk_is_named_and_loses_nothing(finished, tmp_path, monkeypatch)
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_events_on_a_full_disk_get_one_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(record_writer, "open", lambda *_: open("/dev/full", "wb"), raising=False)  # noqa: PTH123, SIM115
-    with contextlib.closing(Progress(epath.Path(tmp_path), 0, 2)) as progress:
+    with contextlib.closing(Events(epath.Path(tmp_path), 0)) as progress:
         progress.record({"step": 1, "loss/learner": 0.5})
     assert caplog.text.count("No space left") == 1
 

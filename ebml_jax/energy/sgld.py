@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array
 
+from ebml_jax.numerics.backends import forms
 from ebml_jax.settings import Natural, NonNegative
 from ebml_jax.task import Key
 
@@ -41,7 +42,8 @@ class SGLD:
             return x - 0.5 * self.step_size**2 * slope(x) + self.noise * self.step_size * z, None
 
         noise = jax.random.normal(key, (self.steps, *start.shape), start.dtype)
-        return jax.lax.stop_gradient(jax.lax.scan(step, jax.lax.stop_gradient(start), noise)[0])
+        end, _ = jax.lax.scan(step, jax.lax.stop_gradient(start), noise, unroll=forms().unrolled_chain)
+        return jax.lax.stop_gradient(end)
 
 
 def contrast(real: Array, sampled: Array, penalty: float) -> Array:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ebml_jax.numerics.backends import forms
+
 
 def convolve(
     x: Float[Array, "images height width inputs"],
@@ -17,7 +19,7 @@ def convolve(
     So where gradients are wanted there, this multiplies patches by a matrix.
     """
     size, margin = len(kernel), len(kernel) // 2
-    if not differentiated or jax.default_backend() != "cpu":
+    if not differentiated or not forms().convolves_patches:
         layout = "NHWC", "HWIO", "NHWC"
         strides, padding = (stride, stride), [(margin, margin)] * 2
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)

@@ -1,6 +1,6 @@
-"""Small linear systems, solved without LAPACK.
+"""Small linear systems.
 
-On a CPU, JAX's batched LAPACK calls can deadlock when several devices make them at once.
+On a CPU we eliminate, since JAX's batched LAPACK calls can deadlock when several devices make them at once.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from ebml_jax.numerics.backends import forms
 
 BLOCK = 8
 """Rows that `whitening` takes at once, so that matrix products do most of its work."""
@@ -18,6 +20,8 @@ Vector = Float[Array, " size"]
 
 def solve_definite(matrix: Matrix, vector: Vector) -> Vector:
     """For a matrix that needs no pivoting, such as a positive definite one with scaled rows."""
+    if not forms().own_solvers:
+        return jnp.linalg.solve(matrix, vector)
     frozen = jax.lax.stop_gradient(matrix)
 
     def product(x: Vector) -> Vector:
@@ -31,6 +35,8 @@ def solve_definite(matrix: Matrix, vector: Vector) -> Vector:
 
 def log_determinant(matrix: Matrix) -> Array:
     """Of a positive definite matrix."""
+    if not forms().own_solvers:
+        return 2 * jnp.log(jnp.linalg.cholesky(matrix).diagonal()).sum()
     return jnp.log(_gauss_jordan(matrix, jnp.zeros(len(matrix)))[1]).sum()
 
 
@@ -49,6 +55,10 @@ def _gauss_jordan(matrix: Matrix, vector: Vector) -> tuple[Vector, Vector]:
 @jax.custom_jvp
 def whitening(matrix: Matrix) -> Matrix:
     """The inverse W of a positive definite matrix's Cholesky factor, so that W·matrix·Wᵀ = I."""
+    if not forms().own_solvers:
+        return jax.scipy.linalg.solve_triangular(
+            jnp.linalg.cholesky(matrix), jnp.eye(len(matrix)), lower=True
+        )
     size = -(-len(matrix) // BLOCK) * BLOCK
     padded = jnp.eye(size).at[: len(matrix), : len(matrix)].set(matrix)
 

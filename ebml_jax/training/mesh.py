@@ -1,4 +1,4 @@
-"""The device mesh, which has one axis: tasks."""
+"""The device mesh. Its axis is the tasks; runs that train together add one for their members."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +13,7 @@ from ebml_jax.numerics.compiling import Options
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 
-TASKS = "tasks"
+TASKS, MEMBERS = "tasks", "members"
 
 Result = TypeVar("Result")
 

@@ -14,6 +14,7 @@ import jax
 import platformdirs
 
 from ebml_jax.errors import UserError, as_user_error, require_range
+from ebml_jax.numerics.backends import forms
 from ebml_jax.settings import Count, Natural
 
 MOST_CPU_DEVICES = 8
@@ -53,8 +54,7 @@ class Runtime:
             raise UserError("runtime.processes needs runtime.coordinator to be the host:port of process 0.")
 
     def tasks_at_once(self) -> int:
-        """On a CPU, a micro-batch whose activations stay in the cache is also the fastest."""
-        return self.micro_batch or (32 if jax.default_backend() == "cpu" else 4096)
+        return self.micro_batch or forms().tasks_at_once
 
     def products(self) -> contextlib.AbstractContextManager:
         """Sets the precision of the matrix products traced under it. Weights and sums stay in float32."""

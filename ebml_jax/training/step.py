@@ -16,7 +16,8 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
-from ebml_jax.numerics.compiling import hasty
+from ebml_jax.numerics.backends import forms
+from ebml_jax.numerics.compiling import Options, hasty
 from ebml_jax.numerics.keys import from_words
 from ebml_jax.task import Key, PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
@@ -27,6 +28,7 @@ EXPLODED_LOSS = 1e6
 """Data are standardised, so a loss of this size is as bad a sign as NaN."""
 PATIENCE = 50
 """Training has diverged once bad steps outnumber good ones by this many."""
+FULL_RATES = Params(1.0, 1.0, 1.0)
 
 Count = Int[Array, ""]
 Sums = tuple[Params, Losses, Chain]
@@ -63,6 +65,15 @@ class Trainer:
     brief: bool = False
     """Whether compiling would take longer than training."""
 
+    @property
+    def share(self) -> int:
+        """A device's tasks in one step."""
+        return -(-self.settings.batch_size // self.mesh.shape[TASKS])
+
+    @property
+    def options(self) -> Options:
+        return hasty(1) if self.brief else None
+
     def over_members(self, function: Callable[..., Any], key: Key, source: Source, *each: PyTree) -> Any:
         """`function(key, source, *each)`, where each member has its own key and part of the source."""
         if not self.members:
@@ -89,13 +100,12 @@ class Trainer:
 
     def start(self, key: Key, source: Source) -> TrainState:
         """`init`, compiled, with its result on the host."""
+        return jax.device_get(self._start(*place(self.mesh, (jax.random.key_data(key), source))))
 
-        def init(key: Array, source: Source) -> TrainState:
-            return self.init(from_words(key), source)
-
+    @functools.cached_property
+    def _start(self) -> jax.stages.Wrapped:
         # This runs once, and optimising its many random generators would take seconds.
-        compiled = jax.jit(init, compiler_options=hasty())
-        return jax.device_get(compiled(*place(self.mesh, (jax.random.key_data(key), source))))
+        return jax.jit(lambda words, source: self.init(from_words(words), source), compiler_options=hasty())
 
     def task_losses(self, params: Params, source: Source, key: Key, chain: Chain) -> tuple[Losses, Chain]:
         task_key, loss_key = jax.random.split(key)
@@ -123,9 +133,8 @@ class Trainer:
 
     def gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
         """Sums `partial_gradient` over this device's micro-batches, then over devices."""
-        share = -(-self.settings.batch_size // self.mesh.size)
-        rounds = -(-share // self.runtime.tasks_at_once())
-        size = -(-share // rounds)
+        rounds = -(-self.share // self.runtime.tasks_at_once())
+        size = -(-self.share // rounds)
         tasks = jnp.arange(rounds * size).reshape(rounds, size) + jax.lax.axis_index(TASKS) * rounds * size
         part = jax.jit(functools.partial(self.partial_gradient, params, source, key, chains))
         if rounds == 1:
@@ -133,30 +142,39 @@ class Trainer:
         else:
             zeros = optax.tree.zeros_like(jax.eval_shape(part, tasks[0]))
             total, _ = jax.lax.scan(lambda total, row: (optax.tree.add(total, part(row)), None), zeros, tasks)
-        if self.mesh.size == 1:
+        if self.mesh.shape[TASKS] == 1:
             return total
         flat, unflatten = ravel_pytree(total)
         return unflatten(jax.lax.psum(flat, TASKS))
 
     def update(
-        self, factor: Scalar, params: Params, states: Params, gradient: Params
+        self, factors: Params, params: Params, states: Params, gradient: Params
     ) -> tuple[Params, Params]:
         """New parameters and optimizer states: each of ψ, ω and λ goes through its own optimizer."""
 
         def group(
-            optimizer: optax.GradientTransformation, params: PyTree, slope: PyTree, old: PyTree
+            optimizer: optax.GradientTransformation,
+            factor: Scalar,
+            params: PyTree,
+            slope: PyTree,
+            old: PyTree,
         ) -> PyTree:
             if not params:
                 return params, old
             updates, new = optimizer.update(slope, old, params)
             return optax.tree.add_scale(params, factor, updates), new
 
-        groups = map(group, self.settings.optimizers(), params, gradient, states)
+        groups = map(group, self.settings.optimizers(), factors, params, gradient, states)
         new_params, new_states = zip(*groups, strict=True)
         return Params(*new_params), Params(*new_states)
 
-    def step(self, state: TrainState, source: Source, steps: Count) -> TrainState:
-        """One update, out of `steps` in all. One that is not finite changes nothing but the counters."""
+    def step(
+        self, state: TrainState, source: Source, steps: Count, scales: Params = FULL_RATES
+    ) -> TrainState:
+        """One update, out of `steps` in all. One that is not finite changes nothing but the counters.
+
+        `scales` are factors on the rates of ψ, ω and λ.
+        """
         key = jax.random.fold_in(from_words(state.key), state.step)
         of_members = (slice(None),) * bool(self.members)
         slot = () if state.chains is None else (*of_members, state.step % state.chains.shape[len(of_members)])
@@ -167,7 +185,8 @@ class Trainer:
         finite = jnp.isfinite(loss + jnp.square(ravel_pytree(gradient)[0]).sum())
 
         def updated() -> TrainState:
-            update = functools.partial(self.update, self.settings.rate_factor(state.step, steps))
+            factors = optax.tree.scale(self.settings.rate_factor(state.step, steps), scales)
+            update = functools.partial(self.update, factors)
             params, states = (jax.vmap(update) if self.members else update)(
                 state.params, state.optimizer_states, gradient
             )
@@ -176,20 +195,35 @@ class Trainer:
             return state._replace(params=params, optimizer_states=states, chains=moved, loss_sums=sums)
 
         trouble = jnp.maximum(state.trouble + jnp.where(finite & (loss < EXPLODED_LOSS), -1, 1), 0)
-        new = jax.lax.cond(finite, updated, lambda: state)
+        if forms().branches:
+            new = jax.lax.cond(finite, updated, lambda: state)
+        else:
+            new = optax.tree.where(finite, updated(), state)
         return new._replace(step=state.step + 1, skipped=state.skipped + ~finite, trouble=trouble)
+
+    def run(
+        self, state: TrainState, source: Source, until: Count, steps: Count, scales: Params = FULL_RATES
+    ) -> TrainState:
+        """The state at step `until`, or where it diverged."""
+
+        def goes_on(state: TrainState) -> Array:
+            return (state.step < until) & (state.trouble < PATIENCE)
+
+        def step(state: TrainState) -> TrainState:
+            return self.step(state, source, steps, scales)
+
+        def turn(state: TrainState) -> TrainState:
+            def step_if_due(_: Array, state: TrainState) -> TrainState:
+                return optax.tree.where(goes_on(state), step(state), state)
+
+            return jax.lax.fori_loop(0, forms().steps_per_turn, step_if_due, state)
+
+        return jax.lax.while_loop(goes_on, turn if forms().steps_per_turn > 1 else step, state)
 
     @functools.cached_property
     def advance(self) -> jax.stages.Wrapped:
-        """(state, source, until, steps) → the state at `until`, or where it diverged, in one dispatch."""
-
-        def run(state: TrainState, source: Source, until: Count, steps: Count) -> TrainState:
-            def goes_on(state: TrainState) -> Array:
-                return (state.step < until) & (state.trouble < PATIENCE)
-
-            return jax.lax.while_loop(goes_on, lambda state: self.step(state, source, steps), state)
-
+        """`run` on the mesh, in one dispatch."""
         # With check_vma, JAX would sum each inner-loop gradient over devices, and tasks would mix.
         whole = PartitionSpec()
-        sharded = jax.shard_map(run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        return jax.jit(sharded, compiler_options=hasty(1) if self.brief else None)
+        sharded = jax.shard_map(self.run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        return jax.jit(sharded, compiler_options=self.options)

@@ -1,0 +1,54 @@
+"""The forms that suit each back end. All give the same numbers up to rounding, and only this file chooses."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+
+class Forms(NamedTuple):
+    """A CPU is quick to branch and has small caches. An accelerator pays for each launch and each decision.
+
+    Attributes:
+        tasks_at_once: A device's micro-batch.
+        tasks_of_members: How many tasks a device takes at once from models that train side by side.
+        branches: Skip a bad update with `cond`. If not, every update is computed, and a select keeps it.
+        steps_per_turn: Training steps between two looks at the loop's condition, each a trip to a GPU's host.
+        unrolled_chain: Steps of SGLD that are written out in a row.
+        own_solvers: Solve small systems by elimination, a loop turn for each pivot, and not by XLA.
+        slow_to_optimise: Whether a program that runs briefly should go without XLA's optimisations.
+        convolves_patches: Differentiate a convolution as a product of patches and a matrix.
+    """
+
+    tasks_at_once: int
+    tasks_of_members: int
+    branches: bool
+    steps_per_turn: int
+    unrolled_chain: int
+    own_solvers: bool
+    slow_to_optimise: bool
+    convolves_patches: bool
+
+
+CPU = Forms(32, 32, True, 1, 1, True, True, True)
+ACCELERATOR = Forms(4096, 16_384, False, 8, 10, False, False, False)
+"""From how XLA runs a program on a GPU. These choices have never been timed on one."""
+
+_chosen: list[Forms] = []
+
+
+def forms() -> Forms:
+    if _chosen:
+        return _chosen[-1]
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+@contextlib.contextmanager
+def using(chosen: Forms) -> Iterator[None]:
+    """For what is traced under it, in any thread. JAX keeps earlier traces until `jax.clear_caches`."""
+    _chosen.append(chosen)
+    try:
+        yield
+    finally:
+        _chosen.pop()
