@@ -1,16 +1,57 @@
+"""The throughput benchmark: its PyTorch twins compute what ebml-jax does, and its ratios are fair."""
+
+import dataclasses
 import json
 import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
-from benchmarks.cases import MODELS, Case
-from benchmarks.measure import case_config
-from ebml_jax.config import build, build_data, build_method
-from ebml_jax.data import Schema
-from ebml_jax.training.settings import Training
-from tests.small import assert_close, finish, norm, start
+from benchmarks.cases import COMPARED_SWEEPS, HEADLINE_BATCHES, MODELS, TORCH_FORMS, Case, plan
+from benchmarks.processes import RemoteError
+from benchmarks.ratios import Comparison, Ratio
+from benchmarks.throughput_report import as_json, markdown
+from benchmarks.timed_models import case_config, trainer_and_source
+from benchmarks.turns import Result, take_turns
+from ebml_jax.config import update
+from ebml_jax.inference.method import Trained
+from ebml_jax.task import Points, Task
+from ebml_jax.training.settings import Optimizer, Training
+from tests.by_hand import KEY, normal, random_params
+from tests.small import assert_close, finish, row, start
+
+SMALLER = {"conv4_maml": {"data.size": 16, "data.queries": 1, "learner.inner.rate": 0.3}}
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch", reason="needs the extra `benchmark`")
+    module.manual_seed(0)
+    return module
+
+
+def timed_model(model, settings):
+    """Its trainer, its source of tasks, and parameters of which none is zero."""
+    trainer, source = trainer_and_source(update(case_config(Case("batch", model, batch=3)), settings), 1)
+    params = random_params(trainer.method.init, jax.eval_shape(source.sample, KEY), scale=0.1)
+    return trainer, source, jax.tree.map(np.float32, params)
+
+
+def as_numpy(tree):
+    return jax.tree.map(lambda leaf: leaf.detach().numpy(), tree)
+
+
+def as_task(batch, shots):
+    x, y, mask = as_numpy(batch)
+    points = Points(x, y, mask > 0)
+    return Task(row(points, np.s_[:, :shots]), row(points, np.s_[:, shots:]), np.zeros(len(x), np.int32))
+
+
+def assert_each_array_close(theirs, ours, share):
+    for (path, mine), other in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True):
+        assert np.linalg.norm(mine - other) <= share * np.linalg.norm(mine) + 1e-7, jax.tree_util.keystr(path)
 
 
 def record_noise(monkeypatch, function):
@@ -34,42 +75,129 @@ def record_noise(monkeypatch, function):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_pytorch_gives_the_same_loss_and_gradients(model, monkeypatch):
-    torch = pytest.importorskip("torch", reason="needs the extra `benchmark`")
-    from benchmarks.pytorch.layers import Episode
+def test_pytorch_gives_the_same_loss_and_gradients(model, torch, monkeypatch):
     from benchmarks.pytorch.training import TorchTrainer
 
-    config = case_config(Case("batch", model, batch=3))
-    method, source = build_method(config, Schema.plain(1, 1)), build_data(config).load().train
-    keys = jax.random.split(jax.random.key(0), 3)
-    tasks = jax.jit(jax.vmap(source.sample))(keys)
-    params = jax.jit(method.init)(keys[0], jax.tree.map(lambda leaf: leaf[0], tasks))
-    one = record_noise(monkeypatch, lambda *given: sum(method.losses(*given)[0].values()))
+    trainer, source, params = timed_model(model, SMALLER.get(model, {}))
+    twins = [
+        TorchTrainer(trainer.method, source, trainer.settings, params, each) for each in ("loop", "vmap")
+    ]
+    batch, their_noise = twins[0].draw()
+    tasks = as_task(batch, source.sizes.shots)
+    assert jax.tree.map(np.shape, row(tasks, 0)) == jax.tree.map(np.shape, jax.eval_shape(source.sample, KEY))
+    one = record_noise(monkeypatch, lambda *given: sum(trainer.method.losses(*given)[0].values()))
 
-    def mean_loss(params):
-        losses, drawn = jax.vmap(one, (None, 0, 0))(params, keys, tasks)
+    def mean_loss(params, tasks):
+        losses, drawn = jax.vmap(one, (None, 0, 0))(params, jax.random.split(jax.random.key(0), 3), tasks)
         return losses.mean(), drawn
 
-    (loss, drawn), gradient = jax.jit(jax.value_and_grad(mean_loss, has_aux=True))(params)
-    parts = (np.concatenate(pair, 1, dtype=np.float32) for pair in zip(*tasks[:2], strict=True))
-    batch = Episode(*map(torch.tensor, parts))
-    for form in ("loop", "vmap"):
-        twin = TorchTrainer(method, source, build(Training(), config.train), params, form)
-        noise = {
-            name: torch.tensor(np.asarray(part))
-            for name, part in zip(twin.twin.noise_shapes(), drawn, strict=False)
-        }
-        assert jax.tree.map(np.shape, twin.draw()) == jax.tree.map(np.shape, (batch, noise))
-        theirs, their_loss = jax.tree.map(
-            lambda leaf: leaf.detach().numpy(), twin.gradient(twin.params, batch, noise)
+    (loss, drawn), gradient = jax.device_get(
+        jax.jit(jax.value_and_grad(mean_loss, has_aux=True))(params, tasks)
+    )
+    noise = {name: torch.tensor(part) for name, part in zip(their_noise, drawn, strict=False)}
+    assert jax.tree.map(np.shape, their_noise) == jax.tree.map(np.shape, noise)
+    for twin in twins:
+        assert_close(as_numpy(twin.loss(twin.params, batch, noise)), loss)
+        theirs = as_numpy(twin.gradient(twin.params, batch, noise))
+        assert_each_array_close(theirs, {name: getattr(gradient, name) for name in theirs}, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["adam", "muon"])
+def test_pytorch_makes_the_same_updates(kind, torch):
+    from benchmarks.pytorch.optimizers import Arrays, optimise, rate_factor
+
+    settings = Training(steps=4, warmup=1, learner=Optimizer(kind, rate=0.1, weight_decay=0.2))
+    shapes = {"narrow": {"kernel": (2, 9), "bias": (9,)}, "tall": {"kernel": (9, 8)}}
+    params = {name: {key: np.float32(normal(*shapes[name][key])) for key in shapes[name]} for name in shapes}
+    optimizer, generator = settings.learner.build(), np.random.default_rng(0)
+
+    @jax.jit
+    def take_step(params, state, slopes, step):
+        updates, state = optimizer.update(slopes, state, params)
+        return optax.tree.add_scale(params, settings.rate_factor(step, settings.steps), updates), state
+
+    state = jax.jit(optimizer.init)(params)
+    weights = [torch.tensor(leaf) for leaf in jax.tree.leaves(params)]
+    moments = [[torch.zeros_like(leaf) for leaf in weights] for _ in range(2)]
+    for step, size in enumerate([1.0, 0.01, 3.0, 0.05]):  # Clipped, and not.
+        slopes = jax.tree.map(
+            lambda leaf, size=size: np.float32(generator.normal(0, size, leaf.shape)), params
         )
-        assert_close(their_loss, loss)
-        ours = {name: getattr(gradient, name) for name in theirs}
-        for mine, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-            assert np.linalg.norm(mine - other) <= 2e-3 * np.linalg.norm(mine) + 1e-7
-        twin.step()
-        stepped = jax.tree.map(lambda leaf: leaf.detach().numpy(), twin.params["learner"])
-        assert 0 < norm(jax.tree.map(np.subtract, stepped, params.learner)) < 1
+        params, state = take_step(params, state, slopes, step)
+        arrays = Arrays(weights, [*map(torch.tensor, jax.tree.leaves(slopes))], *moments)
+        count = torch.tensor(float(step))
+        optimise(settings.learner, arrays, count, rate_factor(settings, count), stacked=False)
+        assert_close(as_numpy(weights), jax.tree.leaves(params), 1e-5)
+
+
+def test_pytorch_gives_the_same_scores_and_adapted_solutions(torch):
+    from benchmarks.pytorch import layers, tasks
+    from benchmarks.pytorch.inference import TorchAdapter, TorchScorer
+
+    trainer, source, params = timed_model("ebml_cnp", {"adapt.steps": 6})
+    method, batch = trainer.method, tasks.sampler(source)(3)
+
+    def score_and_adapt(trained, support):
+        states, warp = method.adapt(trained, KEY, support)
+        return method.scores(trained, KEY, support), (*row((states.latent, states.weights), 0), warp)
+
+    support = as_task(batch, source.sizes.shots).support
+    each = jax.jit(jax.vmap(score_and_adapt, (None, 0)))
+    scores, solutions = jax.device_get(each(Trained(params, np.float32(0)), support))
+    given = layers.as_tensors(params), row(batch, np.s_[:, : source.sizes.shots])
+    assert_close(as_numpy(TorchScorer(method, "vmap")(*given)), scores)
+    assert all(np.any(part) for part in jax.tree.leaves(solutions))
+    assert_each_array_close(as_numpy(TorchAdapter(method, "vmap")(*given)), solutions, 1e-3)
+
+
+def test_every_comparison_has_a_compiled_rival_that_does_the_same_work():
+    groups = plan(list(MODELS), COMPARED_SWEEPS, HEADLINE_BATCHES, list(TORCH_FORMS), devices=2)
+    compared = [group for group in groups if len(group) > 1]
+    assert {ours.model for ours, *_ in compared} == set(MODELS)
+    assert {(ours.work, ours.seeds) for ours, *_ in compared} == {
+        *(("train", 0), ("train", 64), ("score", 0), ("adapt", 0))
+    }
+    for ours, *theirs in compared:
+        assert {dataclasses.replace(case, form="jax") for case in theirs} == {ours}
+        assert {case.form for case in theirs} >= {"vmap", "compile", "cuda_graph"}
+
+
+def test_the_sides_take_turns_back_and_forth_and_a_failure_stops_only_its_own_case():
+    turns = []
+
+    @dataclasses.dataclass
+    class Stopwatch:
+        case: Case
+
+        def call(self, method, *_):
+            if method == "costs":
+                return {"compile_seconds": 1.0}
+            turns.append(self.case.form)
+            if self.case.form == "compile":
+                raise RemoteError("No compiler.")
+            return len(turns)
+
+        def close(self):
+            pass
+
+    cases = [Case("batch", "maml", form=form) for form in ("jax", "compile", "vmap")]
+    ours, failed, theirs = take_turns(cases, Stopwatch, rounds=3)
+    assert turns == ["jax", "compile", "vmap", "vmap", "jax", "jax", "vmap"]
+    assert (ours.rates, theirs.rates, failed.error) == ([1, 5, 6], [3, 4, 7], "No compiler.")
+
+
+def test_a_ratio_pairs_the_rounds_of_the_fastest_rival():
+    def result(form, rates, error=None):
+        return Result(Case("batch", "maml", form=form), rates, 1.0, 500.0, error=error)
+
+    rivals = [result("loop", [1, 1, 90]), result("vmap", [10, 5, 20]), result("compile", [], "No compiler.")]
+    comparison = Comparison(result("jax", [30, 20, 10]), rivals)
+    assert comparison.ratio == Ratio(median=3, lowest=0.5, highest=4)
+    machine = dict.fromkeys(["jax", "jax_runs_on", "torch", "torch_runs_on", "compiled_from_cache"], "")
+    machine |= {"rounds": 3, "matrix_flops_per_second": 1e9}
+    text = markdown([comparison], machine)
+    assert "| MAML | 32 | 20 | 1 | **10** | failed | 3.00× (0.50–4.00) |" in text and "No compiler." in text
+    assert as_json([comparison], machine)["cases"][2]["jax_speedup_range"] == [0.5, 4]
 
 
 def test_throughput_writes_its_table_and_plot(tmp_path):
@@ -79,9 +207,10 @@ def test_throughput_writes_its_table_and_plot(tmp_path):
         "--batches=2",
         "--torch=",
         "--seconds=0.01",
+        "--rounds=2",
         f"--output={tmp_path}",
     ]
-    assert "tasks_per_second" in finish(start([sys.executable, "-m", "benchmarks.throughput", *flags]))
+    assert "| MAML | 2 |" in finish(start([sys.executable, "-m", "benchmarks.throughput", *flags]))
     (case,) = json.loads((tmp_path / "throughput.json").read_text())["cases"]
-    assert case["batch"] == 2 and case["matrix_share"] > 0
+    assert case["batch"] == 2 and len(case["rates"]) == 2 and case["matrix_share"] > 0
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")

@@ -43,7 +43,7 @@ class EnergyTwin:
         outputs = mlp(params["learner"]["decoder"], task.x, latent)
         mean, std = layers.gaussian(self.learner.likelihood, outputs)
         fit = masked_mean(layers.training_loss(self.learner.likelihood, mean, std, task.y), task.mask)
-        real = torch.cat([(std + 1e-6).log(), task.x, (task.y - mean) / std], -1).detach()[:: self.stride]
+        real = data_coordinates(task.x, task.y, mean, std).detach()[:: self.stride]
         data = self.data_loss(params["data_energy"]["network"], latent.detach(), real, noise)
         prior = self.prior_loss(params["prior_energy"], latent.detach(), noise)
         return fit + masked_mean(data, task.mask[:: self.stride]) + prior / task.mask.sum()
@@ -60,9 +60,7 @@ class EnergyTwin:
 
     def prior_loss(self, params: Tree, latent: Tensor, noise: Tree) -> Tensor:
         prior, frozen = self.ebml.prior, detached(params["network"])
-        centred = latent + prior.jitter * noise["jitter"] - params["mean"]
-        white = (centred + centred @ params["shear"].triu(1)) * (-params["log_scale"]).exp()
-        base = (0.5 * white**2 + params["log_scale"] + layers.HALF_LOG_TWO_PI).sum()
+        white, base = whiten_latent(params, latent + prior.jitter * noise["jitter"])
         real, far = white.detach(), noise["prior_start"]
         near = real + 0.1 * 20 ** noise["uniform"][1] * far
         start = torch.where(noise["uniform"][0] < prior.near_share, near, far)
@@ -74,6 +72,17 @@ class EnergyTwin:
             slope = self.gradient(lambda u: learned(u).sum(), u) + u
             u = u - 0.5 * sgld.step_size**2 * slope + sgld.noise * sgld.step_size * noise[step]
         return u.detach()
+
+
+def data_coordinates(x: Tensor, y: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return torch.cat([(std + 1e-6).log(), x, (y - mean) / std], -1)
+
+
+def whiten_latent(params: Tree, latent: Tensor) -> tuple[Tensor, Tensor]:
+    """φ in the coordinates of the prior's Gaussian, and its NLL under that Gaussian."""
+    centred = latent - params["mean"]
+    white = (centred + centred @ params["shear"].triu(1)) * (-params["log_scale"]).exp()
+    return white, (0.5 * white**2 + params["log_scale"] + layers.HALF_LOG_TWO_PI).sum()
 
 
 def _contrast(energies: Tensor, penalty: float) -> Tensor:

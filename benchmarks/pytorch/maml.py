@@ -1,4 +1,4 @@
-"""The losses of second-order MAML and of ST-MAML on one task."""
+"""The losses of second-order MAML, on curves and on images, and of ST-MAML, for one task."""
 
 import dataclasses
 
@@ -27,30 +27,49 @@ class MAMLTwin:
     def step(self, weights: Tree, slope: Tree) -> Tree:
         if isinstance(weights, dict):
             return {name: self.step(part, slope[name]) for name, part in weights.items()}
-        return weights - self.learner.inner.rate * slope.clamp(
-            -self.learner.inner.clip, self.learner.inner.clip
-        )
+        rate, clip = self.learner.inner.rate, self.learner.inner.clip
+        return weights.sub(slope.clamp(-clip, clip) if clip else slope, alpha=rate)
 
-    def query_loss(self, weights: Tree, task: Episode) -> Tensor:
+    def errors(self, weights: Tree, x: Tensor, y: Tensor) -> Tensor:
+        mean = dense(weights["head"], self.hidden(weights, x))[:, :1]
+        return ((mean - y) ** 2)[:, 0]
+
+    def fine_tune(self, weights: Tree, task: Episode) -> Tree:
         x, y, mask = (part[: self.shots] for part in task)
 
         def inner_loss(weights: Tree) -> Tensor:
-            mean = dense(weights["head"], self.hidden(weights, x))[:, :1]
-            return masked_mean(((mean - y) ** 2)[:, 0], mask)
+            return masked_mean(self.errors(weights, x, y), mask)
 
         for _ in range(self.learner.inner.steps):
             weights = self.step(weights, self.gradient(inner_loss, weights))
+        return weights
+
+    def query_loss(self, weights: Tree, task: Episode) -> Tensor:
+        weights, y, mask = self.fine_tune(weights, task), task.y[: self.shots], task.mask[: self.shots]
         hidden = self.hidden(weights, task.x if self.learner.head_rate else task.x[self.shots :])
         mean, std = layers.gaussian(self.learner.likelihood, dense(weights["head"], hidden))
         if self.learner.head_rate:
             seen = hidden[: self.shots] * mask[:, None]
-            gram = seen @ seen.T + torch.eye(self.shots, device=x.device) / self.learner.head_rate
-            change = seen.T @ torch.linalg.solve(gram, y - mean[: self.shots])
+            gram = seen @ seen.T + torch.eye(self.shots, device=y.device) / self.learner.head_rate
+            # Plain `solve` waits for the GPU to check its result, which a CUDA graph forbids.
+            change = seen.T @ torch.linalg.solve_ex(gram, y - mean[: self.shots])[0]
             mean, std = mean[self.shots :] + hidden[self.shots :] @ change, std[self.shots :]
         return layers.training_loss(self.learner.likelihood, mean, std, task.y[self.shots :]).mean()
 
     def loss(self, params: Tree, task: Episode, noise: Tree) -> Tensor:
         return self.query_loss(params["learner"]["start"], task)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv4MAMLTwin(MAMLTwin):
+    """The inner loop moves every layer, and the head takes no implicit step."""
+
+    def errors(self, weights: Tree, x: Tensor, y: Tensor) -> Tensor:
+        hidden = self.hidden(weights, layers.conv4(weights["backbone"], x))
+        return -(y * dense(weights["head"], hidden).log_softmax(-1)).sum(-1)
+
+    def query_loss(self, weights: Tree, task: Episode) -> Tensor:
+        return self.errors(self.fine_tune(weights, task), task.x[self.shots :], task.y[self.shots :]).mean()
 
 
 @dataclasses.dataclass(frozen=True)

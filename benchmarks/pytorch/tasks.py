@@ -1,13 +1,33 @@
 """Batches of training tasks, drawn with PyTorch."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.pytorch.layers import Episode
+from benchmarks.random_images import CLASSES, IMAGES_PER_CLASS, RandomImages
 from ebml_jax.data.base import Sizes
 from ebml_jax.data.benchmarks import curves, sinusoids
+
+
+def sampler(source: Any) -> Callable[[int], Episode]:
+    """Draws so many tasks like those of `source`."""
+    if isinstance(source, RandomImages):
+        return functools.partial(draw_images, source, torch.tensor(source.pixels))
+    draw: Any = draw_sinusoids if isinstance(source, sinusoids.SinusoidTasks) else draw_curves
+    return functools.partial(draw, source)
+
+
+def draw_images(source: RandomImages, pixels: Tensor, count: int) -> Episode:
+    points = source.sizes.points
+    labels = (torch.arange(points) % source.ways).expand(count, points)
+    classes = (torch.randint(CLASSES, (count, 1)) + labels) % CLASSES
+    x = pixels[classes, torch.randint(IMAGES_PER_CLASS, (count, points))]
+    return Episode(x, (labels[..., None] == torch.arange(source.ways)).float(), torch.ones(count, points))
 
 
 def draw_sinusoids(source: sinusoids.SinusoidTasks, count: int) -> Episode:

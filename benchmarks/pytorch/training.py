@@ -1,91 +1,89 @@
-"""Training steps in three forms: a loop over tasks, `torch.func.vmap`, and that under `torch.compile`."""
+"""A training step: a loop over tasks or `torch.func.vmap`, either of which may be compiled."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from benchmarks.pytorch import layers, tasks
 from benchmarks.pytorch.ebml_cnp import EnergyTwin
+from benchmarks.pytorch.forms import in_form
 from benchmarks.pytorch.layers import Episode, Tree
-from benchmarks.pytorch.maml import MAMLTwin, STMAMLTwin
+from benchmarks.pytorch.maml import Conv4MAMLTwin, MAMLTwin, STMAMLTwin
+from benchmarks.pytorch.optimizers import Arrays, optimise, rate_factor
 from ebml_jax.energy.ebml import Params
 from ebml_jax.inference.method import EnergyMethod, Method
-from ebml_jax.training.settings import NARROWEST_MUON_MATRIX, NEWTON_SCHULZ_STEPS, Optimizer, Training
+from ebml_jax.training.settings import Training
 
-NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
 CPU_CHUNK = 256
 """Larger batches accumulate their gradient over chunks, as ebml-jax does."""
 
 
 class TorchTrainer:
-    """`form` is "loop", "vmap" or "compile". `params` are ebml-jax's, and are copied."""
+    """`params` are ebml-jax's, and are copied. With `members`, they have a leading axis of that length."""
 
-    def __init__(self, method: Method, source: Any, settings: Training, params: Params, form: str) -> None:
-        self.source, self.settings, self.form = source, settings, form
-        self.twin = _twin(method, source, form)
-        self.params = pytree.tree_map(
-            lambda leaf: torch.tensor(np.asarray(leaf), requires_grad=form == "loop"),
-            {name: group for name, group in params._asdict().items() if group},
-        )
-        self.draw_tasks = tasks.draw_sinusoids if isinstance(method, EnergyMethod) else tasks.draw_curves
+    def __init__(
+        self, method: Method, source: Any, settings: Training, params: Params, form: str, members: int = 0
+    ) -> None:
+        self.settings, self.form, self.members = settings, form, members
+        self.twin, self.draw_tasks = _twin(method, source, form), tasks.sampler(source)
+        self.params = layers.as_tensors(params)
         self.moments = {
             name: [[torch.zeros_like(leaf) for leaf in pytree.tree_leaves(group)] for _ in range(2)]
             for name, group in self.params.items()
         }
-        self.chunks = -(
-            -settings.batch_size // (settings.batch_size if torch.cuda.is_available() else CPU_CHUNK)
-        )
-        self.programs: dict[str, Callable[..., Any]] = {}
+        self.steps_taken = torch.zeros(())
+        most_at_once = CPU_CHUNK if torch.get_default_device().type == "cpu" else settings.batch_size
+        self.chunks = -(-settings.batch_size // (1 if form == "compile_loop" else most_at_once))
+        self.run_gradient, self.run_update = in_form(form, self.chunk_gradient), in_form(form, self.update)
 
     def draw(self) -> tuple[Episode, Tree]:
-        count = -(-self.settings.batch_size // self.chunks)
+        """One chunk's tasks and random numbers."""
+        size = -(-self.settings.batch_size // self.chunks)
+        count = size * max(self.members, 1)
         noise = {
             name: (torch.rand if name == "uniform" else torch.randn)(count, *shape)
             for name, shape in self.twin.noise_shapes().items()
         }
-        return self.draw_tasks(self.source, count), noise
+        drawn = self.draw_tasks(count), noise
+        return pytree.tree_map(lambda part: part.unflatten(0, (-1, size)), drawn) if self.members else drawn
 
-    def gradient(self, params: Tree, batch: Episode, noise: Tree) -> tuple[Tree, Tensor]:
-        """The gradient of the batch's mean loss, and that loss."""
-        if self.form != "loop":
-            each = torch.func.vmap(self.twin.loss, (None, 0, 0))
-            return torch.func.grad_and_value(lambda params: each(params, batch, noise).mean())(params)
+    def mean_loss(self, params: Tree, batch: Episode, noise: Tree) -> Tensor:
+        if self.form not in ("loop", "compile_loop"):
+            return torch.func.vmap(self.twin.loss, (None, 0, 0))(params, batch, noise).mean()
         rows = (
             pytree.tree_map(lambda part, row=row: part[row], (batch, noise)) for row in range(len(batch.x))
         )
-        loss = torch.stack([self.twin.loss(params, *row) for row in rows]).mean()
-        leaves, structure = pytree.tree_flatten(params)
-        return pytree.tree_unflatten(torch.autograd.grad(loss, leaves), structure), loss
+        return torch.stack([self.twin.loss(params, *row) for row in rows]).mean()
+
+    def loss(self, params: Tree, batch: Episode, noise: Tree) -> Tensor:
+        """Summed over members, so that each gets its own gradient."""
+        if self.members:
+            return torch.func.vmap(self.mean_loss)(params, batch, noise).sum()
+        return self.mean_loss(params, batch, noise)
+
+    def gradient(self, params: Tree, batch: Episode, noise: Tree) -> Tree:
+        # `torch.func.grad` would prepare for a third derivative, and wait for the GPU in a linear solve.
+        return layers.autograd_gradient(functools.partial(self.loss, batch=batch, noise=noise), params)
 
     def chunk_gradient(self, params: Tree) -> list[Tensor]:
-        return pytree.tree_leaves(self.gradient(params, *self.draw())[0])
+        return pytree.tree_leaves(self.gradient(params, *self.draw()))
 
-    def update(self, params: Tree, moments: Tree, slopes: list[Tensor]) -> None:
+    def update(self, params: Tree, moments: Tree, step: Tensor, slopes: list[Tensor]) -> None:
         gradient = pytree.tree_unflatten(slopes, pytree.tree_structure(params))
-        with torch.no_grad():
-            for name, group in params.items():
-                leaves, own = pytree.tree_leaves(group), pytree.tree_leaves(gradient[name])
-                _optimise(getattr(self.settings, name), leaves, own, *moments[name])
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self.form != "compile":
-            return function(*arguments)
-        if function.__name__ not in self.programs:
-            # Tracing first hands the compiler one graph, nested gradients included.
-            graph = make_fx(lambda *given: function(*given))(*arguments)
-            self.programs[function.__name__] = torch.compile(graph, dynamic=False)
-        return self.programs[function.__name__](*arguments)
+        factor = rate_factor(self.settings, step)
+        for name, group in params.items():
+            arrays = Arrays(pytree.tree_leaves(group), pytree.tree_leaves(gradient[name]), *moments[name])
+            optimise(getattr(self.settings, name), arrays, step, factor, stacked=bool(self.members))
+        step.add_(1)
 
     def step(self) -> None:
-        slopes = self.call(self.chunk_gradient, self.params)
+        slopes = self.run_gradient(self.params)
         for done in range(1, self.chunks):
-            torch._foreach_lerp_(slopes, self.call(self.chunk_gradient, self.params), 1 / (done + 1))
-        self.call(self.update, self.params, self.moments, slopes)
+            torch._foreach_lerp_(slopes, self.run_gradient(self.params), 1 / (done + 1))
+        self.run_update(self.params, self.moments, self.steps_taken, slopes)
 
 
 def _twin(method: Method, source: Any, form: str) -> EnergyTwin | MAMLTwin:
@@ -93,33 +91,5 @@ def _twin(method: Method, source: Any, form: str) -> EnergyTwin | MAMLTwin:
     learner: Any = method.learner
     if isinstance(method, EnergyMethod):
         return EnergyTwin(learner, method.ebml, source.sizes.shots, source.sizes.points, gradient)
-    return (STMAMLTwin if learner.stochastic else MAMLTwin)(learner, source.sizes.shots, gradient)
-
-
-def _optimise(
-    settings: Optimizer, leaves: list[Tensor], slopes: list[Tensor], first: list[Tensor], second: list[Tensor]
-) -> None:
-    """The arithmetic of clipping, Adam and Muon, in a form that compiles. It leaves out bias correction."""
-    norm = torch.stack(torch._foreach_norm(slopes)).norm()
-    slopes = list(torch._foreach_mul(slopes, settings.clip / norm.clamp(min=settings.clip)))
-    torch._foreach_lerp_(first, slopes, 0.1)
-    torch._foreach_lerp_(second, torch._foreach_mul(slopes, slopes), 0.01)
-    directions = list(torch._foreach_div(first, torch._foreach_add(torch._foreach_sqrt(second), 1e-8)))
-    for index, leaf in enumerate(leaves):
-        if settings.kind == "muon" and leaf.ndim == 2 and min(leaf.shape) >= NARROWEST_MUON_MATRIX:
-            directions[index] = 0.2 * max(leaf.shape) ** 0.5 * _orthogonal(first[index])
-    torch._foreach_add_(leaves, directions, alpha=-0.01 * settings.rate)  # So small a rate needs no warm-up.
-
-
-def _orthogonal(matrix: Tensor) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-8)
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.addmm(
-            x,
-            torch.addmm(gram, gram, gram, beta=NEWTON_SCHULZ[1], alpha=NEWTON_SCHULZ[2]),
-            x,
-            beta=NEWTON_SCHULZ[0],
-        )
-    return x.T if tall else x
+    kind = Conv4MAMLTwin if learner.backbone else STMAMLTwin if learner.stochastic else MAMLTwin
+    return kind(learner, source.sizes.shots, gradient)

@@ -1,0 +1,75 @@
+"""The work that is timed on ebml-jax's side."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.cases import Case
+from benchmarks.timed_models import Work
+from ebml_jax.data import Source
+from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.keys import new_key
+from ebml_jax.training.mesh import TaskMap, place
+from ebml_jax.training.step import Trainer, TrainState
+from ebml_jax.training.together import Together
+
+
+def jax_work(case: Case, trainer: Trainer, source: Source) -> Work:
+    if case.work != "train":
+        return _test_time(case, trainer, source)
+    return _train_seeds(case.seeds, trainer, source) if case.seeds else _train(trainer, source)
+
+
+def _train(trainer: Trainer, source: Source) -> Work:
+    state, source = place(trainer.mesh, (trainer.start(new_key(0), source), source))
+
+    def work(count: int) -> None:
+        limits = place(trainer.mesh, (np.int32(count), np.int32(trainer.settings.steps)))
+        _require_updates(trainer.advance(state, source, *limits), count)
+
+    return work
+
+
+def _train_seeds(seeds: int, trainer: Trainer, source: Source) -> Work:
+    together = Together(trainer, seeds)
+    states = together.stack([trainer.start(new_key(seed), source) for seed in range(seeds)])
+    steps = trainer.settings.steps
+    return lambda count: _require_updates(together.advance(states, source, count, steps), count)
+
+
+def _require_updates(reached: TrainState, count: int) -> None:
+    step, skipped = jax.device_get((reached.step, reached.skipped))
+    if np.any(step < count) or np.any(skipped):
+        raise RuntimeError("Training diverged, so some of the timed updates did not happen.")
+
+
+def _test_time(case: Case, trainer: Trainer, source: Source) -> Work:
+    """Scoring or adaptation as evaluation does it, with the transfers of tasks and results."""
+    method, params = trainer.method, trainer.start(new_key(0), source).params
+    trained = place(trainer.mesh, Trained(params, np.float32(0)))
+    tasks = jax.jit(jax.vmap(source.sample))(jax.random.split(new_key(0), case.batch))
+    support = jax.device_get(tasks.support)
+    function = method.scores if case.work == "score" else method.adapt
+    mapped = TaskMap(
+        trainer.mesh, lambda shared, item: function(shared, new_key(0), item), trainer.runtime.tasks_at_once()
+    )
+
+    def work(count: int) -> None:
+        for _ in range(count):
+            mapped(trained, support)
+
+    return work
+
+
+def flops_per_task(trainer: Trainer, source: Source) -> float | None:
+    """XLA's count for one task's loss and gradient, on a backend that gives one."""
+
+    def loss(*arguments: Any) -> Any:
+        return sum(trainer.method.losses(*arguments)[0].values())
+
+    key = new_key(0)
+    params, task = jax.eval_shape(trainer.init, key, source).params, jax.eval_shape(source.sample, key)
+    with jax.disable_jit():  # XLA would count the body of a loop once.
+        costs: Any = jax.jit(jax.grad(loss)).lower(params, key, task).cost_analysis()
+    return costs["flops"] if costs else None
