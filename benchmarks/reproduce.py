@@ -49,23 +49,27 @@ def is_finished(workdir: Path, run: Run, benchmark: Benchmark, seed: int) -> boo
 
 def complete(run: Run, benchmark: Benchmark, folder: Path, data: Path, train: bool) -> list[Path] | str:
     """The run's finished work directories, one for each seed, or else why there are none."""
-    workdirs = {seed: folder / run.folder_name(seed) for seed in benchmark.seeds}
-    for seed, workdir in workdirs.items():
-        if is_finished(workdir, run, benchmark, seed):
-            continue
-        settings = run.settings(benchmark, seed)
+    root = folder / run.folder_name
+    workdirs = {seed: root / f"seed_{seed}" for seed in benchmark.seeds}
+
+    def unfinished() -> list[int]:
+        return [seed for seed, workdir in workdirs.items() if not is_finished(workdir, run, benchmark, seed)]
+
+    if seeds := unfinished():
+        settings = {key: value for key, value in run.settings(benchmark, 0).items() if key != "seed"}
         if benchmark.data:
             needed = DATA_SETS[benchmark.data]
             if (path := needed.find(data)) is None:
                 return f"Lacking {data / needed.places[0]}: {needed.publisher}."
             settings["data.path"] = path
         if not train:
-            return f"Not run: {workdir.name}."
-        print(f"Running {workdir.name}. {benchmark.about}", flush=True)
+            return f"Not run: {root.name}."
+        print(f"Running {root.name}. {benchmark.about}", flush=True)
         command = [sys.executable, "-m", "ebml_jax.main", f"--config={benchmark.config}:{run.learner}"]
-        command += [f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
-        if subprocess.run(command, check=False).returncode or not is_finished(workdir, run, benchmark, seed):
-            return f"Failed or stopped: {workdir.name}."
+        command += [f"--workdir={root}", f"--seeds={','.join(map(str, seeds))}"]
+        command += [f"--config.{key}={value}" for key, value in settings.items()]
+        if subprocess.run(command, check=False).returncode or unfinished():
+            return f"Failed or stopped: {root.name}."
     return list(workdirs.values())
 
 

@@ -163,9 +163,10 @@ class Run:
     learner: str
     variant: tuple[str, Any] | None = None
 
-    def folder_name(self, seed: int) -> str:
+    @property
+    def folder_name(self) -> str:
         variant = [f"{self.variant[0].rpartition('.')[2]}={self.variant[1]}".lower()] if self.variant else []
-        return "-".join([self.benchmark, self.learner, *variant, str(seed)])
+        return "-".join([self.benchmark, self.learner, *variant])
 
     def settings(self, benchmark: Benchmark, seed: int) -> dict[str, Any]:
         return {**benchmark.settings, **dict([self.variant] if self.variant else []), "seed": seed}

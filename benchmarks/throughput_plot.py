@@ -21,7 +21,8 @@ def draw(comparisons: Sequence[Comparison], path: Path) -> None:
     heights = [1.5 + 0.25 * len(comparisons), *[2.8] * len(models)]
     figure = Figure(figsize=(11, sum(heights)), layout="constrained")
     overview, *rows = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    _draw_overview(*overview.subplots(1, 2, sharey=True), comparisons)
+    rates, ratios = overview.subplots(1, 2, sharey=True)
+    _draw_overview(rates, ratios, comparisons)
     if results:
         overview.legend(loc="outside upper center", ncols=len(LABELS), fontsize=8)
     for row, model in zip(rows, models, strict=True):

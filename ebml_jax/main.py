@@ -2,6 +2,7 @@
 
   ebml-jax --config=sine                        train or resume, evaluate, and write the report
   ebml-jax --config=configs/curves.py:maml --workdir=runs/maml --config.seed=1
+  ebml-jax --config=sine --seeds=0,1,2,3 --workdir=runs/seeds
   ebml-jax --config=table --workdir=runs/mine \\
       --config.data.path=rows.csv --config.data.task=station --config.data.target=temp
   ebml-jax check --config=table ...             how each column would be read; trains nothing
@@ -11,7 +12,7 @@
   ebml-jax importance --workdir=runs/mine       how much each input matters
   ebml-jax export --workdir=runs/mine --output=model.jaxexport
   ebml-jax eval --workdir=runs/mine             evaluate the last checkpoint again
-  ebml-jax compare runs/a runs/b                one table and plot of several runs
+  ebml-jax compare runs/a runs/b                one table and plot of runs, or of folders of seeds
   ebml-jax show --config=sine                   list a config's main keys, or with --all every one
   ebml-jax example --output=.                   write two made-up tables to try these commands on
 

@@ -1,13 +1,13 @@
 """The flags, and what each command does with them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
 
-from ebml_jax.cli.overrides import parse_overrides
+from ebml_jax.cli.overrides import parse_overrides, parse_seeds, parse_sweep
 from ebml_jax.errors import UserError, require_choice
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ def define_flags() -> flags.FlagValues:
     text = functools.partial(flags.DEFINE_string, flag_values=values)
     text("config", None, "A config's file or bundled name, then optionally :learner.")
     text("workdir", None, "The run's folder or gs:// path; runs/<config> by default.")
+    text("seeds", None, "For train: several seeds, such as 0,1,2 or 0-63, which train as one program.")
+    text("sweep", None, "For train: several values of a rate, such as train.learner.rate=0.001,0.01.")
     text("input", None, "For predict and suggest: a table whose empty targets are queries, or images.")
     text("output", None, "The file or folder that the command writes.")
     text("support", None, "For predict on images: a folder with a folder per class.")
@@ -92,7 +94,26 @@ def train(call: Call) -> None:
         if call.options.config.endswith(f":{config.learner.name}")
         else call.overrides
     )
-    experiment.train(config, call.options.workdir or Path("runs", name), passed=passed)
+    if call.options.seeds is None and call.options.sweep is None:
+        experiment.train(config, call.options.workdir or Path("runs", name), passed=passed)
+    else:
+        _train_together(call, config, call.options.workdir or f"runs/{name}_members", passed)
+
+
+def _train_together(call: Call, config: "ConfigDict", workdir: str, passed: Collection[str]) -> None:
+    from ebml_jax.runs import members
+    from ebml_jax.training.mesh import is_leader
+
+    seeds, sweep = parse_seeds(call.options.seeds), parse_sweep(call.options.sweep)
+    for flag, key in ("seeds", "seed" if seeds else ""), ("sweep", sweep[0] if sweep else ""):
+        if key in call.overrides:
+            raise UserError(f"--{flag} and --config.{key} both set {key}; leave one out.")
+    names = members.train_together(config, workdir, seeds, sweep, passed=passed)
+    if is_leader() and "://" not in workdir:
+        from ebml_jax.runs import comparison
+
+        root = Path(workdir).expanduser()
+        print("\n" + comparison.compare([str(root / name) for name in names], root))
 
 
 def check(call: Call) -> None:
@@ -186,7 +207,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command(train, takes=("workdir", "overrides")),
+    "train": Command(train, takes=("workdir", "overrides", "seeds", "sweep")),
     "eval": Command(evaluate, ("workdir",), ("output", "overrides")),
     "predict": Command(
         predict, ("workdir", "input", "output"), ("task", "support", "adapt", "alpha", "level", "explain")

@@ -1,5 +1,6 @@
-"""The `--config.key=value` arguments of the command line."""
+"""The arguments that set config keys: `--config.key=value`, `--seeds` and `--sweep`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,30 @@ def parse_overrides(overrides: Mapping[str, str], current: Mapping[str, Any]) ->
         with as_user_error(message, ValueError, KeyError, OverflowError):
             values[key] = _parse(text, like)
     return values
+
+
+def parse_seeds(text: str | None) -> Sequence[int]:
+    """Whole numbers with commas or spaces between them, or one range such as 0-63."""
+    if text is None:
+        return ()
+    if (ends := re.fullmatch(r"\s*(\d{1,10})\s*-\s*(\d{1,10})\s*", text)) and int(ends[1]) <= int(ends[2]):
+        return range(int(ends[1]), int(ends[2]) + 1)
+    items = _items(text)
+    if not items or not all(re.fullmatch(r"\d{1,10}", item) for item in items):
+        raise UserError(f"--seeds is {text!r}; it must be like 0,1,2 or 0-63.")
+    return [*map(int, items)]
+
+
+def parse_sweep(text: str | None) -> tuple[str, list[float]] | None:
+    if text is None:
+        return None
+    with as_user_error(f"--sweep is {text!r}; it must be like train.learner.rate=0.001,0.01.", ValueError):
+        key, rates = text.split("=")
+        return key.strip().removeprefix("config."), [*map(float, _items(rates))]
+
+
+def _items(text: str) -> list[str]:
+    return text.strip("()[] ").replace(",", " ").split()
 
 
 def _parse(text: str, like: Any) -> Any:

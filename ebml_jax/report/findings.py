@@ -1,8 +1,10 @@
 """All that a report is made from, and the contents of metrics.json from what was measured on each task."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ebml_jax.data import Splits
@@ -12,7 +14,15 @@ from ebml_jax.evaluation.importance import Importance
 from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.method import Method, Trained
+from ebml_jax.numerics.compiling import hasty
 from ebml_jax.training.checkpoints import History
+
+
+def compiled_for(method: Method) -> Callable[[Callable], Callable]:
+    """From `function(method, ...)` to its compiled form, which all the reports of that method share."""
+    return functools.cache(
+        lambda function: jax.jit(functools.partial(function, method), compiler_options=hasty(1))
+    )
 
 
 class Findings(NamedTuple):
@@ -28,6 +38,8 @@ class Findings(NamedTuple):
     results: dict[str, Results]
     metrics: dict[str, float]
     curve: LearningCurve
+    compiled: Callable[[Callable], Callable]
+    """See `compiled_for`."""
     importances: Sequence[Importance] = ()
 
     @property

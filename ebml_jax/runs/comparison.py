@@ -70,7 +70,7 @@ def over_seeds(runs: Sequence[Run]) -> dict[str, float]:
 
 def compare(workdirs: Sequence[str], output: Path) -> str:
     """Writes every metric to comparison.csv, plots the main ones, and returns those as text."""
-    groups = _grouped([Run.read(workdir) for workdir in workdirs])
+    groups = _grouped([Run.read(each) for workdir in workdirs for each in _runs_in(workdir)])
     found = {label: over_seeds(runs) for label, runs in groups.items()}
     seeds = pd.DataFrame({"run": list(groups), "seeds": [len(runs) for runs in groups.values()]})
     write_table(pd.concat([seeds, pd.DataFrame(found.values())], axis=1), output / "comparison.csv")
@@ -89,6 +89,20 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
     shown = seeds.assign(**{key: [figure(each, key) for each in found.values()] for key in keys})
     note = "± gives 95% intervals: over seeds, or one seed's tasks. AUROC is in percent."
     return f"{shown.to_string(index=False)}\n\n{note}\nAll metrics, and a plot: {output}"
+
+
+def _runs_in(workdir: str) -> list[str]:
+    """The members of a folder that `--seeds` or `--sweep` wrote, or else the folder itself."""
+    root = Workdir(workdir).path
+    if (root / "config.json").exists():
+        return [workdir]
+    members = sorted(path for pattern in ("seed_*", "rate_*/seed_*") for path in root.glob(pattern))
+    finished = [str(path) for path in members if (path / "metrics.json").exists()]
+    if finished and (
+        lacking := [str(path.relative_to(root)) for path in members if str(path) not in finished]
+    ):
+        _log.warning("Warning: %s has no results for %s, which are left out.", workdir, ", ".join(lacking))
+    return finished or [*map(str, members)] or [workdir]
 
 
 def _grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:

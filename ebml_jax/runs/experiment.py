@@ -1,11 +1,12 @@
 """One run from its config to its report."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.report.findings import Findings, summarise, summarise_domains
+from ebml_jax.report.findings import Findings, compiled_for, summarise, summarise_domains
 from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, Description, Workdir
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
@@ -57,7 +58,7 @@ def train(
     `passed` are keys that the user has set, whether or not to their defaults.
     """
     folder = Workdir(workdir)
-    with _claimed(config, folder, load_data, rows, passed) as experiment:
+    with claimed([(config, folder)], load_data, rows, passed) as (experiment,):
         state, model, history = experiment.loop(folder).run(new_key(experiment.config.seed))
         return experiment.report(model, history, int(state.step), folder)
 
@@ -66,40 +67,56 @@ def train(
 def train_unevaluated(config: ConfigDict, workdir: Folder, rows: Any) -> None:
     """Trains on a table and calibrates, which is all that predicting needs."""
     folder = Workdir(workdir)
-    with _claimed(config, folder, None, rows, ()) as experiment:
+    with claimed([(config, folder)], rows=rows) as (experiment,):
         experiment.rehearses = False
         state, model, _ = experiment.loop(folder).run(new_key(experiment.config.seed))
         experiment.calibrate(model, int(state.step), folder)
 
 
 @contextlib.contextmanager
-def _claimed(
-    config: ConfigDict,
-    folder: Workdir,
-    load_data: Callable[[], Splits] | None,
-    rows: Any,
-    passed: Collection[str],
-) -> Iterator["Experiment"]:
-    """The run, while `folder` describes it and is locked against others."""
-    build(Runtime(), config.runtime, "runtime").start()
-    config = _with_absolute_data_path(folder.resumed(config, passed))
-    on_leader(lambda: folder.require_same_run(config))
+def claimed(
+    runs: Sequence[tuple[ConfigDict, Workdir]],
+    load_data: Callable[[], Splits] | None = None,
+    rows: Any = None,
+    passed: Collection[str] = (),
+) -> Iterator[list["Experiment"]]:
+    """The runs, while their folders describe them and are locked. They share data and programs."""
+    build(Runtime(), runs[0][0].runtime, "runtime").start()
+    runs = [(_with_absolute_data_path(folder.resumed(config, passed)), folder) for config, folder in runs]
+    for config, folder in runs:
+        require_range("", 0, 2**31 - 1, seed=config.seed)
+        on_leader(functools.partial(folder.require_same_run, config))
+    _require_alike(runs, passed)
     if rows is not None:
-        load_data = functools.partial(build(Table(), config.data, "data").split, rows)
-    experiment = Experiment(config, load_data)
-    splits = experiment.splits
-    description = Description(config, splits.schema, splits.fingerprint())
+        load_data = functools.partial(build(Table(), runs[0][0].data, "data").split, rows)
+    first = Experiment(runs[0][0], load_data)
+    experiments, splits = [first.under(config) for config, _ in runs], first.splits
+    fingerprint = splits.fingerprint()
 
     def claim() -> None:
-        folder.require_same_run(config)
-        folder.require_same_data(description.fingerprint)
-        if splits.backbone is not None:
-            folder.write(BACKBONE, backbone.to_bytes(splits.backbone))
-        folder.describe(description)
+        for config, folder in runs:
+            folder.require_same_run(config)
+            folder.require_same_data(fingerprint)
+        for config, folder in runs:
+            if splits.backbone is not None:
+                folder.write(BACKBONE, backbone.to_bytes(splits.backbone))
+            folder.describe(Description(config, splits.schema, fingerprint))
 
-    with on_leader(folder.lock) or contextlib.nullcontext():
+    with contextlib.ExitStack() as locks:
+        on_leader(lambda: [locks.enter_context(folder.lock()) for _, folder in runs])
         on_leader(claim)
-        yield experiment
+        yield experiments
+
+
+def _require_alike(runs: Sequence[tuple[ConfigDict, Workdir]], passed: Collection[str]) -> None:
+    """A resumed run keeps its stored value of a key that was not passed, which another may not share."""
+    (first, first_folder), *others = ((flatten(config), folder) for config, folder in runs)
+    for settings, folder in others:
+        differing = [key for key in first if key not in passed and settings.get(key) != first[key]]
+        # 0 stands for the number that suits the table, which a stored run has written out.
+        if differing := [key for key in differing if key != "train.steps" or (first[key] and settings[key])]:
+            cure = f"pass --config.{differing[0]}, or resume each alone"
+            raise UserError(f"{folder.path} and {first_folder.path} differ in {differing[0]}; {cure}.")
 
 
 @restoring_precision()
@@ -160,6 +177,13 @@ class Experiment:
         inference = build_inference(config, self.splits.schema, self.splits.backbone, tasks)
         self.trainer = Trainer(inference.method, training, mesh, runtime, members, self.splits.small)
         self.evaluator = Evaluator(inference, self.splits, evaluation, mesh, runtime.tasks_at_once())
+        self._compiled = compiled_for(inference.method)
+
+    def under(self, config: ConfigDict) -> "Experiment":
+        """The same data and programs, for a config that differs only in its seed and its rates."""
+        other = copy.copy(self)
+        other.config, config.train.steps = config, self.config.train.steps
+        return other
 
     def loop(self, folder: Workdir) -> Loop:
         splits, count = self.splits, self.trainer.settings.validation_tasks
@@ -187,10 +211,13 @@ class Experiment:
         errors_of = functools.partial(self.evaluator.plain_errors, model)
         return importances(schema, held_out.tasks, held_out.errors[name], errors_of)
 
-    def report(self, model: Trained, history: History, step: int, folder: Workdir) -> dict[str, float]:
+    def report(
+        self, model: Trained, history: History, step: int, folder: Workdir, briefly: bool = False
+    ) -> dict[str, float]:
         from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
 
-        on_leader(lambda: _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split))
+        if is_leader() and not briefly:
+            _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split)
         calibrated, curve, faults = self.calibrate(model, step, folder)
         calibration, results = calibrated.calibration, self.evaluator.evaluate(calibrated)
         inputs = self.importances(calibrated, results["id"])
@@ -199,7 +226,18 @@ class Experiment:
             metrics |= summarise_domains(results, splits.families, method.main_score)
         settings, model = flatten(self.config), model.member(0) if splits.members else model
         findings = Findings(
-            settings, splits, method, model, calibration, history, step, results, metrics, curve, inputs
+            settings,
+            splits,
+            method,
+            model,
+            calibration,
+            history,
+            step,
+            results,
+            metrics,
+            curve,
+            self._compiled,
+            inputs,
         )
 
         def write() -> None:
@@ -207,7 +245,8 @@ class Experiment:
             folder.write("tasks.csv", outputs.tasks_csv(findings))
             if inputs:
                 folder.write_json(IMPORTANCE, [each._asdict() for each in inputs])
-            _log.info("\n%s\n", outputs.text_summary(findings))
+            if not briefly:
+                _log.info("\n%s\n", outputs.text_summary(findings))
             folder.write("report.html", outputs.report_html(findings))
             _log.info("Report: %s", folder.path / "report.html")
 

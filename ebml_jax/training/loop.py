@@ -133,9 +133,8 @@ class Loop:
             state = logbook.resume(jax.eval_shape(self.trainer.init, member.key, self.source))
         else:
             state = self.refitted(self.trainer.start(member.key, self.feed.at(0)))
-        return Course(
-            member.folder, logbook, state, state.step < self.settings.steps and not logbook.stalled()
-        )
+        goes_on = int(state.step) < self.settings.steps and not logbook.stalled()
+        return Course(member.folder, logbook, state, goes_on)
 
     def train(self, courses: list[Course], progress: "Progress", signals: list[int]) -> None:
         """Members that are ahead wait for the others, so that all read the same part of a stream."""

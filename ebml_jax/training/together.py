@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -35,8 +37,8 @@ class Together:
         return place(self.mesh, jax.tree.map(lambda *leaves: np.stack(leaves), *trees), MEMBERS)
 
     def unstack(self, states: TrainState) -> list[TrainState]:
-        leaves, structure = jax.tree.flatten(jax.device_get(states))
-        return [structure.unflatten([leaf[number] for leaf in leaves]) for number in range(self._count)]
+        states = jax.device_get(states)
+        return [jax.tree.map(operator.itemgetter(number), states) for number in range(self._count)]
 
     def advance(self, states: TrainState, source: Source, until: ArrayLike, steps: int) -> TrainState:
         """`Trainer.advance` for each member. `until` is one step, or one for each."""
@@ -60,7 +62,7 @@ class Together:
             return jax.lax.map(member, own, batch_size=at_once if at_once > 1 else None)
 
         split, whole = PartitionSpec(MEMBERS), PartitionSpec()
-        specs = {"in_specs": (split, whole, whole), "out_specs": split}
+        specs: Any = {"in_specs": (split, whole, whole), "out_specs": split}
         sharded = jax.shard_map(run, mesh=self.mesh, check_vma=False, **specs)
         # The leader writes every member's folder, so every process gets every state.
         return jax.jit(

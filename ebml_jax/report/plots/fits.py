@@ -15,7 +15,7 @@ from ebml_jax.data.targets import YesNo
 from ebml_jax.distributions import mixture_nll
 from ebml_jax.evaluation.calibrating import first_points
 from ebml_jax.evaluation.measures import Fit
-from ebml_jax.inference.method import has_energy_density
+from ebml_jax.inference.method import EnergyMethod, Method, has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels
@@ -116,6 +116,16 @@ def slice_note(examples: list[Example]) -> str:
     return " Each query has its own values in the other input columns, which makes the picture jagged."
 
 
+def _landscapes(
+    method: EnergyMethod, params: PyTree, support: Points, x: jax.Array, levels: jax.Array
+) -> jax.Array:
+    solution = method.solve(params, new_key(0), support)
+    y = jnp.broadcast_to(levels[:, None, None], (len(levels), len(x), 1))
+    head = solution.predict(method.learner, params, x)
+    by_energy = method.energy_predictor(params, solution, x).nll(y)
+    return jnp.stack([by_energy, jax.vmap(mixture_nll, (None, 0))(head, y)])
+
+
 def energy_landscapes(findings: Findings) -> Plot | None:
     method, schema = findings.method, findings.splits.schema
     if not has_energy_density(method) or not has_curves(findings):
@@ -123,15 +133,7 @@ def energy_landscapes(findings: Findings) -> Plot | None:
     if len(schema.targets) > 1 or len(schema.inputs) > MOST_LANDSCAPE_INPUTS:
         return None
 
-    @jax.jit
-    def landscapes(params: PyTree, support: Points, x: jax.Array, levels: jax.Array) -> jax.Array:
-        solution = method.solve(params, new_key(0), support)
-        y = jnp.broadcast_to(levels[:, None, None], (len(levels), len(x), 1))
-        head = solution.predict(method.learner, params, x)
-        by_energy = method.energy_predictor(params, solution, x).nll(y)
-        return jnp.stack([by_energy, jax.vmap(mixture_nll, (None, 0))(head, y)])
-
-    splits = findings.main_results
+    splits, landscapes = findings.main_results, findings.compiled(_landscapes)
     examples = [example for split in splits for example in pick_examples(findings, split, 4 // len(splits))]
     figure, grid = panels(2, len(examples), height=2.3)
     for column, example in zip(grid.T, examples, strict=True):
@@ -227,10 +229,8 @@ def completed_images(findings: Findings) -> Plot | None:
 
 def _solution_means(findings: Findings) -> Callable[[Points, jax.Array], np.ndarray]:
     """(support set, inputs) → each solution's mean prediction."""
-    method = findings.method
+    return lambda support, x: np.asarray(findings.compiled(_means)(findings.model.params, support, x))
 
-    @jax.jit
-    def means(params: PyTree, support: Points, x: jax.Array) -> jax.Array:
-        return method.solve(params, new_key(0), support).predict(method.learner, params, x).mean
 
-    return lambda support, x: np.asarray(means(findings.model.params, support, x))
+def _means(method: Method, params: PyTree, support: Points, x: jax.Array) -> jax.Array:
+    return method.solve(params, new_key(0), support).predict(method.learner, params, x).mean

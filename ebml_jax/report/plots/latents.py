@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array
 from matplotlib.axes import Axes
 
-from ebml_jax.inference.method import has_energy_density
+from ebml_jax.inference.method import EnergyMethod, has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.plots.canvas import ID_COLOUR, Plot, finish, panels
@@ -63,27 +63,32 @@ def _scatter_families(axes: Axes, places: np.ndarray, families: np.ndarray, find
         axes.scatter(across, up, s=9, alpha=0.7, linewidths=0, label=name)
 
 
+def _probes(
+    method: EnergyMethod, params: PyTree, supports: Points, noises: Array, latents: Array
+) -> tuple[Array, Array]:
+    learner, ebml = method.learner, method.ebml
+
+    def probe(support: Points, noise: Array, latent: Array) -> tuple[Array, Array]:
+        state = learner.infer(params.learner, new_key(0), support)
+        x, context = ebml.inputs(learner, params, state, support.x)
+        predicted = ebml.base(learner, params, state, support.x, jnp.arange(len(x)))
+        data = ebml.data(params.data_energy, context, predicted, x, support.y + noise)
+        return support.mean(data), ebml.prior(params.prior_energy, latent)
+
+    return jax.vmap(probe)(supports, noises, latents)
+
+
 def energy_probes(findings: Findings) -> Plot | None:
     """Figure 2 of the EBML paper."""
     method, results = findings.method, findings.results["id"]
     if not has_energy_density(method) or findings.splits.members:
         return None
-    ebml = method.ebml
     supports, latents = results.tasks.support.take(slice(PROBED_TASKS)), np.asarray(results.measured.latent)
     generator, count = np.random.default_rng(0), len(supports.x)
     levels = generator.uniform(size=count)
     noise = levels[:, None, None] * generator.standard_normal(supports.y.shape)
     steps = 3 * levels[:, None] * latents.std(0) * generator.standard_normal((count, latents.shape[1]))
-
-    def probe(params: PyTree, support: Points, noise: Array, latent: Array) -> tuple[Array, Array]:
-        state = method.learner.infer(params.learner, new_key(0), support)
-        x, context = ebml.inputs(method.learner, params, state, support.x)
-        predicted = ebml.base(method.learner, params, state, support.x, jnp.arange(len(x)))
-        data = ebml.data(params.data_energy, context, predicted, x, support.y + noise)
-        return support.mean(data), ebml.prior(params.prior_energy, latent)
-
-    probing = jax.jit(jax.vmap(probe, (None, 0, 0, 0)))
-    data, prior = probing(findings.model.params, supports, noise, latents.mean(0) + steps)
+    data, prior = findings.compiled(_probes)(findings.model.params, supports, noise, latents.mean(0) + steps)
     figure, ((left, right),) = panels(1, 2, height=3.0)
     left.plot(levels**2, data, ".", color=ID_COLOUR)
     left.set(xlabel="variance of the noise on the standardised targets", ylabel="mean data energy")
