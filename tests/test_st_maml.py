@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 
 from ebml_jax import UserError
 from ebml_jax.data import Schema
-from ebml_jax.evaluation.measures import Measures
+from ebml_jax.evaluation.measures import Measures, Scored
 from ebml_jax.inference.answer import Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import Limits
@@ -33,7 +33,8 @@ def test_query_targets_reach_the_training_posterior_but_no_prediction():
     @jax.jit
     def answers(task):
         model, points = Calibrated(Trained(params, 0.0), calibration), task.points
-        plain, adapted = measures.unadapted(model, KEY, task), measures.answered("always", model, KEY, task)
+        plain = measures.unadapted(model, KEY, task)
+        adapted = measures.answered("always", model, KEY, Scored(task, plain.verdict))
         for_energies = method.learner.loss(params.learner, KEY, task)[1]
         posterior = method.learner.task_variable(params.learner, points, points.mask)
         return (plain.fit[:2], plain.scores, adapted[:2], for_energies), posterior

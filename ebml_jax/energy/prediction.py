@@ -45,7 +45,8 @@ class EnergyPredictor(NamedTuple):
         def log_density(solution: tuple[TaskState, Gaussian]) -> Array:
             state, head = solution
             energy = jnp.vectorize(lambda y: self._energy(state, head, y), signature="(p,t)->(p)")
-            at_nodes = energy(head.mean + head.std * nodes[:, None])
+            # One node at a time, which fits a cache.
+            at_nodes = jax.lax.map(lambda node: energy(head.mean + head.std * node), nodes)
             log_z = jax.nn.logsumexp(log_weights[:, None] - at_nodes, axis=0) + jnp.log(head.std).sum(-1)
             return -energy(y) - log_z
 

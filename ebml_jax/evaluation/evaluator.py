@@ -1,5 +1,6 @@
 """Runs the measures over many held-out tasks, on all devices."""
 
+import concurrent.futures
 import functools
 import operator
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.calibrating import LearningCurve, first_points, survey_every_size
 from ebml_jax.evaluation.contrasting import Contrast
 from ebml_jax.evaluation.detectors import FeatureDetectors
-from ebml_jax.evaluation.measures import Fit, Measured, Measures
+from ebml_jax.evaluation.measures import Fit, Measured, Measures, Scored
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.evaluation.support_sets import SupportSets
 from ebml_jax.evaluation.task_alarm import AlarmCalibrator
@@ -83,9 +84,8 @@ class Evaluator:
         self._unadapted = keyed(self.measures.unadapted, at_once)
         self._always = keyed(functools.partial(self.measures.answered, "always"), at_once)
         # Each task adapts a dozen times over.
-        self._auto = keyed(
-            functools.partial(self.measures.answered, "auto"), max(at_once // 8, 1), fixed=True
-        )
+        few = 1 if splits.small else max(at_once // 8, 1)
+        self._auto = keyed(functools.partial(self.measures.answered, "auto"), few, fixed=True)
         self._by_energy = keyed(self.measures.by_energy, at_once)
         self._errors = jax.jit(jax.vmap(self.measures.errors))
         self._training = TrainingSample(self.method, mesh, at_once)
@@ -167,12 +167,16 @@ class Evaluator:
             return jax.tree.map(lambda part: part.repeat(len(tasks.support.x), 0), one)
 
         task = first(self.draw(self.settings.split, self.settings.tasks))
-        model = self._calibrate(trained, survey, 0)[0]
-        for program in (self._unadapted, self._always, self._auto)[: 3 if self.settings.adapt else 1]:
-            program(model, task)
-        if has_energy_density(self.method):
-            self._by_energy(trained, task)
-        self._simple(self.settings.split)
+        # One thread compiles while the other traces, which holds the interpreter's lock.
+        with concurrent.futures.ThreadPoolExecutor(1) as other:
+            other.submit(self._simple, self.settings.split)
+            if has_energy_density(self.method):
+                other.submit(self._by_energy, trained, task)
+            model = self._calibrate(trained, survey, 0)[0]
+            scored = Scored(task, self._unadapted(model, task).verdict)
+            if self.settings.adapt:
+                other.submit(self._auto, model, scored)
+                self._always(model, scored)
 
     def evaluate(self, model: Calibrated) -> dict[str, Results]:
         """Results for "id", for "ood" if there are such tasks, and for "id_<n>_shot" and "ood_<n>_shot"."""
@@ -233,7 +237,8 @@ class Evaluator:
         return errors, scores
 
     def _with_adaptation(self, model: Calibrated, results: Results, ood: bool) -> Results:
-        name, errors, always = self.measures.error_name, results.errors, self._always(model, results.tasks)
+        scored = Scored(results.tasks, results.measured.verdict)
+        name, errors, always = self.measures.error_name, results.errors, self._always(model, scored)
         errors[f"{name}_adapted"] = always.errors[name]
         if name == "accuracy":
             errors["accuracy_gain"] = always.errors[name] - errors[name]
@@ -242,10 +247,10 @@ class Evaluator:
             unbounded = model._replace(
                 trained=model.trained._replace(margin=np.full_like(model.trained.margin, np.inf))
             )
-            errors[f"{name}_adapted_without_prior"] = self._always(unbounded, results.tasks).errors[name]
+            errors[f"{name}_adapted_without_prior"] = self._always(unbounded, scored).errors[name]
         errors[f"{name}_auto"], errors["auto_adapts"] = errors[name].copy(), np.zeros(len(results.groups))
         if len(doubtful := np.flatnonzero(results.measured.doubtful)):
-            tasks, auto = jax.tree.map(lambda part: part[doubtful], (results.tasks, always))
+            tasks, auto = jax.tree.map(lambda part: part[doubtful], (scored, always))
             if self.measures.inference.selection.mode == "auto":
                 auto = self._auto(model, tasks, doubtful)
             errors[f"{name}_auto"][doubtful] = auto.errors[name]

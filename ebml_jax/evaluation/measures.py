@@ -44,6 +44,15 @@ class Measured(NamedTuple):
     """Of a classifier's support set."""
 
 
+class Scored(NamedTuple):
+    task: Task
+    verdict: Verdict
+
+    @property
+    def group(self) -> Any:
+        return self.task.group
+
+
 @dataclasses.dataclass(frozen=True)
 class Measures:
     """Pure functions of (model, key, task)."""
@@ -113,8 +122,9 @@ class Measures:
         errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
         return errors, self.method.energies(trained, key, task.support).total
 
-    def answered(self, adapt: str, model: Calibrated, key: Key, task: Task) -> Fit:
-        return self.fit(model, self.inference.answer(adapt, model, key, task.support), task.query)
+    def answered(self, adapt: str, model: Calibrated, key: Key, scored: Scored) -> Fit:
+        task, verdict = scored
+        return self.fit(model, self.inference.solve(adapt, model, key, task.support, verdict), task.query)
 
     def fit(self, model: Calibrated, answer: Answer, query: Points) -> Fit:
         means, std = self.inference.moments(model, answer, query.x)

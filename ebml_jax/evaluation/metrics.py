@@ -26,17 +26,19 @@ def roc(
     familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates at every threshold. A score that is NaN counts as the least familiar."""
-    from sklearn.metrics import roc_curve  # It takes a second to import, which `predict` should not pay.
-
-    labels = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
+    # scikit-learn's checks of its input would take ten times as long, for each of thousands of resamples.
+    is_ood = np.repeat([False, True], [len(familiar), len(unfamiliar)])
     scores = np.concatenate([familiar, unfamiliar], dtype=float)
     scores = np.nan_to_num(scores, nan=1e300, posinf=1e300, neginf=-1e300)
-    return roc_curve(labels, scores, sample_weight=weights, drop_intermediate=False)[:2]
+    weights = np.ones(len(scores)) if weights is None else weights
+    drawn = weights > 0
+    _, threshold = np.unique(-scores[drawn], return_inverse=True)
+    false, true = (np.bincount(threshold + 1, (weights * own)[drawn]).cumsum() for own in (~is_ood, is_ood))
+    return false / false[-1], true / true[-1]
 
 
 def detection(familiar: np.ndarray, unfamiliar: np.ndarray, weights: np.ndarray | None = None) -> Detection:
     """`weights` has one entry for each of `familiar`, then for each of `unfamiliar`."""
-    # One curve gives all three. scikit-learn's own scores would each sort every resample again.
     weights = np.ones(len(familiar) + len(unfamiliar)) if weights is None else weights
     false, true = roc(familiar, unfamiliar, weights)
     caught, mistaken = true[1:] * weights[len(familiar) :].sum(), false[1:] * weights[: len(familiar)].sum()

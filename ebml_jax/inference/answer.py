@@ -136,8 +136,14 @@ class Inference:
         Under `vmap`, "auto" does all its work for every task. So a batch is first answered with "never", and
         only its doubtful tasks again, with `selection.mode`.
         """
+        verdict = assess(self.method, self.statistics, *model, key, support, subsets, self.time)
+        return self.solve(adapt, model, key, support, verdict)
+
+    def solve(
+        self, adapt: str, model: Calibrated, key: PRNGKeyArray, support: Points, verdict: Verdict
+    ) -> Answer:
+        """`answer` for a task that has been scored."""
         method, learner, (trained, calibration) = self.method, self.method.learner, model
-        verdict = assess(method, self.statistics, trained, calibration, key, support, subsets, self.time)
         doubtful, given = self.selection.considers(verdict) & (support.size > 0), support.size
         support, units = calibration.limits.into_range(support, verdict.far_off, learner.likelihood.scalable)
         support = support.at_most(learner.traits.most_support)

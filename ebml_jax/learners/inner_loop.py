@@ -7,15 +7,19 @@ from typing import Annotated
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
+from ebml_jax.networks.low_rank import Change, Factors
 from ebml_jax.numerics.linear_systems import product, solve_definite
 from ebml_jax.settings import Natural, NonNegative, Range
 from ebml_jax.task import Points, PyTree
 
 LONGEST_UNROLLED = 5
 """Short loops run faster unrolled; long ones would take too long to compile."""
+NARROWEST_FACTORED = 96
+"""Below this width, a kernel for each task costs no more than the factors do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +30,8 @@ class InnerLoop:
         steps: Steps during meta-training.
         test_steps: Steps at test time; -1 for as many as in training.
         rate: The step size α.
-        clip: Each element of a gradient is clipped to ±clip; 0 for no clipping.
+        clip: Each element of a gradient is clipped to ±clip; 0 for no clipping, with which layers of 96
+            units or more train faster.
         first_order: Treat the inner gradients as constants in the meta-gradient.
         remat: Recompute each step during the backward pass, so that only its weights are kept.
     """
@@ -44,6 +49,34 @@ class InnerLoop:
     def descend(self, loss: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
         """Takes `steps` steps down `loss(weights)`. `rates`, shaped like them, replaces the shared rate."""
         return self.follow(jax.grad(loss), weights, steps, rates)
+
+    def descend_body(self, loss: Callable, weights: PyTree, rows: int) -> PyTree:
+        """`descend` in training. The body's wide kernels stay shared, and their steps go under "changes".
+
+        `loss` reads `rows` points. Clipping acts on each element, so it needs the whole gradient.
+        """
+        body, narrowest = weights["body"], max(NARROWEST_FACTORED, 2 * rows * self.steps)
+        kernels = {name: body[name]["kernel"] for name in body if name.startswith("layer_")}
+        wide = {name: kernel for name, kernel in kernels.items() if min(kernel.shape) >= narrowest}
+        if not wide or self.clip or self.remat or self.steps > LONGEST_UNROLLED:
+            return self.descend(loss, weights, self.steps)
+
+        def with_shared(own: PyTree, changes: dict[str, Change]) -> PyTree:
+            layers = {name: {**own["body"][name], "kernel": kernel} for name, kernel in wide.items()}
+            return {**own, "body": {**own["body"], **layers}, "changes": changes}
+
+        def probed_loss(own: PyTree, probes: dict[str, Factors], changes: dict[str, Change]) -> Array:
+            return loss(with_shared(own, {name: changes[name]._replace(probe=probes[name]) for name in wide}))
+
+        own = {**weights, "body": {**body, **{name: {"bias": body[name]["bias"]} for name in wide}}}
+        changes = {name: Change(Factors.zeros(0, kernel)) for name, kernel in wide.items()}
+        probes = {name: Factors.zeros(rows, kernel) for name, kernel in wide.items()}
+        for _ in range(self.steps):
+            slopes = jax.grad(probed_loss, (0, 1))(own, probes, changes)
+            slope, factors = jax.lax.stop_gradient(slopes) if self.first_order else slopes
+            own = optax.tree.add_scale(own, -self.rate, slope)
+            changes = {name: changes[name].after_step(factors[name], self.rate) for name in wide}
+        return with_shared(own, changes)
 
     def follow(self, gradient: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
         """`descend` along any vector field, such as SVGD's."""

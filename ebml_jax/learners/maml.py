@@ -23,8 +23,8 @@ class MAML(Learner):
     """Learns the weights θ from which a few gradient steps solve a task. φ is the adapted head.
 
     θ is {"body", "head"}, and "backbone" for images. A task's weights may also hold "context", a vector that
-    joins one of the body's layers, "film", a scale and shift for each of them, and "gate", a factor for each
-    of the head's inputs.
+    joins one of the body's layers, "film", a scale and shift for each of them, "changes" to their kernels,
+    and "gate", a factor for each of the head's inputs.
 
     Attributes:
         hidden: The body's layers.
@@ -82,7 +82,7 @@ class MAML(Learner):
 
     def last_hidden(self, weights: PyTree, x: Array) -> Array:
         inputs = self.body_inputs(weights, x)
-        hidden = apply(self.body, weights["body"], inputs, weights.get("context"), weights.get("film"))
+        hidden = apply(self.body, weights["body"], inputs, *map(weights.get, ("context", "film", "changes")))
         return hidden * weights.get("gate", 1)
 
     def forward(self, weights: PyTree, x: Array) -> Distribution:
@@ -110,7 +110,10 @@ class MAML(Learner):
         def loss(weights: PyTree) -> Scalar:
             return self.inner_loss({**weights, "film": film}, support)
 
-        descended = self.inner.descend(loss, weights, self.inner.length(training), rates)
+        if training and rates is None:
+            descended = self.inner.descend_body(loss, weights, len(support.x))
+        else:
+            descended = self.inner.descend(loss, weights, self.inner.length(training), rates)
         return self.settle_head(descended, support, film)
 
     def solve(

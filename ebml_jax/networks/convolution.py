@@ -6,6 +6,9 @@ from jaxtyping import Array, Float
 
 from ebml_jax.numerics.backends import forms
 
+FEWEST_BY_ROWS = 8
+"""With fewer channels, whole patches are small anyway."""
+
 
 def convolve(
     x: Float[Array, "images height width inputs"],
@@ -24,6 +27,8 @@ def convolve(
         strides, padding = (stride, stride), [(margin, margin)] * 2
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
     count, height, width, channels = x.shape
+    if stride == 1 and channels >= FEWEST_BY_ROWS:
+        return _by_rows(x, kernel)
     rows, columns, extra = -(-height // stride), -(-width // stride), (size - 1) // stride
     bottom, right = (rows + extra) * stride - margin - height, (columns + extra) * stride - margin - width
     padded = jnp.pad(x, [(0, 0), (margin, bottom), (margin, right), (0, 0)])
@@ -36,3 +41,15 @@ def convolve(
         for across, column_phase in shifts
     ]
     return jnp.concatenate(patches, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _by_rows(x: Array, kernel: Array) -> Array:
+    """One row of each patch meets all rows of the kernel, so far less is copied than for whole patches."""
+    size, margin, (_, height, width, _) = len(kernel), len(kernel) // 2, x.shape
+    padded = jnp.pad(x, [(0, 0), (0, 0), (margin, margin), (0, 0)])
+    strips = jnp.concatenate([padded[:, :, across : across + width] for across in range(size)], axis=-1)
+    products = strips @ jnp.hstack(list(kernel.reshape(size, strips.shape[-1], -1)))
+    parts = (
+        jnp.pad(part, [(0, 0), (margin, margin), (0, 0), (0, 0)]) for part in jnp.split(products, size, -1)
+    )
+    return jnp.asarray(sum(part[:, down : down + height] for down, part in enumerate(parts)))

@@ -1,12 +1,14 @@
 """Multilayer perceptrons."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from ebml_jax.networks.low_rank import Change
 
 Film = Sequence[tuple[Array, Array]]
 """One (γ, β) per hidden layer, applied as h·(1 + γ) + β."""
@@ -73,7 +75,7 @@ class MLP(nn.Module):
     """Hidden SiLU layers and, unless `outputs` is None, a linear output layer.
 
     `context` is one vector for all rows of `x`. It joins the input of layer `context_layer`, where its
-    share of the product is computed once and not for each row.
+    share of the product is computed once and not for each row. `changes` add to the kernels that they name.
     """
 
     hidden: Sequence[int]
@@ -83,10 +85,16 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "*rows inputs"], context: Array | None = None, film: Film | None = None
+        self,
+        x: Float[Array, "*rows inputs"],
+        context: Array | None = None,
+        film: Film | None = None,
+        changes: Mapping[str, Change] | None = None,
     ) -> Float[Array, "*rows outputs"]:
         for index, width in enumerate(self.hidden):
-            x = Dense(width, gain=1.5, name=f"layer_{index}")(x)
+            name = f"layer_{index}"
+            product = Dense(width, gain=1.5, name=name)(x)
+            x = changes[name].added_to(product, x) if changes and name in changes else product
             if context is not None and index == self.context_layer:
                 x += Dense(width, use_bias=False, name="context")(context)
             if film is not None:

@@ -17,8 +17,9 @@ class Forms(NamedTuple):
         steps_per_turn: Training steps between two looks at the loop's condition, each a trip to a GPU's host.
         unrolled_chain: Steps of SGLD that are written out in a row.
         own_solvers: Solve small systems by elimination, a loop turn for each pivot, and not by XLA.
-        slow_to_optimise: Whether a program that runs briefly should go without XLA's optimisations.
+        tunes_compiler: Whether programs get the options of `compiling`.
         convolves_patches: Differentiate a convolution as a product of patches and a matrix.
+        plain_products: Transpose a matrix before a product that sums over its rows, behind barriers.
     """
 
     tasks_at_once: int
@@ -27,12 +28,13 @@ class Forms(NamedTuple):
     steps_per_turn: int
     unrolled_chain: int
     own_solvers: bool
-    slow_to_optimise: bool
+    tunes_compiler: bool
     convolves_patches: bool
+    plain_products: bool
 
 
-CPU = Forms(32, 32, True, 1, 1, True, True, True)
-ACCELERATOR = Forms(4096, 16_384, False, 8, 10, False, False, False)
+CPU = Forms(32, 32, True, 1, 1, True, True, True, True)
+ACCELERATOR = Forms(4096, 16_384, False, 8, 10, False, False, False, False)
 """From how XLA runs a program on a GPU. These choices have never been timed on one."""
 
 _chosen: list[Forms] = []

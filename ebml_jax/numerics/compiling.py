@@ -1,28 +1,54 @@
-"""XLA's options for a program that would take longer to optimise than to run."""
+"""XLA's options for our programs on a CPU, and Python's while they are traced."""
 
 import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from ebml_jax.numerics.backends import forms
 
 Options = dict[str, Any] | None
 
+RARE_COLLECTIONS = (100_000, 20, 100)
+LOCATIONS = "jax_traceback_in_locations_limit"
+
+
+def usual() -> Options:
+    """XLA drops barriers before it fuses, and then draws a task anew for each operation that reads it."""
+    return _if_known(xla_disable_hlo_passes="cse_barrier_expander") if forms().tunes_compiler else None
+
 
 def hasty(level: int = 0) -> Options:
-    """On a CPU, level 0 compiles about four times as fast and runs four times as long; level 1 is halfway."""
-    if not forms().slow_to_optimise:
+    """For a brief program. Level 0 compiles about four times as fast, and runs four times as long."""
+    if (options := usual()) is None:
         return None
-    return _at_level(level)
+    return options | {"xla_backend_optimization_level": level} | _if_known(xla_cpu_use_fusion_emitters=False)
 
 
 @functools.cache
-def _at_level(level: int) -> Options:
-    options: dict[str, Any] = {"xla_backend_optimization_level": level}
-    older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Newer versions of XLA lack that option.
-        jax.jit(lambda: 0).lower().compile(older_emitters)
-        return older_emitters
-    return options
+def _if_known(**option: Any) -> dict[str, Any]:
+    """Options come and go with XLA's versions."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.jit(jax.lax.optimization_barrier).lower(np.float32(0)).compile(option)
+        return option
+    return {}
+
+
+@contextlib.contextmanager
+def quick_tracing() -> Iterator[None]:
+    """Tracing makes millions of objects that stay, and that each garbage collection would search again.
+
+    Operations keep their names for the profiler, but not their source lines.
+    """
+    before, locations = gc.get_threshold(), jax.config.values[LOCATIONS]
+    gc.set_threshold(*RARE_COLLECTIONS)
+    jax.config.update(LOCATIONS, 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+        jax.config.update(LOCATIONS, locations)

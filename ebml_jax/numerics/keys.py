@@ -42,7 +42,7 @@ def _counters(shape: tuple[int, ...]) -> Array:
 @jax.jit(static_argnames="use")
 def _derive(key: Words, counters: Array, use: int) -> Array:
     words = threefry(key, jnp.uint32(use), counters.astype(jnp.uint32))
-    return jax.lax.optimization_barrier(jnp.stack(words, axis=-1))
+    return jnp.stack(words, axis=-1)
 
 
 @jax.jit(static_argnames=("width", "shape"))

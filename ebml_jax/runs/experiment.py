@@ -24,6 +24,7 @@ from ebml_jax.evaluation.importance import Importance, importances
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings, compiled_for, summarise, summarise_domains
 from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, Description, Workdir
@@ -44,6 +45,7 @@ _log = logging.getLogger(__name__)
 
 
 @restoring_precision()
+@quick_tracing()
 def train(
     config: ConfigDict,
     workdir: Folder,
@@ -64,6 +66,7 @@ def train(
 
 
 @restoring_precision()
+@quick_tracing()
 def train_unevaluated(config: ConfigDict, workdir: Folder, rows: Any) -> None:
     """Trains on a table and calibrates, which is all that predicting needs."""
     folder = Workdir(workdir)
@@ -120,6 +123,7 @@ def _require_alike(runs: Sequence[tuple[ConfigDict, Workdir]], passed: Collectio
 
 
 @restoring_precision()
+@quick_tracing()
 def evaluate(
     workdir: Folder, overrides: Mapping[str, Any] | None = None, output: Folder | None = None
 ) -> dict[str, float]:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config import flatten, update
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError, require_choice
+from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.runs.experiment import Experiment, Folder, claimed
 from ebml_jax.runs.workdir import Workdir
@@ -23,6 +24,7 @@ Sweep = tuple[str, Sequence[float]]
 
 
 @restoring_precision()
+@quick_tracing()
 def train_together(
     config: ConfigDict,
     workdir: Folder,

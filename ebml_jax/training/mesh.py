@@ -1,15 +1,17 @@
 """The device mesh. Its axis is the tasks; runs that train together add one for their members."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ebml_jax.errors import UserError
-from ebml_jax.numerics.compiling import Options
+from ebml_jax.numerics.compiling import Options, usual
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 
@@ -74,9 +76,11 @@ class TaskMap:
     ) -> None:
         """With `fixed`, even a few items fill a whole batch, so no count needs a new compilation."""
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
-        each = jax.vmap(function, (None, 0))
+        each = jax.vmap(function, (None, 0)) if at_once > 1 else functools.partial(_of_only_item, function)
         sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
-        self._run = jax.jit(sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=options)
+        self._run = jax.jit(
+            sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=options or usual()
+        )
         self._mesh, self._at_once, self._fixed = mesh, at_once, fixed
 
     def __call__(self, shared: PyTree, items: PyTree) -> PyTree:
@@ -92,6 +96,12 @@ class TaskMap:
 
         results = [run(start) for start in range(0, count, chunk)]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+
+
+def _of_only_item(function: Callable, shared: PyTree, items: PyTree) -> PyTree:
+    """As `vmap` would, without tracing `function` once more."""
+    result = function(shared, jax.tree.map(lambda leaf: leaf[0], items))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
 
 class KeyedMap(TaskMap):

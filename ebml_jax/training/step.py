@@ -17,8 +17,9 @@ from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
 from ebml_jax.numerics.backends import forms
-from ebml_jax.numerics.compiling import Options, hasty
+from ebml_jax.numerics.compiling import Options, hasty, usual
 from ebml_jax.numerics.keys import from_words
+from ebml_jax.numerics.products import with_plain_products
 from ebml_jax.task import Key, PyTree, Scalar
 from ebml_jax.training.mesh import TASKS, place
 from ebml_jax.training.runtime import Runtime
@@ -72,7 +73,7 @@ class Trainer:
 
     @property
     def options(self) -> Options:
-        return hasty(1) if self.brief else None
+        return hasty(1) if self.brief else usual()
 
     def over_members(self, function: Callable[..., Any], key: Key, source: Source, *each: PyTree) -> Any:
         """`function(key, source, *each)`, where each member has its own key and part of the source."""
@@ -127,7 +128,7 @@ class Trainer:
             return jnp.stack(list(means.values())).sum(), (means, moved)
 
         with self.runtime.products():
-            gradient, (losses, moved) = jax.grad(loss, has_aux=True)(params)
+            gradient, (losses, moved) = with_plain_products(jax.grad(loss, has_aux=True))(params)
         new_chains = None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
         return gradient, losses, new_chains
 
