@@ -30,18 +30,8 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 LONGEST_FIRST = (
-    *(
-        "command_line",
-        "fit",
-        "tutorial",
-        "learners",
-        "images",
-        "training",
-        "benchmarks",
-        "model",
-        "classifiers",
-    ),
-    *("weather", "energies", "sources", "extending", "completion"),
+    *("tutorial", "fit", "examples", "command_line", "learners", "released_formats", "images", "energies"),
+    *("training", "classifiers", "members", "sources", "sklearn", "far_off", "model", "extending", "weather"),
 )
 SHORT = ("adaptation", "calibration", "config", "distributions", "keys", "launch", "metrics", "sgld")
 

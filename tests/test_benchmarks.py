@@ -46,7 +46,8 @@ def as_numpy(tree):
 def as_task(batch, shots):
     x, y, mask = as_numpy(batch)
     points = Points(x, y, mask > 0)
-    return Task(row(points, np.s_[:, :shots]), row(points, np.s_[:, shots:]), np.zeros(len(x), np.int32))
+    zeros = np.zeros(len(x), np.int32)
+    return Task(row(points, np.s_[:, :shots]), row(points, np.s_[:, shots:]), zeros, zeros)
 
 
 def assert_each_array_close(theirs, ours, share):

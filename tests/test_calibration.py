@@ -50,7 +50,7 @@ def test_sizes_stop_where_too_few_tasks_are_large_enough():
 def test_widths_are_the_quantiles_of_the_residuals_and_survive_storage():
     residuals = np.abs(stats.t.rvs(4, size=(1, 4000, 8, 1), random_state=0))
     stored = calibrated(np.zeros(4000), np.full(4000, -1), residuals).to_bytes()
-    assert_close(Calibration.from_bytes(stored, LIMITS).at(7).width(0.9), stats.t.ppf(0.95, 4), 0.02)
+    assert_close(Calibration.from_bytes(stored, LIMITS)[0].at(7).width(0.9), stats.t.ppf(0.95, 4), 0.02)
     assert_close(Calibration.absent(1, LIMITS).at(7).width(0.9), stats.norm.ppf(0.95))
 
 

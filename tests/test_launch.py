@@ -201,7 +201,9 @@ def test_a_retry_starts_no_second_trainer_but_a_new_run_does(pod):
 @on_linux
 def test_a_job_outlives_its_connection_keeps_its_slice_and_saves_when_stopped(pod):
     pod.write("rows.csv", "first")
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup the launcher would ignore it.
     launcher = pod.tpu("run", "--data=rows.csv", "--", "--config=table")
+    signal.signal(signal.SIGHUP, inherited)
     pod.wait_for("workers/0/ebml-jax/arguments", launcher)
     os.killpg(launcher.pid, signal.SIGHUP)
     launcher.communicate()

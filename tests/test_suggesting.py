@@ -110,7 +110,7 @@ def test_each_task_gets_its_own_unlabelled_rows_with_their_index(model, farms):
 def test_mistakes_are_named(model, farms):
     with pytest.raises(UserError, match="n is 0"):
         model.suggest(farms, n=0)
-    with pytest.raises(UserError, match="Every row has a label"):
+    with pytest.raises(UserError, match="Every usable row has a label"):
         model.suggest(farms.dropna(subset="yield"))
 
 
