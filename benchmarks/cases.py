@@ -18,17 +18,17 @@ PAPER_MODELS = {
     "maml": Model("MAML", "curves:maml"),
     "st_maml": Model("ST-MAML", "curves:st_maml"),
 }
+WIDE = {
+    "train.batch_size": 32,
+    "learner.hidden": (256, 256),
+    "learner.inner.steps": 3,
+    "learner.inner.rate": 0.002,
+}
 LARGE_MODELS = {
-    "wide_maml": Model(
-        "Wide MAML",
-        "curves:maml",
-        {
-            "train.batch_size": 32,
-            "learner.hidden": (256, 256),
-            "learner.inner.steps": 3,
-            "learner.inner.rate": 0.002,
-            "learner.inner.clip": 0.0,
-        },
+    "wide_maml": Model("Wide MAML", "curves:maml", WIDE),
+    # ebml-jax then takes its inner steps as low-rank factors, and the PyTorch version does not.
+    "unclipped_maml": Model(
+        "Wide MAML, no inner clipping", "curves:maml", WIDE | {"learner.inner.clip": 0.0}
     ),
     "conv4_maml": Model(
         "Conv4 MAML",
@@ -129,5 +129,7 @@ def _rival_forms(case: Case) -> Sequence[str]:
         return list(TORCH_FORMS)
     if case.sweep == "batch" and case.batch == DEFAULT_BATCH:
         return ["loop", *BATCHED_FORMS]  # The loop's rate does not depend on the batch.
+    if case.sweep == "seeds":
+        return ["compile_loop", *BATCHED_FORMS]  # A loop over stacks of members that fit a cache.
     has_twin = case.work == "train" or case.model == "ebml_cnp"
     return BATCHED_FORMS if case.sweep in COMPARED_SWEEPS and has_twin else ()

@@ -23,7 +23,7 @@ MODEL_NAMES = flags.DEFINE_list("models", list(MODELS), "Which models to time.")
 SWEEP_NAMES = flags.DEFINE_list(
     "sweeps",
     list(COMPARED_SWEEPS),
-    f"Which of {', '.join(SWEEPS)} to run. `large` is the only one with wide_maml and conv4_maml.",
+    f"Which of {', '.join(SWEEPS)} to run. Only `large` has the wide and the Conv4 MAML.",
 )
 BATCHES = flags.DEFINE_list("batches", [*map(str, HEADLINE_BATCHES)], "Tasks per step in the batch sweep.")
 FORMS = flags.DEFINE_list("torch", list(TORCH_FORMS), "Which PyTorch forms to time; empty for none.")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from benchmarks.fit_time import made_up
 from ebml_jax import experiment, main
 from ebml_jax.cli.overrides import parse_seeds
 from ebml_jax.energy.ebml import Params
@@ -25,14 +26,17 @@ from ebml_jax.training.settings import Optimizer, Training
 from ebml_jax.training.step import Trainer
 from ebml_jax.training.together import Together
 from tests.small import (
+    ROOT,
     Lines,
     assert_close,
+    finish,
     norm,
     only_plots,
     small_arguments,
     small_config,
     small_ebml,
     small_learner,
+    start,
 )
 from tests.test_training import PLAIN, SETTINGS, advance, shared_trainer
 
@@ -73,12 +77,12 @@ def test_a_member_that_diverges_leaves_the_others_alone(tmp_path):
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     folder = tmp_path_factory.mktemp("swept")
-    with only_plots():
+    with only_plots(), pytest.raises(UserError, match="seed_5: Training diverged.* other 4 are finished"):
         main.main(
             [
                 *small_arguments("sine:cnp", folder, QUICK),
                 "--seeds=3,5",
-                "--sweep=train.learner.rate=0.01,0.002",
+                "--sweep=train.learner.rate=0.01,0.002,1e12",
             ]
         )
     return folder
@@ -102,6 +106,32 @@ def test_members_equal_single_runs_and_resume_alone_or_together(swept, tmp_path)
     assert (stored["seed"], stored["train"]["learner"]["rate"]) == (5, 0.002)
 
 
+def test_two_processes_train_the_same_members(swept, tmp_path):
+    arguments = small_arguments("sine:cnp", tmp_path, QUICK | {"train.learner.rate": 0.002})
+    finish(start([ROOT / "launch" / "local.sh", "2", *arguments, "--seeds=3,5"], plots=False))
+    for name in "seed_3", "seed_5":
+        assert_close(saved(tmp_path / name)[0], saved(swept / "rate_0.002" / name)[0], 1e-3)
+
+
+def test_a_new_seed_of_a_table_takes_the_steps_of_the_stored_ones_and_equals_its_single_run(tmp_path):
+    table = made_up(40, 8)
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    own = {"data.path": str(tmp_path / "rows.csv"), "data.task": "task", "data.target": "y", "data.folds": 2}
+    config = small_config("table:deep_mixed", own | {"eval.adapt": False, "eval.fewer_shots": (), "seed": 0})
+    with only_plots():
+        experiment.train(config, tmp_path / "single")
+        shutil.copytree(tmp_path / "single", tmp_path / "runs" / "seed_1")
+        stored = tmp_path / "runs" / "seed_1" / "config.json"
+        description = json.loads(stored.read_text())
+        description["config"]["seed"] = 1
+        stored.write_text(json.dumps(description))
+        config.train.steps = 0
+        experiment.train_together(config, tmp_path / "runs", [0, 1])
+    model, _, step = saved(tmp_path / "runs" / "seed_0")
+    assert step == 20 and saved(tmp_path / "runs" / "seed_1")[2] == 20
+    assert_close(model, saved(tmp_path / "single")[0], 1e-3)
+
+
 def test_compare_takes_a_folder_of_members_and_names_one_without_results(swept, tmp_path, caplog):
     rows = (swept / "comparison.csv").read_text().splitlines()[1:]
     assert [row.split(",")[:2] for row in rows] == [
@@ -110,7 +140,7 @@ def test_compare_takes_a_folder_of_members_and_names_one_without_results(swept, 
     shutil.copytree(swept, folder := tmp_path / "swept")
     (folder / "rate_0.01" / "seed_3" / "metrics.json").unlink()
     comparison.compare([str(folder)], tmp_path)
-    assert "no results for rate_0.01/seed_3" in caplog.text
+    assert "no results for rate_0.01/seed_3, rate_1000000000000.0/seed_3" in caplog.text
     assert [row.split(",")[1] for row in (tmp_path / "comparison.csv").read_text().splitlines()[1:]] == [
         "2",
         "1",
@@ -121,6 +151,8 @@ def test_another_run_in_one_folder_is_refused_before_any_is_written(swept):
     with pytest.raises(UserError, match="holds another run"):
         experiment.train_together(small_config("sine:cnp", {"train.warmup": 7}), swept / "rate_0.01", [0, 3])
     assert not (swept / "rate_0.01" / "seed_0").exists()
+    with pytest.raises(UserError, match="holds several runs"):
+        experiment.train(small_config("sine:cnp"), swept)
     with pytest.raises(UserError, match="holds a single run"):
         experiment.train_together(small_config("sine:cnp"), swept / "rate_0.01" / "seed_3", [0, 1])
 

@@ -31,7 +31,7 @@ def test_missing_data_are_named_with_their_publisher(tmp_path):
 
 def test_a_run_is_made_once_and_written_beside_the_papers_figure(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for name, value in environment().items():
+    for name, value in environment(plots=False).items():
         monkeypatch.setenv(name, value)
     run, tiny = (
         Run("sine", "cnp"),

@@ -1,6 +1,8 @@
 """The work that is timed on PyTorch's side."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,7 @@ from benchmarks.pytorch import layers, tasks
 from benchmarks.pytorch.forms import replayed
 from benchmarks.pytorch.inference import TorchAdapter, TorchScorer
 from benchmarks.pytorch.layers import Episode, Tree
-from benchmarks.pytorch.training import TorchTrainer
+from benchmarks.pytorch.training import CPU_CHUNK, TorchTrainer
 from benchmarks.timed_models import Work
 from ebml_jax.energy.ebml import Params
 from ebml_jax.numerics.keys import new_key
@@ -37,11 +39,26 @@ def describe_torch() -> dict[str, Any]:
 def torch_work(case: Case, trainer: Trainer, source: Any) -> Work:
     _compute_as_xla_does()
     params = random_params(trainer, source, case.seeds)
+    if case.seeds and case.form == "compile_loop":
+        return _in_stacks(case, trainer, source, params)
     if case.work == "train":
         twin = TorchTrainer(trainer.method, source, trainer.settings, params, case.form, case.seeds)
         one_batch = replayed(twin.step) if case.form == "cuda_graph" else twin.step
         return _repeated(one_batch, twin.params)
     return _repeated(_test_time(case, trainer.method, source, layers.as_tensors(params)))
+
+
+def _in_stacks(case: Case, trainer: Trainer, source: Any, params: Params) -> Work:
+    """A few members at a time, which take all their steps before the next ones, as ebml-jax's do on a CPU."""
+    size = math.gcd(case.seeds, max(CPU_CHUNK // case.batch, 1))
+    stacks = [
+        TorchTrainer(trainer.method, source, trainer.settings, jax.tree.map(rows, params), "compile", size)
+        for rows in (operator.itemgetter(slice(start, start + size)) for start in range(0, case.seeds, size))
+    ]
+    for stack in stacks:
+        stack.run_gradient, stack.run_update = stacks[0].run_gradient, stacks[0].run_update
+    works = [_repeated(stack.step, stack.params) for stack in stacks]
+    return lambda count: [work(count) for work in works]
 
 
 def random_params(trainer: Trainer, source: Any, members: int = 0) -> Params:

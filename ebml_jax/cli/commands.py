@@ -100,7 +100,7 @@ def train(call: Call) -> None:
         _train_together(call, config, call.options.workdir or f"runs/{name}_members", passed)
 
 
-def _train_together(call: Call, config: "ConfigDict", workdir: str, passed: Collection[str]) -> None:
+def _train_together(call: Call, config: "ConfigDict", folder: str, passed: Collection[str]) -> None:
     from ebml_jax.runs import members
     from ebml_jax.training.mesh import is_leader
 
@@ -108,12 +108,20 @@ def _train_together(call: Call, config: "ConfigDict", workdir: str, passed: Coll
     for flag, key in ("seeds", "seed" if seeds else ""), ("sweep", sweep[0] if sweep else ""):
         if key in call.overrides:
             raise UserError(f"--{flag} and --config.{key} both set {key}; leave one out.")
-    names = members.train_together(config, workdir, seeds, sweep, passed=passed)
-    if is_leader() and "://" not in workdir:
-        from ebml_jax.runs import comparison
 
-        root = Path(workdir).expanduser()
-        print("\n" + comparison.compare([str(root / name) for name in names], root))
+    def compare_finished(names: Collection[str]) -> None:
+        if names and is_leader():
+            from ebml_jax.runs import comparison, workdir
+
+            root = workdir.Workdir(folder).path
+            output = Path("runs/comparison" if "://" in folder else root)
+            print("\n" + comparison.compare([str(root / name) for name in names], output))
+
+    try:
+        compare_finished(members.train_together(config, folder, seeds, sweep, passed=passed))
+    except members.SomeDiverged as error:
+        compare_finished(error.metrics)
+        raise
 
 
 def check(call: Call) -> None:

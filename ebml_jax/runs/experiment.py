@@ -89,7 +89,7 @@ def claimed(
     for config, folder in runs:
         require_range("", 0, 2**31 - 1, seed=config.seed)
         on_leader(functools.partial(folder.require_same_run, config))
-    _require_alike(runs, passed)
+    _align(runs, passed)
     if rows is not None:
         load_data = functools.partial(build(Table(), runs[0][0].data, "data").split, rows)
     first = Experiment(runs[0][0], load_data)
@@ -111,13 +111,15 @@ def claimed(
         yield experiments
 
 
-def _require_alike(runs: Sequence[tuple[ConfigDict, Workdir]], passed: Collection[str]) -> None:
+def _align(runs: Sequence[tuple[ConfigDict, Workdir]], passed: Collection[str]) -> None:
     """A resumed run keeps its stored value of a key that was not passed, which another may not share."""
+    # A new run of a table has 0 steps, for a number that suits it, and so takes that of the stored runs.
+    stored_steps = max(config.train.steps for config, _ in runs)
+    for config, _ in runs:
+        config.train.steps = config.train.steps or stored_steps
     (first, first_folder), *others = ((flatten(config), folder) for config, folder in runs)
     for settings, folder in others:
-        differing = [key for key in first if key not in passed and settings.get(key) != first[key]]
-        # 0 stands for the number that suits the table, which a stored run has written out.
-        if differing := [key for key in differing if key != "train.steps" or (first[key] and settings[key])]:
+        if differing := [key for key in first if key not in passed and settings.get(key) != first[key]]:
             cure = f"pass --config.{differing[0]}, or resume each alone"
             raise UserError(f"{folder.path} and {first_folder.path} differ in {differing[0]}; {cure}.")
 

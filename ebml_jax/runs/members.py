@@ -5,22 +5,30 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import flatten, update
+from ebml_jax.config import build, flatten, update
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.runs.experiment import Experiment, Folder, claimed
-from ebml_jax.runs.workdir import Workdir
+from ebml_jax.runs.workdir import MEMBERS, Workdir
 from ebml_jax.training.loop import Member
 from ebml_jax.training.mesh import on_leader
-from ebml_jax.training.runtime import restoring_precision
+from ebml_jax.training.runtime import Runtime, restoring_precision
 
 RATE_KEYS = Params(*(f"train.{group}.rate" for group in Params._fields))
 MOST_MEMBERS = 256
 """Each keeps two files open, its lock and its events."""
 
 Sweep = tuple[str, Sequence[float]]
+
+
+class SomeDiverged(UserError):
+    """`metrics` are those of the members that finished."""
+
+    def __init__(self, message: str, metrics: dict[str, dict[str, float]]) -> None:
+        super().__init__(message)
+        self.metrics = metrics
 
 
 @restoring_precision()
@@ -39,12 +47,14 @@ def train_together(
     by those names. If some diverge, the others are finished and reported before the error is raised.
     """
     root, changes = Workdir(workdir), _changes(config, seeds, sweep)
+    build(Runtime(), config.runtime, "runtime").start()
     on_leader(lambda: _require_no_run(root))
     folders = {name: Workdir(root.path / name) for name in changes}
     runs = [(update(config.copy_and_resolve_references(), changes[name]), folders[name]) for name in changes]
     passed = [*passed, "seed", *(sweep[:1] if sweep else ())]
     metrics, failures = {}, {}
     with claimed(runs, passed=passed) as experiments:
+        on_leader(lambda: root.write_json(MEMBERS, list(folders)))
         members = list(map(_member, experiments, folders.values()))
         outcomes = experiments[0].loop(root).run_members(members)
         for name, experiment, outcome in zip(folders, experiments, outcomes, strict=True):
@@ -55,7 +65,7 @@ def train_together(
             metrics[name] = experiment.report(model, history, int(state.step), folders[name], briefly=True)
     if failures:
         others = f" The other {len(metrics)} are finished." if metrics else ""
-        raise UserError(f"{', '.join(failures)}: {next(iter(failures.values()))}{others}")
+        raise SomeDiverged(f"{', '.join(failures)}: {next(iter(failures.values()))}{others}", metrics)
     return metrics
 
 

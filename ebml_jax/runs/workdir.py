@@ -40,6 +40,8 @@ CALIBRATION = "calibration.npz"
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 BACKBONE = "backbone.npz"
 IMPORTANCE = "importance.json"
+MEMBERS = "members.json"
+"""Marks a folder of runs that train together, and names those of the last call."""
 ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROWEST_LIMIT) | {"curves": 16.0}
 """For a calibration that records none. A user's own kind of data may not be standardised at all."""
 OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
@@ -128,6 +130,9 @@ class Workdir:
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
         if not (self.path / "config.json").exists():
+            if (self.path / MEMBERS).exists():
+                cure = "resume them with --seeds or --sweep, or name one of their folders"
+                raise UserError(f"{self.path} holds several runs; {cure}.")
             if taken := [name for name in ("checkpoints", *OUTPUTS) if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds {taken[0]} but no config.json; use a new --workdir.")
             return

@@ -60,8 +60,9 @@ def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
 
     def put(leaf: np.ndarray) -> jax.Array:
-        if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
-            return leaf
+        if isinstance(leaf, jax.Array) and leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
+            # Another mesh of the same devices needs no copy.
+            return leaf if leaf.sharding == sharding else jax.device_put(leaf, sharding)
         array = np.asarray(leaf)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 

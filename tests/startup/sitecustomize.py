@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import types
+from pathlib import Path
 
 # As in conftest.py. What is frozen at the exit is not searched for garbage once more.
 gc.set_threshold(100_000, 20, 100)
@@ -25,4 +26,5 @@ if "ebml_jax.main" in sys.orig_argv:
 
 if os.environ.get("EBML_TESTS_PLOTS") == "False":
     plots = sys.modules["ebml_jax.report.plots"] = types.ModuleType("ebml_jax.report.plots")
+    plots.__path__ = [str(Path(__file__).parents[2] / "ebml_jax" / "report" / "plots")]
     plots.draw_all = lambda findings: ()
