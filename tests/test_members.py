@@ -13,11 +13,14 @@ from etils import epath
 from benchmarks.fit_time import made_up
 from ebml_jax import experiment, main
 from ebml_jax.cli.overrides import parse_seeds
+from ebml_jax.config import read_config, update
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.inference.method import EnergyMethod
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.runs import comparison
+from ebml_jax.runs.experiment import _align
+from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.loop import Loop, Member
 from ebml_jax.training.mesh import task_mesh
@@ -113,23 +116,27 @@ def test_two_processes_train_the_same_members(swept, tmp_path):
         assert_close(saved(tmp_path / name)[0], saved(swept / "rate_0.002" / name)[0], 1e-3)
 
 
-def test_a_new_seed_of_a_table_takes_the_steps_of_the_stored_ones_and_equals_its_single_run(tmp_path):
-    table = made_up(40, 8)
-    table.to_csv(tmp_path / "rows.csv", index=False)
+def test_a_seed_of_a_table_with_folds_equals_its_single_run(tmp_path):
+    made_up(40, 8).to_csv(tmp_path / "rows.csv", index=False)
     own = {"data.path": str(tmp_path / "rows.csv"), "data.task": "task", "data.target": "y", "data.folds": 2}
-    config = small_config("table:deep_mixed", own | {"eval.adapt": False, "eval.fewer_shots": (), "seed": 0})
+    config = small_config("table:cnp", own | {"eval.adapt": False, "eval.fewer_shots": ()})
     with only_plots():
         experiment.train(config, tmp_path / "single")
-        shutil.copytree(tmp_path / "single", tmp_path / "runs" / "seed_1")
-        stored = tmp_path / "runs" / "seed_1" / "config.json"
-        description = json.loads(stored.read_text())
-        description["config"]["seed"] = 1
-        stored.write_text(json.dumps(description))
-        config.train.steps = 0
-        experiment.train_together(config, tmp_path / "runs", [0, 1])
-    model, _, step = saved(tmp_path / "runs" / "seed_0")
-    assert step == 20 and saved(tmp_path / "runs" / "seed_1")[2] == 20
-    assert_close(model, saved(tmp_path / "single")[0], 1e-3)
+        experiment.train_together(config, tmp_path / "runs", [1, 0])
+    assert_close(saved(tmp_path / "runs" / "seed_0")[0], saved(tmp_path / "single")[0], 1e-3)
+
+
+def test_a_new_seed_takes_the_steps_of_the_stored_ones_unless_those_differ(tmp_path):
+    def runs(*steps):
+        return [
+            (update(read_config("table"), {"train.steps": each}), Workdir(tmp_path / str(each)))
+            for each in steps
+        ]
+
+    _align(aligned := runs(0, 100), ["seed"])
+    assert [config.train.steps for config, _ in aligned] == [100, 100]
+    with pytest.raises(UserError, match="differ in train.steps"):
+        _align(runs(0, 100, 200), ["seed"])
 
 
 def test_compare_takes_a_folder_of_members_and_names_one_without_results(swept, tmp_path, caplog):
