@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebml_jax.inference.method import EnergyMethod
+from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.learners import inner_loop
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.networks.convolution import convolve
@@ -17,9 +17,10 @@ from ebml_jax.numerics import backends, linear_systems
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.numerics.products import with_plain_products
 from ebml_jax.training.mesh import place, task_mesh
+from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
-from tests.small import assert_close, norm, random_task, small_ebml, small_learner, with_junk
+from tests.small import Lines, assert_close, norm, random_task, small_ebml, small_learner, with_junk
 from tests.test_training import Spoiled, advance
 
 
@@ -121,3 +122,11 @@ def test_low_rank_inner_steps_give_the_loss_and_gradient_of_whole_ones(name, fir
     )
     assert set(state.weights["changes"]) == {"layer_1", "layer_2"} and norm(state.weights["changes"]) > 0
     assert_close((loss, slope), (expected, expected_slope))
+
+
+@pytest.mark.parametrize(("width", "micro_batch", "expected"), [(12, 0, 32), (256, 0, 4), (256, 3, 3)])
+def test_wide_tasks_are_taken_a_few_at_a_time(width, micro_batch, expected):
+    method = Method(small_learner("maml", hidden=(width, width)))
+    trainer = Trainer(method, Training(), task_mesh(1), Runtime(micro_batch))
+    params = jax.eval_shape(trainer.init, new_key(0), Lines()).params
+    assert trainer.tasks_at_once(new_key(0), Lines(), params) == expected

@@ -12,6 +12,8 @@ class Forms(NamedTuple):
 
     Attributes:
         tasks_at_once: A device's micro-batch.
+        cache_numbers: In training, fewer tasks are taken if their largest array would hold more numbers than
+            this. 0 for no such limit.
         tasks_of_members: How many tasks a device takes at once from models that train side by side.
         branches: Skip a bad update with `cond`. If not, every update is computed, and a select keeps it.
         steps_per_turn: Training steps between two looks at the loop's condition, each a trip to a GPU's host.
@@ -23,6 +25,7 @@ class Forms(NamedTuple):
     """
 
     tasks_at_once: int
+    cache_numbers: int
     tasks_of_members: int
     branches: bool
     steps_per_turn: int
@@ -33,8 +36,8 @@ class Forms(NamedTuple):
     plain_products: bool
 
 
-CPU = Forms(32, 32, True, 1, 1, True, True, True, True)
-ACCELERATOR = Forms(4096, 16_384, False, 8, 10, False, False, False, False)
+CPU = Forms(32, 2**18, 32, True, 1, 1, True, True, True, True)
+ACCELERATOR = Forms(4096, 0, 16_384, False, 8, 10, False, False, False, False)
 """From how XLA runs a program on a GPU. These choices have never been timed on one."""
 
 _chosen: list[Forms] = []
