@@ -9,6 +9,7 @@ from ebml_jax.data import Schema
 from ebml_jax.data.columns import Categorical, Date, Numeric
 from ebml_jax.inference import task_models
 from ebml_jax.inference.evidence import Usual
+from ebml_jax.inference.fallback import learners_margin
 from ebml_jax.inference.reasons import Facts
 from ebml_jax.inference.selection import label_error
 from ebml_jax.inference.task_models import TaskModels, input_relevance
@@ -56,6 +57,11 @@ def test_a_reason_names_the_level_that_is_too_common_and_not_the_commonest():
     assert crop.share(1, True) == "crop is 'rye' in 4 of 10 rows, more than in most training tasks."
     assert not crop.share(0, False)
     assert Facts(Numeric("flag"), crop.given, None, str).share(0, False).startswith("flag is 0 in 6 of 10")
+
+
+def test_a_forecast_keeps_the_learner_against_stronger_evidence():
+    usual, in_a_forecast = (learners_margin(None, 1, np.False_, forecasts) for forecasts in (False, True))
+    assert usual == 1 and in_a_forecast > learners_margin(None, 1, np.True_, False) > usual
 
 
 def test_a_prediction_beyond_a_bound_has_no_error():

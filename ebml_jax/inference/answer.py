@@ -189,7 +189,8 @@ class Inference:
             adaptation = jnp.where(only_dropped, ADAPTATIONS.index("without outlier"), adaptation)
             some = support.at_most(MOST_ROWS)
             errors = own_errors(self.task_models(model), likelihood, some, selection.folds)
-            margin = learners_margin(verdict.evidence, len(self.schema.inputs), support.size < given)
+            lost_rows, forecasts = support.size < given, self.time is not None
+            margin = learners_margin(verdict.evidence, len(self.schema.inputs), lost_rows, forecasts)
             # The task's own models would take a bound for a label.
             exact = support.sum(jnp.abs(self.schema.layout.relation(support.x))).sum() == 0
             falls_back = exact & (support.size > 1) & ~(trial.error < margin * errors.min())

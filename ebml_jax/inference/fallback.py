@@ -18,6 +18,8 @@ WRONG = 4.0
 any of those does."""
 AGREEING = 1.5
 """The root mean square of the others' residuals must be below this."""
+FORECAST_MARGIN = 4.0
+"""Cross-validation interpolates, which flatters a task's own models. Past its last row they know no trend."""
 
 
 def without_outlier(method: Method, member: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
@@ -49,13 +51,13 @@ def without_outlier(method: Method, member: Trained, key: Key, support: Points) 
     return support.mask & ~(wrong & (rows == suspects[best]))
 
 
-def learners_margin(evidence: Evidence | None, inputs: int, lost_rows: Array) -> Scalar:
+def learners_margin(evidence: Evidence | None, inputs: int, lost_rows: Array, forecasts: bool) -> Scalar:
     """The learner answers while its cross-validated error is below this multiple of the task's own model's.
 
     It stays good after most faults in an input, and once wrong rows are left out.
     """
     blames_an_input = evidence is not None and evidence.columns.argmax() < inputs
-    return jnp.where(lost_rows | blames_an_input, 2.0, 1.0)
+    return jnp.where(lost_rows | blames_an_input, 2.0, 1.0) * (FORECAST_MARGIN if forecasts else 1)
 
 
 def own_errors(models: TaskModels, likelihood: Likelihood, support: Points, folds: int) -> Array:

@@ -36,7 +36,7 @@ class Forms(NamedTuple):
     plain_products: bool
 
 
-CPU = Forms(32, 2**18, 32, True, 1, 1, True, True, True, True)
+CPU = Forms(32, 2**18, 128, True, 1, 1, True, True, True, True)
 ACCELERATOR = Forms(4096, 0, 16_384, False, 8, 10, False, False, False, False)
 """From how XLA runs a program on a GPU. These choices have never been timed on one."""
 

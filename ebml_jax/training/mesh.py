@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -79,9 +79,11 @@ class TaskMap:
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
         each = jax.vmap(function, (None, 0)) if at_once > 1 else functools.partial(_of_only_item, function)
         sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
-        self._run = jax.jit(
-            sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=options or usual()
-        )
+        # One process reads every device's results and hands over NumPy arrays itself, which is far quicker.
+        self._alone = jax.process_count() == 1
+        given, results = (NamedSharding(mesh, each) for each in (split, split if self._alone else whole))
+        layout: Any = {"in_shardings": (NamedSharding(mesh, whole), given), "out_shardings": results}
+        self._run = jax.jit(sharded, **layout, compiler_options=options or usual())
         self._mesh, self._at_once, self._fixed = mesh, at_once, fixed
 
     def __call__(self, shared: PyTree, items: PyTree) -> PyTree:
@@ -90,12 +92,17 @@ class TaskMap:
         chunk = devices * (self._at_once if self._fixed else min(self._at_once, -(-count // devices)))
         shared = place(self._mesh, shared)
 
-        def run(start: int) -> PyTree:
+        def launch(start: int) -> PyTree:
             rows = np.minimum(np.arange(start, start + chunk), count - 1)
-            part = place(self._mesh, jax.tree.map(lambda leaf: leaf[rows], items), TASKS)
-            return jax.device_get(self._run(shared, part))
+            part = jax.tree.map(lambda leaf: np.asarray(leaf)[rows], items)
+            return self._run(shared, part if self._alone else place(self._mesh, part, TASKS))
 
-        results = [run(start) for start in range(0, count, chunk)]
+        results, running = [], launch(0)
+        for start in range(chunk, count, chunk):
+            # The devices work on the next part while this one is fetched.
+            running, finished = launch(start), running
+            results.append(jax.device_get(finished))
+        results.append(jax.device_get(running))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
 

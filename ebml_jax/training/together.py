@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.numerics.backends import forms
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 from ebml_jax.training.mesh import MEMBERS, TASKS, place
 from ebml_jax.training.step import FULL_RATES, Count, Trainer, TrainState
@@ -46,19 +48,28 @@ class Together:
         own = place(self.mesh, (states, limits, self._scales), MEMBERS)
         return self._advance(own, *place(self.mesh, (source, np.int32(steps))))
 
+    def _members_at_once(self, states: TrainState, source: Source) -> int:
+        """One, if the user or the size of a task limits the micro-batch."""
+        trainer, most = self._trainer, self._trainer.runtime.tasks_at_once()
+        first = (0, 0) if trainer.members else 0
+        params = jax.tree.map(operator.itemgetter(first), states.params)
+        source = source.for_member(jnp.int32(0)) if trainer.members else source
+        if trainer.runtime.micro_batch or trainer.tasks_at_once(new_key(0), source, params) < most:
+            return 1
+        room = max(forms().tasks_of_members // (min(trainer.share, most) * max(trainer.members, 1)), 1)
+        # A remainder would be compiled a second time.
+        return max(size for size in range(1, room + 1) if len(states.step) % size == 0)
+
     @functools.cached_property
     def _advance(self) -> jax.stages.Wrapped:
-        trainer, own_members = self._trainer, self._count // self.mesh.shape[MEMBERS]
-        room = max(forms().tasks_of_members // min(trainer.share, trainer.runtime.tasks_at_once()), 1)
-        # A remainder would be compiled a second time. A user's own micro-batch bounds the memory.
-        at_once = max(size for size in range(1, room + 1) if own_members % size == 0)
-        at_once = 1 if trainer.runtime.micro_batch else at_once
+        trainer = self._trainer
 
         def run(own: tuple[TrainState, Count, Params], source: Source, steps: Count) -> TrainState:
             def member(each: tuple[TrainState, Count, Params]) -> TrainState:
                 state, until, scales = each
                 return trainer.run(state, source, until, steps, scales)
 
+            at_once = self._members_at_once(own[0], source)
             return jax.lax.map(member, own, batch_size=at_once if at_once > 1 else None)
 
         split, whole = PartitionSpec(MEMBERS), PartitionSpec()
