@@ -21,7 +21,7 @@ on_workers() {
 gcloud() {
   local last=${*: -1} worker
   case "$*" in
-    "storage cp --recursive "*) cp -r "$STAGE/buckets/${4#gs://}" "$5" ;;
+    "storage cp --recursive "*) cp -R "$STAGE/buckets/${4#gs://}" "$5" ;;
     *" queued-resources create "*) mkdir -p "$STAGE"/workers/{0,1} ;;
     *" queued-resources describe "*) echo ACTIVE ;;
     *" queued-resources delete "*) rm -rf "$STAGE/workers" ;;
