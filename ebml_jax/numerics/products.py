@@ -15,15 +15,14 @@ from jax.extend import core
 from jaxtyping import Array
 
 from ebml_jax.numerics.backends import forms
-from ebml_jax.task import PyTree
 
 
-def with_plain_products(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def with_plain_products(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` with the same results. Products inside its loops stay as they are."""
     if not forms().plain_products:
         return function
 
-    def rewritten(*arguments: PyTree) -> PyTree:
+    def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         steps = [_as_plain(step) if _sums_over_rows(step) else step for step in traced.eqns]
         program = core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr.replace(eqns=steps), traced.consts))
