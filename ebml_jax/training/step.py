@@ -133,19 +133,21 @@ class Trainer:
         new_chains = None if chains is None else jnp.zeros_like(chains).at[tasks].set(moved, mode="drop")
         return gradient, losses, new_chains
 
-    def tasks_at_once(self, key: Key, source: Source, params: Params) -> int:
+    def tasks_at_once(self, key: Key, source: Source, params: Params, chains: Chain = None) -> int:
         """The micro-batch. Its arrays should fit a cache, but not be smaller than the sum that it adds to."""
         most = self.runtime.tasks_at_once()
         if self.brief or not forms().cache_numbers:
             return most
-        one_task = jax.make_jaxpr(self.task_losses)(params, source, key, None)
+        one_task = jax.make_jaxpr(self.task_losses)(
+            params, source, key, None if chains is None else chains[0]
+        )
         largest = max(math.prod(result.aval.shape) for step in one_task.eqns for result in step.outvars)
         gradient_size = sum(leaf.size for leaf in jax.tree.leaves(params))
         return min(max(max(forms().cache_numbers, gradient_size) // largest, 1), most)
 
     def gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
         """Sums `partial_gradient` over this device's micro-batches, then over devices."""
-        rounds = -(-self.share // self.tasks_at_once(key, source, params))
+        rounds = -(-self.share // self.tasks_at_once(key, source, params, chains))
         size = -(-self.share // rounds)
         tasks = jnp.arange(rounds * size).reshape(rounds, size) + jax.lax.axis_index(TASKS) * rounds * size
         part = jax.jit(functools.partial(self.partial_gradient, params, source, key, chains))
