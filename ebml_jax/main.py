@@ -21,6 +21,7 @@ Any key of a config can be set with --config.KEY=VALUE.
 
 import atexit
 import gc
+import io
 import logging
 import os
 import signal
@@ -56,6 +57,8 @@ def run() -> NoReturn:
     # Importing and tracing make millions of objects that stay, and that each collection would search again.
     gc.set_threshold(100_000, 20, 100)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a letter of the user's text.
     log = logging.getLogger("ebml_jax")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
