@@ -14,7 +14,7 @@ from ebml_jax.energy.adaptation import Solution, Warp
 from ebml_jax.energy.tasks.statistics import Statistics
 from ebml_jax.inference.alarm import Subsets, Verdict, assess, assess_inputs
 from ebml_jax.inference.calibration import Calibration
-from ebml_jax.inference.fallback import learners_margin, own_errors, without_outlier
+from ebml_jax.inference.fallback import FORECAST_STRICTNESS, learners_margin, own_errors, without_outlier
 from ebml_jax.inference.far_off import Limits, beyond, clipped, stretched
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.selection import Selection
@@ -178,6 +178,8 @@ class Inference:
         likelihood, rows = method.learner.likelihood, support.size
         if selection.falls_back:
             support = support._replace(mask=without_outlier(method, trained.member(0), key, support))
+        if selection.falls_back and self.time is not None:
+            selection = dataclasses.replace(selection, tolerance=selection.tolerance / FORECAST_STRICTNESS)
         way, trial = selection.choose(method, trained, key, support)
         names = jnp.array([ADAPTATIONS.index(name) for name in ("none", *method.margins(trained))])
         usual_residual = calibration.at(support.size).width(ONE_SIGMA).mean()
@@ -191,6 +193,7 @@ class Inference:
             errors = own_errors(self.task_models(model), likelihood, some, selection.folds)
             lost_rows, forecasts = support.size < given, self.time is not None
             margin = learners_margin(verdict.evidence, len(self.schema.inputs), lost_rows, forecasts)
+            errors = errors[:1] if forecasts else errors  # Past its last row, the process knows no trend.
             # The task's own models would take a bound for a label.
             exact = support.sum(jnp.abs(self.schema.layout.relation(support.x))).sum() == 0
             falls_back = exact & (support.size > 1) & ~(trial.error < margin * errors.min())

@@ -19,7 +19,9 @@ any of those does."""
 AGREEING = 1.5
 """The root mean square of the others' residuals must be below this."""
 FORECAST_MARGIN = 4.0
-"""Cross-validation interpolates, which flatters a task's own models. Past its last row they know no trend."""
+"""Cross-validation interpolates, which flatters whatever is fitted to the task alone."""
+FORECAST_STRICTNESS = 12.0
+"""It flatters Eq. 11 too. This divides `auto.tolerance`, so that by default the same margin holds."""
 
 
 def without_outlier(method: Method, member: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
