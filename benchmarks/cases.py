@@ -13,10 +13,16 @@ class Model(NamedTuple):
     settings: Mapping[str, Any] = {}
 
 
+# The timed work is fixed here, so that a change of a default does not pass for a change of speed.
+CHAINS = {
+    "energy.data.sgld.steps": 5,
+    "energy.prior.hidden": (64, 64),
+    "energy.prior.sgld.steps": 10,
+}
 PAPER_MODELS = {
-    "ebml_cnp": Model("EBML-CNP", "sine:ebml_cnp"),
+    "ebml_cnp": Model("EBML-CNP", "sine:ebml_cnp", CHAINS),
     "maml": Model("MAML", "curves:maml"),
-    "st_maml": Model("ST-MAML", "curves:st_maml"),
+    "st_maml": Model("ST-MAML", "curves:st_maml", {"learner.encoder_basis": 0, "learner.balanced_kl": False}),
 }
 WIDE = {
     "train.batch_size": 32,

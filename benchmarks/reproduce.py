@@ -73,10 +73,15 @@ def complete(run: Run, benchmark: Benchmark, folder: Path, data: Path, train: bo
     return list(workdirs.values())
 
 
-def main(arguments: Sequence[str]) -> int:
+def chosen_tables(arguments: Sequence[str]) -> Sequence[str]:
     names = arguments[1:] or list(TABLES)
     if unknown := [name for name in names if name not in TABLES]:
         raise app.UsageError(f"There is no table {unknown[0]}; choose from {', '.join(TABLES)}.", 2)
+    return names
+
+
+def main(arguments: Sequence[str]) -> int:
+    names = chosen_tables(arguments)
     budget, folder = BUDGETS[BUDGET.value], Path(OUTPUT.value, BUDGET.value)
     runs = dict.fromkeys(run for name in names for run in TABLES[name].runs)
     outcomes = {

@@ -1,9 +1,13 @@
 """The runs behind the tables of results, and the data that they need."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+SEARCHED = Path(__file__).with_name("searched.json")
+"""What `benchmarks.search` found: by budget, run and rate, the validation error."""
 
 
 class DataSet(NamedTuple):
@@ -51,6 +55,7 @@ class Benchmark:
     Attributes:
         data: A key of `DATA_SETS`, or empty if the tasks are generated.
         about: How the data and the budget compare with the paper's.
+        searched: Whether its learners take the rates that `benchmarks.search` finds.
     """
 
     config: str
@@ -58,6 +63,7 @@ class Benchmark:
     data: str = ""
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     seeds: tuple[int, ...] = (0,)
+    searched: bool = False
 
 
 SEEDS = (0, 1, 2)
@@ -74,13 +80,22 @@ ASSAY_TABLE = {
     "data.shots": 16,
 }
 ON_RESNET = {
-    "data.backbone": "resnet18",
+    "data.backbone": "pretrained",
     "data.size": 84,
     "train.steps": 400,
     "train.validate_every": 400,
     "eval.tasks": 1_200,
     "runtime.micro_batch": 8,
 }
+BRIEFLY = {"eval.adapt": False, "eval.samples": 8, "eval.calibration_tasks": 100, "eval.fewer_shots": ()}
+SHORT_CURVES = {"train.steps": 3_000, "eval.tasks": 3_000} | BRIEFLY
+
+
+def compared(config: str, about: str, data: str = "", settings: Mapping[str, Any] = {}) -> Benchmark:
+    """For a table of several learners."""
+    return Benchmark(config, about, data, settings, SEEDS, searched=True)
+
+
 AS_CONFIGURED = {
     "sine_default": Benchmark("sine", "The config as it is.", seeds=SEEDS),
     "multi_sine": Benchmark("multi_sine", "The config as it is."),
@@ -106,15 +121,21 @@ AS_CONFIGURED = {
     "completion_default": Benchmark("completion", "The config as it is.", "digits"),
 }
 QUICK = AS_CONFIGURED | {
-    "sine": Benchmark("sine", "The paper's tasks.", settings={"train.steps": 6_000, "eval.adapt": False}),
-    "drug": Benchmark(
-        "drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl", {"eval.adapt": False}
+    "sine": compared("sine", "The paper's tasks.", settings={"train.steps": 4_000} | BRIEFLY),
+    "drug": compared(
+        "drug",
+        "ChEMBL's IC50 values split by size, in place of DrugOOD.",
+        "chembl",
+        {"train.steps": 500} | BRIEFLY,
     ),
-    "curves": Benchmark("curves", "The paper's tasks.", settings={"train.steps": 3_000, "eval.samples": 8}),
-    "weather": Benchmark(
-        "weather", "Other and far fewer stations than the paper's.", "gsod", {"eval.samples": 8}
+    "curves": compared("curves", "The paper's tasks.", settings=SHORT_CURVES),
+    "weather": compared(
+        "weather", "Other and far fewer stations than the paper's.", "gsod", {"train.steps": 2_000} | BRIEFLY
     ),
-    "completion": Benchmark(
+    "shifted_curves": compared(
+        "curves_shift", "A sixth of the steps.", settings={"train.steps": 4_000} | BRIEFLY
+    ),
+    "completion": compared(
         "completion",
         "MNIST and KMNIST had only their test files, which gave 8,100 training images each.",
         "digits",
@@ -133,26 +154,29 @@ QUICK = AS_CONFIGURED | {
     ),
 }
 PAPER = AS_CONFIGURED | {
-    "sine": Benchmark("sine", "The paper's tasks.", settings={"train.steps": 100_000}, seeds=SEEDS),
-    "drug": Benchmark("drug", "DrugOOD.", "drugood", {"train.steps": 20_000}, SEEDS),
-    "curves": Benchmark(
+    "sine": compared("sine", "The paper's tasks.", settings={"train.steps": 100_000}),
+    "drug": compared("drug", "DrugOOD.", "drugood", {"train.steps": 20_000}),
+    "shifted_curves": compared("curves_shift", "The config as it is."),
+    "curves": compared(
         "curves",
         "The paper's tasks, and as many.",
         settings={"train.steps": 250_000, "train.batch_size": 36},
-        seeds=SEEDS,
     ),
-    "weather": Benchmark("weather", "GSOD.", "gsod", {"train.steps": 100_000, "train.keep": "best"}, SEEDS),
-    "completion": Benchmark(
+    "weather": compared("weather", "GSOD.", "gsod", {"train.steps": 100_000, "train.keep": "best"}),
+    "completion": compared(
         "completion",
         "The paper's tasks.",
         "digits",
         {"train.steps": 200_000, "runtime.micro_batch": 0},
-        SEEDS,
     ),
     "images": Benchmark("meta_dataset", "Meta-Dataset, with an ImageNet ResNet-18.", "meta_dataset"),
     "mixed_images": Benchmark("plain_multi", "Plain-Multi.", "plain_multi"),
 }
 BUDGETS = {"quick": QUICK, "paper": PAPER}
+
+
+def read_searches() -> dict[str, dict[str, dict[str, float | None]]]:
+    return json.loads(SEARCHED.read_text()) if SEARCHED.exists() else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,5 +192,16 @@ class Run:
         variant = [f"{self.variant[0].rpartition('.')[2]}={self.variant[1]}".lower()] if self.variant else []
         return "-".join([self.benchmark, self.learner, *variant])
 
+    @property
+    def unvaried(self) -> "Run":
+        return Run(self.benchmark, self.learner)
+
     def settings(self, benchmark: Benchmark, seed: int) -> dict[str, Any]:
-        return {**benchmark.settings, **dict([self.variant] if self.variant else []), "seed": seed}
+        """An ablation takes the rate of the learner that it is one of."""
+        budget = "quick" if benchmark in QUICK.values() else "paper"
+        tried = (
+            read_searches().get(budget, {}).get(self.unvaried.folder_name, {}) if benchmark.searched else {}
+        )
+        rates = sorted((error, float(rate)) for rate, error in tried.items() if error is not None)
+        best = {"train.learner.rate": rates[0][1]} if rates else {}
+        return {**benchmark.settings, **best, **dict([self.variant] if self.variant else []), "seed": seed}

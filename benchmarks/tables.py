@@ -280,6 +280,16 @@ TABLES = {
             for name, run in REGRESSION.items()
         },
     ),
+    "wrapped": Table(
+        "EBML around two inner loops, on shifted curves",
+        ["ID MSE", "Energy Sum AUROC %", "SNLL AUROC %"],
+        {
+            name: cells(
+                Run("shifted_curves", name), ["id/mse", "detect/energy_sum/auroc", "detect/snll/auroc"]
+            )
+            for name in ("ebml_maml", "ebml_st_maml")
+        },
+    ),
     "calibration": Table(
         "Calibration on ID tasks, in percent",
         ["False alarms at α = 0.05", "Covered by 90% intervals"],

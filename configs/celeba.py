@@ -1,4 +1,4 @@
-"""ST-MAML's CelebA task, 2-way 5-shot, for accelerators. It needs `data.path`."""
+"""ST-MAML's ambiguous CelebA tasks, 2-way 5-shot, for accelerators. It needs `data.path`."""
 
 from ml_collections import ConfigDict
 

@@ -16,8 +16,8 @@ SETTINGS = {
     "learner.inner.steps": 1,
     "learner.head_rate": 10.0,
     "learner.gate_features": True,
+    "learner.encoder_basis": 10,
     "energy.data.joint": False,
-    "energy.data.points": 8,
     "eval.adapt": False,
     "eval.fewer_shots": (2, 5),
 }

@@ -13,27 +13,17 @@ SETTINGS = {
     "train.validate_every": 4_000,
     "train.learner.kind": "muon",
     "train.learner.rate": 0.01,
-    "train.data_energy.kind": "muon",
-    "train.data_energy.rate": 0.01,
     "learner.hidden": (32, 32),
     "learner.latent_size": 4,
     "learner.kl_weight": 0.1,
     "learner.inner.steps": 1,
     "learner.head_rate": 1.0,
     "energy.data.joint": False,
-    "energy.data.points": 8,
-    "energy.prior.hidden": (32, 32),
-    "energy.prior.penalty": 0.3,
-    "energy.prior.sgld.steps": 3,
-    "energy.prior.sgld.step_size": 0.1,
-    "energy.prior_weight": 0.3,
-    "adapt.latent_scale": 0.3,
     "eval.samples": 8,
 }
-BY_LEARNER: dict[str, dict[str, object]] = {
-    # The inner loop fits even a ripple's support set, so the energy must judge it from z alone.
-    "ebml_st_maml": {"energy.own_head": (64, 64, 64), "energy.coupling": 0.04, "energy.refine_steps": 40},
-}
+# An inner loop fits even a ripple's support set, so the energy must judge it from φ alone.
+FROM_THE_LATENT = {"energy.own_head": (64, 64, 64), "energy.coupling": 0.04, "energy.refine_steps": 40}
+BY_LEARNER = dict.fromkeys(("ebml_st_maml", "ebml_maml"), FROM_THE_LATENT)
 
 
 def get_config(learner: str = "ebml_st_maml") -> ConfigDict:

@@ -2,15 +2,13 @@
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import tuned_config
+from ebml_jax.config import WITH_A_PROCESS, tuned_config
 
 SETTINGS = {
     "train.steps": 1_500,
     "train.batch_size": 16,
     "train.validate_every": 250,
     "train.learner.weight_decay": 0.1,
-    "train.data_energy.rate": 0.005,
-    "train.prior_energy.rate": 0.01,
     # All sizes share one function of the molecule, which the network should learn.
     "learner.bit_share": 0.8,
     "train.keep": "best",
@@ -19,14 +17,7 @@ SETTINGS = {
     "learner.inner.steps": 1,
     "learner.inner.rate": 0.002,
     "learner.head_rate": 0.1,
-    "energy.data.points": 16,
-    "energy.prior.hidden": (32, 32),
-    "energy.prior.penalty": 0.3,
-    "energy.prior.sgld.steps": 5,
-    "energy.prior_weight": 50.0,
-    "adapt.steps": 10,
-    "auto.folds": 3,
-    "adapt.input_scale": 0.0,
+    **WITH_A_PROCESS,
     "eval.tasks": 500,
     "eval.calibration_tasks": 200,
     "eval.samples": 4,

@@ -7,7 +7,7 @@ from ebml_jax.config import base_learner, paper_detection, read_config, update
 SETTINGS = {
     "data.domains": "aircraft,dtd,cu_birds,vgg_flower,fungi,quickdraw,omniglot",
     "data.ood_domains": "traffic_sign,mscoco,cifar10,cifar100,mnist",
-    "data.backbone": "resnet18",
+    "data.backbone": "pretrained",
     "data.size": 84,
     "data.augment": False,
     "data.shots": 1,

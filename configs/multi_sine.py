@@ -9,11 +9,9 @@ SETTINGS = {
     "train.steps": 8_000,
     "train.learner.kind": "muon",
     "train.learner.rate": 0.01,
-    "train.data_energy.rate": 0.01,
     "learner.latent_size": 2,
     "learner.inner.rate": 0.05,
     "energy.data.joint": False,
-    "energy.data.points": 10,
     # The two modes are narrow and deep: chains need good starts and small steps, and f must be free to grow.
     "energy.data.candidates": 12,
     "energy.data.sgld.steps": 2,

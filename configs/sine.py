@@ -14,14 +14,13 @@ SETTINGS = {
     "learner.inner.steps": 1,
     "learner.head_rate": 10.0,
     "energy.data.joint": False,
-    "energy.data.points": 8,
 }
 BY_LEARNER: dict[str, dict[str, object]] = {
     "ebml_cnp": {
         "paper": (
             ("id/mse", 0.009),
             *paper_detection("energy_sum", 97.74, 98.31, 14.2),
-            *paper_detection("snll", 96.46, 97.41, 29.4),
+            *paper_detection("data_energy", 96.46, 97.41, 29.4),
         )
     },
     "cnp": {

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import tuned_config
+from ebml_jax.config import WITH_A_PROCESS, tuned_config
 
 SETTINGS = {
     # With a few hundred tasks or fewer, a learner would otherwise recall each one.
@@ -19,23 +19,12 @@ SETTINGS = {
     "train.criterion": "nll",
     "train.patience": 8,
     "train.learner.weight_decay": 0.1,
-    "train.data_energy.rate": 0.005,
-    "train.prior_energy.rate": 0.01,
     "learner.point_hidden": (32, 32),
     "learner.set_hidden": (32,),
     "learner.inner.steps": 1,
     "learner.inner.rate": 0.02,
     "learner.head_rate": 0.1,
-    "energy.data.points": 8,
-    "energy.data.sgld.steps": 3,
-    "energy.data.input_min_std": 0.5,
-    "energy.data.input_weight": 0.25,
-    "energy.prior.hidden": (32, 32),
-    "energy.prior.penalty": 0.3,
-    "energy.prior.sgld.steps": 5,
-    "adapt.steps": 30,
-    "adapt.prior_weight": 0.3,
-    "adapt.input_scale": 0.0,
+    **WITH_A_PROCESS,
     "auto.fallback": True,
     "eval.task_energy": True,
     "eval.samples": 8,
@@ -46,6 +35,7 @@ BY_LEARNER = {
         **dict.fromkeys(("data.validation_share", "data.calibration_share", "data.test_share"), -1.0),
         "data.target_kind": "auto",
         "data.rich_inputs": True,
+        "data.count_substructures": True,
         "data.min_shots": 0,
         # Its network has a jitter of its own, and its mixed model needs none.
         "data.input_jitter": 0.0,

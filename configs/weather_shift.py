@@ -7,7 +7,6 @@ from ebml_jax.config import read_config, update
 SETTINGS = {
     "data.shift": True,
     "data.target_jitter": 0.1,
-    "adapt.weight_scale": 0.2,
     "auto.fallback": True,
     "paper": (),
 }
@@ -17,7 +16,4 @@ def get_config(learner: str = "ebml_cnp") -> ConfigDict:
     config = read_config(f"weather:{learner}")
     if "latent_size" in config.learner:
         config.learner.latent_size = 8
-    if "energy" in config:
-        # At full weight the prior pulls a southern station towards northern seasons.
-        config.adapt.prior_weight = 0.05
     return update(config, SETTINGS)

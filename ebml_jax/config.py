@@ -24,7 +24,8 @@ from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.inference.selection import Selection
 from ebml_jax.learners import LEARNERS, Learner
 from ebml_jax.learners.embedding import on_images
-from ebml_jax.networks.backbone import FrozenResNet, TrainedConv4
+from ebml_jax.learners.st_maml import STMAML
+from ebml_jax.networks.backbone import Frozen, TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.settings import Settings, check_values, derived_names, given
 from ebml_jax.training.runtime import Runtime
@@ -42,6 +43,25 @@ GAUSSIAN_KEYS = ("likelihood.beta", "likelihood.min_std")
 IMAGE_KEYS = ("learner.adapt_backbone",)
 PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
 """They say where a run works, and leave its results as they are. The data's fingerprint guards the paths."""
+WITH_A_PROCESS = {
+    "adapt.steps": 30,
+    "adapt.weight_scale": 0.05,
+    "adapt.prior_weight": 0.3,
+    "adapt.input_scale": 0.0,
+}
+"""For tables: their Gaussian process fits a task already and is costly, and a category has no scale."""
+FORMER_FORMS = {
+    "learner.balanced_kl": False,
+    "learner.fresh_noise": False,
+    "learner.convolve_images": False,
+    "energy.prior.free_reads_latent": False,
+    "energy.prior.cross_fitted": False,
+    "learner.molecule_width": 0,
+    "data.ambiguous": False,
+    "data.rain_flags": False,
+    "data.whole_domains": False,
+}
+"""What a stored config means if it lacks one of these keys, whose defaults are corrections."""
 
 
 def new_config(data: str, learner: str) -> ConfigDict:
@@ -83,7 +103,7 @@ def tuned_config(
         optional |= flatten({"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))})
     elsewhere = optional.keys() - flatten(config).keys()
     shared = {key: settings[key] for key in _effective(settings, data, learner) if key not in elsewhere}
-    inherited = {**by_learner.get(base_learner(learner), {}), "paper": ()}
+    inherited = {**by_learner.get(base_learner(learner), {}), "paper": settings.get("paper", ())}
     return update(config, shared | inherited | dict(by_learner.get(learner, {})))
 
 
@@ -116,6 +136,14 @@ def bundled_configs() -> dict[str, Path]:
     package = Path(__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def nearest_bundled(config: ConfigDict) -> ConfigDict | None:
+    """The bundled config for the same data and learner that differs from this one in the fewest keys."""
+    own = flatten(config)
+    candidates = (read_config(f"{path}:{config.learner.name}") for path in bundled_configs().values())
+    alike = [each for each in candidates if each.data.name == config.data.name]
+    return min(alike, key=lambda each: len(flatten(each).items() - own.items()), default=None)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -151,13 +179,16 @@ def require_key(key: str, known: Iterable[str]) -> None:
 
 
 def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
-    """The config of a work directory. Keys that were added since it was written take their defaults."""
+    """The config of a work directory. Keys that were added since it was written keep its mathematics."""
     names = stored["data"]["name"], stored["learner"]["name"]
     config, settings = new_config(*names), _effective(flatten(stored), *names)
     if unknown := settings.keys() - flatten(config).keys():
         cure = "Newer code wrote it; upgrade ebml-jax, or the file that defines your own learner or data."
         raise UserError(f"This work directory has the key {min(unknown)}, which is unknown here. {cure}")
-    return update(config, settings)
+    former = {key: value for key, value in FORMER_FORMS.items() if key in flatten(config)}
+    if issubclass(_learner_class(names[1]), STMAML):
+        del former["learner.convolve_images"]  # It always did.
+    return update(config, former | settings)
 
 
 def build(default: Settings, section: ConfigDict, key: str = "config") -> Settings:
@@ -176,7 +207,7 @@ def build_data(config: ConfigDict) -> Data:
 
 
 def build_inference(
-    config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None, tasks: int = 1_000
+    config: ConfigDict, schema: Schema, backbone: Frozen | None = None, tasks: int = 1_000
 ) -> Inference:
     """`tasks` is how many a member trains on, which matters only to training."""
     method, selection = build_method(config, schema, backbone, tasks), build(Selection(), config.auto, "auto")
@@ -186,7 +217,7 @@ def build_inference(
 
 
 def build_method(
-    config: ConfigDict, schema: Schema, backbone: FrozenResNet | None = None, tasks: int = 1_000
+    config: ConfigDict, schema: Schema, backbone: Frozen | None = None, tasks: int = 1_000
 ) -> Method:
     kind, picture = _learner_class(config.learner.name), schema.picture
     likelihood = schema.likelihood(**config.likelihood)

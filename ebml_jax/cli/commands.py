@@ -34,6 +34,7 @@ def define_flags() -> flags.FlagValues:
     flags.DEFINE_float("level", 0.9, "The share of targets that intervals should cover.", flag_values=values)
     flags.DEFINE_integer("n", 3, "For suggest: how many rows of each task.", flag_values=values)
     flags.DEFINE_bool("explain", False, "For predict: add columns that say why a task was flagged.", values)
+    flags.DEFINE_bool("minimum", False, "For predict: add the target of lowest energy (Eq. 10).", values)
     flags.DEFINE_bool("all", False, "For show: list the keys for research too.", values)
     flags.DEFINE_bool("help", False, "Show this text.", values, short_name="h")
     flags.DEFINE_bool("version", False, "Show the version.", values)
@@ -146,14 +147,18 @@ def predict(call: Call) -> None:
     if hasattr(model, "predict_table") == bool(support):
         cure = "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
         raise UserError(f"The model in {call.options.workdir} {cure}.")
-    if stray := [flag for flag in ("task", "level", "explain") if support and call.options[flag].present]:
+    if stray := [
+        flag for flag in ("task", "level", "explain", "minimum") if support and call.options[flag].present
+    ]:
         raise UserError(f"--{stray[0]} is for tables, and not for images.")
     if support:
         result = model.predict(support, source, **call.values("adapt", "alpha"))
         table = result.to_frame()
         print(f"The task is {'unfamiliar' if result.is_ood else 'familiar'} (p = {result.ood_p_value:.3f}).")
     else:
-        table = model.predict_table(source, **call.values("task", "adapt", "alpha", "level", "explain"))
+        table = model.predict_table(
+            source, **call.values("task", "adapt", "alpha", "level", "explain", "minimum")
+        )
     _write(table, output)
 
 
@@ -218,7 +223,9 @@ COMMANDS = {
     "train": Command(train, takes=("workdir", "overrides", "seeds", "sweep")),
     "eval": Command(evaluate, ("workdir",), ("output", "overrides")),
     "predict": Command(
-        predict, ("workdir", "input", "output"), ("task", "support", "adapt", "alpha", "level", "explain")
+        predict,
+        ("workdir", "input", "output"),
+        ("task", "support", "adapt", "alpha", "level", "explain", "minimum"),
     ),
     "export": Command(export, ("workdir", "output"), ("adapt", "alpha", "level")),
     "compare": Command(compare, takes=("arguments", "output")),

@@ -4,10 +4,12 @@ from ebml_jax.data.base import Data, Source, Splits, static
 from ebml_jax.data.benchmarks.completion import Completion
 from ebml_jax.data.benchmarks.curves import Curves
 from ebml_jax.data.benchmarks.drug import Drug
+from ebml_jax.data.benchmarks.fs_mol import FSMol
 from ebml_jax.data.benchmarks.sinusoids import Sinusoids
 from ebml_jax.data.benchmarks.weather import Weather
 from ebml_jax.data.images.celeba import CelebA
 from ebml_jax.data.images.domains import Images
+from ebml_jax.data.images.tinted import Tinted
 from ebml_jax.data.schema import Schema
 from ebml_jax.data.tables.table import Table
 
@@ -20,8 +22,10 @@ DATA: dict[str, type[Data]] = {
     "completion": Completion,
     "table": Table,
     "drug": Drug,
+    "fs_mol": FSMol,
     "images": Images,
     "celeba": CelebA,
+    "tinted": Tinted,
 }
 
 

@@ -4,7 +4,7 @@ import abc
 import csv
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError
-from ebml_jax.networks.backbone import FrozenResNet
+from ebml_jax.networks.backbone import Frozen
 from ebml_jax.settings import Range
 from ebml_jax.task import MOST_POINTS, Key, Points, Task
 
@@ -30,6 +30,16 @@ class Guess(NamedTuple):
 
 Reference = Callable[[Task], Guess]
 """A simple model to compare with. It gets a batch of tasks in NumPy arrays, and reads no query target."""
+
+
+class Figure(NamedTuple):
+    task: str
+    metric: str
+    value: float
+
+
+Predict = Callable[[Points, np.ndarray], np.ndarray]
+"""From several support sets of one task, and its queries, to (sets, queries, targets). Bits stay packed."""
 
 
 def names_in(text: str) -> list[str]:
@@ -87,6 +97,8 @@ class Splits:
         measurable: The least and the greatest prediction that labels can confirm, if some are bounds.
         size: The training tasks and their rows, where those are finite.
         small: The data and each task are so small that compiling takes longer than computing.
+        classifiers: So many fit a held-out task, and its queries test each in turn, in equal blocks.
+        protocols: The benchmark's own test of a model, on the "validation" and on the "test" tasks.
     """
 
     train: Source
@@ -103,12 +115,14 @@ class Splits:
     warnings: tuple[str, ...] = ()
     image_shape: tuple[int, int] | None = None
     stream: Stream | None = None
-    backbone: FrozenResNet | None = None
+    backbone: Frozen | None = None
     identity: str = ""
     folds: np.ndarray | None = None
     measurable: tuple[np.ndarray, np.ndarray] | None = None
     size: tuple[int, int] = (1_000, 1_000_000)
     small: bool = False
+    classifiers: int = 1
+    protocols: Mapping[str, Callable[[Predict], Iterable[Figure]]] = dataclasses.field(default_factory=dict)
 
     @property
     def members(self) -> int:

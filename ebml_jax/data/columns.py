@@ -215,6 +215,7 @@ class Picture:
     strided: bool
     as_features: bool
     domains: int
+    resolution: int = 0
     optional: ClassVar[bool] = False
 
     def encode(self, values: Values) -> Features:

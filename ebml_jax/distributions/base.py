@@ -82,8 +82,14 @@ class Likelihood:
         """For a learner that regresses on the targets as numbers, whatever their kind."""
         return self.distribution((mean - 0.5) / variance)
 
+    def gradient_weight(self, predicted: Any) -> PerPoint | None:
+        """The factor that `training_loss` puts on the gradient of each point's NLL, if any."""
+        return None
+
     def training_loss(self, predicted: Any, y: Values) -> PerPoint:
-        return predicted.nll(y)
+        """The NLL of each point. `gradient_weight` leaves its value alone."""
+        weight = self.gradient_weight(predicted)
+        return predicted.nll(y) if weight is None else scale_gradient(predicted.nll(y), weight)
 
     def error_of_mean(self, mean: Values, y: Values) -> PerPoint:
         """The loss of a prediction that may be a mixture's mean."""

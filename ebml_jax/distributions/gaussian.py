@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ebml_jax.distributions.base import Likelihood, PerPoint, Values, scale_gradient
+from ebml_jax.distributions.base import Likelihood, PerPoint, Values
 from ebml_jax.task import Key, Points, Scalar
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -66,12 +66,8 @@ class GaussianLikelihood(Likelihood):
     def from_moments(self, mean: Values, variance: Values) -> Gaussian:
         return Gaussian(mean, jnp.sqrt(variance))
 
-    def training_loss(self, predicted: Gaussian, y: Values) -> PerPoint:
-        """The NLL of each point; `beta` reweights its gradient and leaves its value alone."""
-        if not self.beta:
-            return predicted.nll(y)
-        weight = jax.lax.stop_gradient((predicted.std**2).mean(-1) ** self.beta)
-        return scale_gradient(predicted.nll(y), weight)
+    def gradient_weight(self, predicted: Gaussian) -> PerPoint | None:
+        return jax.lax.stop_gradient((predicted.std**2).mean(-1) ** self.beta) if self.beta else None
 
     def error_of_mean(self, mean: Values, y: Values) -> PerPoint:
         return ((y - mean) ** 2).mean(-1)

@@ -100,10 +100,10 @@ class Adaptation:
     keep: Literal["best", "last"] = "best"
     decay: NonNegative = 1.0
     latent_scale: NonNegative = 1.0
-    weight_scale: NonNegative = 0.05
+    weight_scale: NonNegative = 0.2
     input_scale: NonNegative = 0.1
     target_scale: NonNegative = 0.3
-    prior_weight: NonNegative = 1.0
+    prior_weight: NonNegative = 0.05
     data_term: Literal["head", "energy"] = "head"
     samples: Count = 2
 

@@ -47,12 +47,12 @@ class DataEnergy(abc.ABC):
     form: Literal["residual", "free"] = "residual"
     joint: bool = True
     hidden: Layers = (32, 32)
-    sgld: SGLD = SGLD()
+    sgld: SGLD = SGLD(steps=3)
     candidates: Count = 1
     penalty: NonNegative = 0.1
-    points: Count = 16
-    input_min_std: NonNegative = 0.1
-    input_weight: NonNegative = 1.0
+    points: Count = 8
+    input_min_std: NonNegative = 0.5
+    input_weight: NonNegative = 0.25
 
     @abc.abstractmethod
     def __call__(self, params: PyTree, latent: Array, head: Distribution, x: Inputs, y: Targets) -> Energies:

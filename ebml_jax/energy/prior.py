@@ -38,9 +38,9 @@ class Prior(abc.ABC):
     """
 
     form: Literal["residual", "free", "gaussian"] = "residual"
-    hidden: Layers = (64, 64)
-    sgld: SGLD = SGLD(steps=10, step_size=0.2)
-    penalty: NonNegative = 0.02
+    hidden: Layers = (32, 32)
+    sgld: SGLD = SGLD(steps=5, step_size=0.2)
+    penalty: NonNegative = 0.3
     jitter: NonNegative = 0.02
     near_share: Share = 0.5
     persistent: Natural = 0

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ebml_jax.energy.domain_statistics import Sample, gaussian, nuisance_axes, of_unseen_classes
 from ebml_jax.energy.prior import Prior
 from ebml_jax.learners.prototypes import Prototypes, present, unit
 from ebml_jax.networks.mlp import apply, initialize
@@ -16,20 +17,8 @@ from ebml_jax.networks.sets import SetFunction, masked_mean
 from ebml_jax.settings import Count, NonNegative, derived
 from ebml_jax.task import Key, PyTree, Scalar
 
-SHRINKAGE = 0.1
-"""Added to each standardised variance, because a domain may have fewer images than features."""
-NUISANCE_KNEE = 5.0
-"""An axis of variance v within classes has the weight v / (v + this), where v is 1 on average over axes."""
-
-
-class Sample(NamedTuple):
-    """The features of training images, one task after another."""
-
-    features: Float[np.ndarray, "tasks points features"]
-    labels: Float[np.ndarray, "tasks points classes"]
-    """One-hot, and all zero for padding."""
-    domains: np.ndarray
-    classes: np.ndarray | None
+NATS_PER_DEVIATION = 50.0
+"""The cross-fitted base is in standard deviations. The data energy of a task varies by tens of nats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +27,8 @@ class SetPrior(Prior):
 
     The base has a Gaussian for each training domain, fitted in closed form. u is the prototypes whitened by
     the likeliest one, at unit length. A familiar task's u point in unrelated directions. An unfamiliar task's
-    share an offset from every domain, however close each is by itself. So the base energy is the NLL of their
-    mean.
+    share an offset from every domain, however close each is by itself. So the base energy rises with
+    their mean cosine.
 
     Its second term is low when the prototypes differ in other ways than images of one class do. That is the
     part which guides adaptation: the first only says whether a task needs it.
@@ -49,11 +38,16 @@ class SetPrior(Prior):
         rank: Each Gaussian is diagonal apart from so many directions. Twice as many hold variation within
             classes.
         nuisance_weight: The weight of the second term.
+        cross_fitted: Measure the base against what classes that a domain's Gaussian has not seen would give.
+            False takes the NLL of the mean of u, which flags new classes of a domain that had few.
+        free_reads_latent: In the free form the data energy reads the prototypes. False gives it their domain.
     """
 
     pooling: Literal["deep_sets", "attention"] = "deep_sets"
     rank: Count = 64
     nuisance_weight: NonNegative = 100.0
+    cross_fitted: bool = True
+    free_reads_latent: bool = True
     domains: int = derived(1)
 
     @property
@@ -70,33 +64,41 @@ class SetPrior(Prior):
             "log_volume": jnp.zeros(self.domains),
             "nuisance": jnp.zeros((min(2 * rank, size), size)),
         }
+        statistics |= {"unseen": jnp.ones((self.domains, 2, 2))} if self.cross_fitted else {}
         network = initialize(self.set_function, key, latent, present(latent))
         return {"network": network, "statistics": statistics}
 
     def refit(self, params: PyTree, draw_features: Callable[[int], Sample]) -> PyTree:
         """With the statistics of a new sample. No gradient reaches them."""
-        sample = draw_features(self.domains)
-        old, real = params["statistics"], sample.labels.any(-1)
-        # A domain that the sample happens to miss takes the statistics of all.
-        members = [(sample.domains == domain)[:, None] & real for domain in range(self.domains)]
-        rank = old["axes"].shape[1]
-        gaussians = [_gaussian(sample.features[own if own.any() else real], rank) for own in members]
-        means = sample.labels.mT @ sample.features / np.maximum(sample.labels.sum(1), 1)[..., None]
-        residuals = sample.features - sample.labels @ means
-        scatters = [(rows := residuals[own]).T @ rows for own in members]
-        within = np.mean([scatter / max(np.trace(scatter), 1e-12) for scatter in scatters], axis=0)
-        largest = slice(-len(old["nuisance"]), None)
-        variances, axes = (part[..., largest] for part in np.linalg.eigh(within * len(within)))
-        nuisance = (axes * np.sqrt(variances.clip(0) / (variances + NUISANCE_KNEE))).T
-        statistics = jax.tree.map(lambda *each: np.stack(each), *gaussians) | {"nuisance": nuisance}
+        old, sample = params["statistics"], draw_features(self.domains)
+        rank, domains = old["axes"].shape[1], list(map(sample.of_domain, range(self.domains)))
+        fits = [gaussian(own.features[own.labels.any(-1)], rank) for own in domains]
+        statistics = jax.tree.map(lambda *each: np.stack(each), *fits)
+        statistics["nuisance"] = nuisance_axes(domains, len(old["nuisance"]))
+        if self.cross_fitted:
+            statistics["unseen"] = np.stack([of_unseen_classes(own, rank) for own in domains])
         return params | {"statistics": jax.tree.map(np.float32, statistics)}
+
+    def whiten_by_each(self, params: PyTree, latent: Prototypes) -> Float[Array, "domains classes features"]:
+        statistics = jax.lax.stop_gradient(params["statistics"])
+        standard = (latent - statistics["mean"][:, None]) / statistics["scale"][:, None]
+        return standard - standard @ statistics["axes"].mT @ statistics["axes"]
+
+    def surprise(self, params: PyTree, latent: Prototypes) -> Scalar:
+        """How alike the prototypes are, or how far out, in standard errors of the domain that fits best."""
+        mask, white = present(latent), self.whiten_by_each(params, latent)
+        count, total = mask.sum(), (unit(white) * mask[:, None]).sum(1)
+        pairs = jnp.maximum(count * (count - 1) / 2, 1)
+        cosine = ((total**2).sum(-1) - count) / (2 * pairs)
+        length = masked_mean(jnp.log((white**2).sum(-1) + 1e-12).T, mask)
+        usual, spread = jax.lax.stop_gradient(params["statistics"]["unseen"]).swapaxes(0, 1)
+        deviations = (jnp.stack([cosine, length], -1) - usual) / spread * jnp.sqrt(jnp.array([pairs, count]))
+        return jax.nn.logsumexp(deviations, axis=-1).min()
 
     def whiten(self, params: PyTree, latent: Prototypes) -> tuple[Prototypes, Array]:
         """The prototypes whitened by their likeliest domain, and that domain, one-hot."""
-        statistics = jax.lax.stop_gradient(params["statistics"])
-        standard = (latent - statistics["mean"][:, None]) / statistics["scale"][:, None]
-        white = standard - standard @ statistics["axes"].mT @ statistics["axes"]
-        nll = masked_mean(0.5 * (white**2).sum(-1).T, present(latent)) + statistics["log_volume"]
+        white, log_volume = self.whiten_by_each(params, latent), params["statistics"]["log_volume"]
+        nll = masked_mean(0.5 * (white**2).sum(-1).T, present(latent)) + log_volume
         return white[nll.argmin()] * present(latent)[:, None], jax.nn.one_hot(nll.argmin(), self.domains)
 
     def context(self, params: PyTree, latent: Prototypes) -> Array:
@@ -109,7 +111,10 @@ class SetPrior(Prior):
     def __call__(self, params: PyTree, latent: Prototypes) -> Scalar:
         # Pulling an unfamiliar task into a familiar domain would only blur its classes.
         u, mask = self.coordinates(params, jax.lax.stop_gradient(latent)), present(latent)
-        base = 0.5 * mask.sum() * (masked_mean(u, mask) ** 2).sum()
+        if self.cross_fitted:
+            base = NATS_PER_DEVIATION * self.surprise(params, jax.lax.stop_gradient(latent))
+        else:
+            base = 0.5 * mask.sum() * (masked_mean(u, mask) ** 2).sum()
         return base + self.learned(params, u) + self.nuisance_weight * self.nuisance(params, latent)
 
     def diagnostics(self, params: PyTree, latent: Prototypes) -> dict[str, Scalar]:
@@ -134,6 +139,9 @@ class FreeSetPrior(SetPrior):
 
     form: Literal["free"] = "free"
 
+    def context(self, params: PyTree, latent: Prototypes) -> Array:
+        return latent.ravel() if self.free_reads_latent else super().context(params, latent)
+
     def coordinates(self, params: PyTree, latent: Prototypes) -> Prototypes:
         return latent
 
@@ -142,18 +150,3 @@ class FreeSetPrior(SetPrior):
 
     def base_in_chains(self, u: Prototypes) -> Scalar:
         return jnp.zeros(())
-
-
-def _gaussian(features: np.ndarray, rank: int) -> dict[str, np.ndarray]:
-    """Probabilistic PCA of the standardised features, as a whitening map z − z·axesᵀ·axes."""
-    variance = features.var(0, dtype=float)
-    scale = np.sqrt(variance + 0.05 * variance.mean() + 1e-12)
-    standard = ((features - features.mean(0)) / scale).astype(np.float32)
-    variances, axes = np.linalg.eigh((standard.T @ standard).astype(float) / len(standard))
-    floor, top = variances[:-rank].mean() + SHRINKAGE, variances[-rank:] + SHRINKAGE
-    return {
-        "mean": features.mean(0, dtype=float),
-        "scale": scale * np.sqrt(floor),
-        "axes": (axes[:, -rank:] * np.sqrt((1 - np.sqrt(floor / top)).clip(0))).T,
-        "log_volume": np.log(scale * np.sqrt(floor)).sum() + 0.5 * np.log(top / floor).sum(),
-    }

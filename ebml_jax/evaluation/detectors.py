@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ebml_jax.energy.set_prior import Sample
+from ebml_jax.energy.domain_statistics import Sample
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.networks.resnet import PIXEL_STD
 from ebml_jax.task import Points, PyTree, Scalar, are_pixels
@@ -50,10 +50,7 @@ class FeatureDetectors:
         real = sample.labels.any(-1)
         features = sample.features[real]
         domains = np.broadcast_to(sample.domains[:, None], real.shape)[real]
-        own = sample.labels.argmax(-1)
-        unique = np.arange(own.size).reshape(own.shape)[:, : sample.labels.shape[-1]]
-        known = unique if sample.classes is None else sample.classes
-        _, classes = np.unique(np.take_along_axis(known, own, axis=1)[real], return_inverse=True)
+        _, classes = np.unique(sample.point_classes()[real], return_inverse=True)
         means = np.zeros((classes.max() + 1, features.shape[1]), np.float32)
         np.add.at(means, classes, features)
         means /= np.bincount(classes)[:, None]

@@ -62,7 +62,7 @@ class Evaluator:
         self, inference: Inference, splits: Splits, settings: Evaluation, mesh: Mesh, at_once: int
     ) -> None:
         self.method, self.splits, self.settings = inference.method, splits, settings
-        self.measures = Measures(inference, splits.schema, splits.measurable)
+        self.measures = Measures(inference, splits.schema, splits.measurable, splits.classifiers)
 
         def sample(shared: tuple[Source, Array], number: Array) -> Task:
             source, stream = shared

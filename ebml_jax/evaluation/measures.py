@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from ebml_jax.data import Schema
 from ebml_jax.distributions import Distribution, Likelihood, mixture_nll, mixture_std
@@ -60,6 +60,7 @@ class Measures:
     inference: Inference
     schema: Schema
     measurable: tuple[np.ndarray, np.ndarray] | None = None
+    classifiers: int = 1
 
     @property
     def method(self) -> Method:
@@ -147,6 +148,8 @@ class Measures:
         fit = self.fit(model, answer, query)
         if "nll" in learner.likelihood.criteria:
             fit.errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
+        if self.classifiers > 1:
+            fit.errors["classifiers_covered"] = covered(predicted.nll(query.y), query.mask, self.classifiers)
         if learner.stochastic:
             for name, points in ("one_sample", query), ("support", support):
                 each = predict(points.x)
@@ -176,3 +179,9 @@ class Measures:
         predictor = cast(EnergyMethod, self.method).energy_predictor(trained.params, solution, task.query.x)
         nll = self.nll(predictor.nll(task.query.y), task.query)
         return {"nll": nll, "mse_energy_minimum": self.error(predictor.minimum(), task.query)}
+
+
+def covered(nll: Float[Array, "solutions queries"], mask: Array, tests: int) -> Scalar:
+    """How many of the blocks of queries are the likeliest one under some solution (Finn et al., 2018)."""
+    each = nll.reshape(len(nll), tests, -1).mean(-1, where=mask.reshape(tests, -1))
+    return jax.nn.one_hot(jnp.nanargmin(each, axis=-1), tests).max(0).sum()

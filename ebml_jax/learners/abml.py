@@ -1,10 +1,12 @@
 """Amortised Bayesian meta-learning (Ravi and Beatson, 2019): MAML on a diagonal Gaussian over the weights."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.learners.base import Offsets, TaskState, fit_loss
@@ -25,10 +27,12 @@ class ABML(MAML):
         kl_weight: The weight of KL(posterior ‖ meta-prior), in the inner loss and in the outer one.
         hyperprior_weight: The weight of a standard normal prior on the means and a gamma prior on the
             precisions.
+        fresh_noise: Draw the weights anew at each inner step. With one draw, the steps fit that very noise.
     """
 
     kl_weight: NonNegative = 1e-4
     hyperprior_weight: NonNegative = 1e-6
+    fresh_noise: bool = True
 
     stochastic = True
 
@@ -47,11 +51,16 @@ class ABML(MAML):
         def gaussian(variational: PyTree) -> Gaussian:
             return Gaussian(variational[0], jnp.exp(variational[1]))
 
-        def loss(variational: PyTree) -> Scalar:
-            weights = unflatten(gaussian(variational).sample(inner_key))
+        def loss(key: Key, variational: PyTree) -> Scalar:
+            weights = unflatten(gaussian(variational).sample(key))
             return self.inner_loss(weights, support) + self.kl_weight * gaussian(variational).kl(prior)
 
-        posterior = gaussian(self.inner.descend(loss, (mean, params["log_std"]), self.inner.length(training)))
+        def step(variational: PyTree, number: Array) -> tuple[PyTree, None]:
+            key = jax.random.fold_in(inner_key, number) if self.fresh_noise else inner_key
+            return self.inner.descend(functools.partial(loss, key), variational, 1), None
+
+        numbers = jnp.arange(self.inner.length(training))
+        posterior = gaussian(jax.lax.scan(step, (mean, params["log_std"]), numbers)[0])
         return self.settle_head(unflatten(posterior.sample(sample_key)), support), posterior.kl(prior)
 
     def solve(

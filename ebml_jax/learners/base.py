@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ebml_jax.distributions import Distribution, Gaussian, Likelihood
+from ebml_jax.distributions import Distribution, Gaussian, Likelihood, scale_gradient
 from ebml_jax.settings import derived
 from ebml_jax.task import MOST_POINTS, Key, Points, PyTree, Scalar, Task
 
@@ -108,6 +108,16 @@ class Learner(abc.ABC):
 def fit_loss(learner: Learner, params: PyTree, state: TaskState, points: Points) -> Scalar:
     predicted = learner.predict(params, state, points.x)
     return points.mean(learner.likelihood.training_loss(predicted, points.y))
+
+
+def negative_elbo(
+    learner: Learner, params: PyTree, state: TaskState, points: Points, kl: Scalar, balanced: bool
+) -> Scalar:
+    """Per point. β-NLL scales the fit's gradient, and `balanced` scales the KL's by as much on average."""
+    predicted, kl = learner.predict(params, state, points.x), kl / jnp.maximum(points.size, 1)
+    if balanced and (weight := learner.likelihood.gradient_weight(predicted)) is not None:
+        kl = scale_gradient(kl, points.mean(weight))
+    return points.mean(learner.likelihood.training_loss(predicted, points.y)) + kl
 
 
 def variants(learner: Learner, params: PyTree) -> list[PyTree]:

@@ -1,7 +1,7 @@
 """The learner for tables: a mixed model, to which a network adds as much as held-out tasks confirm."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,9 @@ from ebml_jax.learners.gaussian_process import Posterior, leave_out, squared_dis
 from ebml_jax.learners.mixed_model import MixedModel, Rows
 from ebml_jax.learners.propagation import propagate
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
+from ebml_jax.networks.molecules import MoleculeNetwork, with_dropout
 from ebml_jax.numerics.linear_systems import product
-from ebml_jax.settings import NonNegative, derived
+from ebml_jax.settings import NonNegative, Range, derived
 from ebml_jax.task import Key, Layout, Points, PyTree, Scalar, Task, jittered
 
 SPEED = 30.0
@@ -26,6 +27,7 @@ SPEED = 30.0
 TRUSTS = (0.0, 0.5, 1.0)
 EVIDENCE_ROWS = 40
 """The mixed model learns from so many rows of a task at a time."""
+EMBEDDING = 128
 
 
 class Fitted(NamedTuple):
@@ -51,10 +53,13 @@ class DeepMixed(DeepKernel):
     Attributes:
         input_jitter: The scale of a random shift of the inputs of each task that the network trains on.
         target_jitter: The same for a shift and a stretch of its targets.
+        molecule_width: Of a second network, which gives each molecule an embedding for two more kernels, and
+            a mean; 0 for none.
     """
 
     input_jitter: NonNegative = 0.05
     target_jitter: NonNegative = 0.15
+    molecule_width: Annotated[int, Range(0, 4096)] = 384
     layout: Layout | None = derived(None)
     tasks: int = derived(1_000)
     """How many it trains on, which sets the weight of the priors."""
@@ -67,6 +72,14 @@ class DeepMixed(DeepKernel):
     def decoder(self) -> MLP:
         return MLP(self.hidden, 3 * self.likelihood.targets + 2 * self.feature_size, output_gain=0.3)
 
+    @property
+    def molecule_network(self) -> MoleculeNetwork | None:
+        wanted = self.bits and self.molecule_width
+        return MoleculeNetwork(self.molecule_width, EMBEDDING, self.likelihood.targets) if wanted else None
+
+    def kernel_count(self, x: Array) -> int:
+        return self.model(x).kernels + (self.molecule_network is not None)
+
     def model(self, x: Array) -> MixedModel:
         layout = self.layout or Layout.plain(x.shape[-1] - self.bits, self.bits)
         return MixedModel(layout, self.likelihood.min_std)
@@ -78,9 +91,13 @@ class DeepMixed(DeepKernel):
         network_key, mixer_key, decoder_key, model_key = jax.random.split(key, 4)
         x, latent, targets = task.support.x, jnp.zeros(self.latent_size), self.likelihood.targets
         mixed = jax.vmap(self.model(x).init)(jax.random.split(model_key, targets))
-        return CNP.init(self, network_key, task) | {
+        params, (dense, _, bits) = CNP.init(self, network_key, task), self.model(x).layout.split(x)
+        if network := self.molecule_network:
+            params["molecules"] = initialize(network, jax.random.fold_in(key, 0), bits, dense)
+            params["embedding_scales"] = jnp.zeros(2)
+        return params | {
             "decoder": initialize(self.decoder, decoder_key, self.decoder_inputs({}, x), latent),
-            "mixer": initialize(Dense(self.model(x).kernels * targets, gain=0.1), mixer_key, latent),
+            "mixer": initialize(Dense(self.kernel_count(x) * targets, gain=0.1), mixer_key, latent),
             "mixed": optax.tree.scale(1 / SPEED, mixed),
             "trust": jnp.ones(()),
         }
@@ -109,10 +126,23 @@ class DeepMixed(DeepKernel):
                 rough=jnp.hstack([rows.rough, smooth]),
             )
 
-        return jax.vmap(changed)(_mixed(params), changes.T.reshape(targets, 3, -1))
+        rows = jax.vmap(changed)(_mixed(params), changes.T.reshape(targets, 3, -1))
+        return self.with_molecules(params, trust, rows, x) if self.molecule_network else rows
+
+    def with_molecules(self, params: PyTree, trust: Scalar, rows: Rows, x: Array) -> Rows:
+        """The embedding joins the linear kernel, and gets a squared-exponential one."""
+        dense, _, bits = self.model(x).layout.split(x)
+        bits = with_dropout(params["dropout_key"], bits) if "dropout_key" in params else bits
+        embedding, means = apply(self.molecule_network, params["molecules"], bits, dense)  # type: ignore[arg-type]
+        each = jnp.broadcast_to(embedding, (len(rows.mean), *embedding.shape))
+        linear_scale, smooth_scale = jnp.exp(SPEED / 10 * params["embedding_scales"]) * jnp.array([0.5, 2.0])
+        linear = jnp.concatenate([rows.linear, trust * linear_scale * each], axis=-1)
+        return rows._replace(mean=rows.mean + trust * means.T, linear=linear, embedded=smooth_scale * each)
 
     def kernel_weights(self, params: PyTree, latent: Array, trust: Scalar, x: Array) -> Array:
         weights = jax.vmap(self.model(x).weights)(_mixed(params))
+        if self.molecule_network:
+            weights = jnp.pad(weights, ((0, 0), (0, 1)), constant_values=0.5 * trust**2)
         log_factors = trust * apply(Dense(weights.size), params["mixer"], latent).reshape(weights.shape)
         return weights * jnp.exp(8 * jnp.tanh(log_factors / 4))
 
@@ -176,7 +206,7 @@ class DeepMixed(DeepKernel):
         points = task.query.join(task.support)
         points = points.take(jnp.argsort(~points.mask, stable=True)[:EVIDENCE_ROWS])
         network = self.with_some_bits(params, bits_key) | {"mixed": jax.lax.stop_gradient(params["mixed"])}
-        network["trust"] = jnp.ones(())
+        network |= {"trust": jnp.ones(()), "dropout_key": bits_key}
         moved = self.jittered(jitter_key, task)
         state = self.infer(network, key, moved.support)
         return self.mixed_loss(params, points) / EVIDENCE_ROWS + fit_loss(
@@ -208,6 +238,8 @@ def covariance(weights: Float[Array, " kernels"], first: Rows, second: Rows) -> 
     if first.bits.shape[-1]:
         alike = tanimoto(first.bits, second.bits)
         kernels += [alike, alike**2]
+    if first.embedded is not None and second.embedded is not None:
+        kernels.append(jnp.exp(-0.5 * squared_distances(first.embedded, second.embedded)))
     return first.amplitude[:, None] * second.amplitude * sum(map(jnp.multiply, weights, kernels))
 
 

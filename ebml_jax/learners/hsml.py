@@ -32,9 +32,10 @@ class HSML(ConditionedMAML):
 
     def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, tree_key, gate_key = jax.random.split(key, 4)
-        start, rows = self.init_weights(start_key, task), self.rows(task.support)
+        on_pixels = self.init_image_encoder(key, task.support.x)
+        start, rows = self.init_weights(start_key, task), self.rows(on_pixels, task.support)
         gate = Dense(len(ravel_pytree(start)[0]))
-        return {
+        return on_pixels | {
             # The gates begin near one half.
             "start": jax.tree.map(lambda part: 2 * part, start),
             "encoder": initialize(GRUAutoencoder(self.latent_size), encoder_key, rows, task.support.mask),
@@ -44,9 +45,10 @@ class HSML(ConditionedMAML):
 
     def autoencode(self, params: PyTree, support: Points) -> tuple[Array, Scalar]:
         """The task's embedding, and the error with which the support set is recalled from it."""
-        rows = self.rows(support)
+        rows = self.rows(params, support)
         embedding, recalled = apply(GRUAutoencoder(self.latent_size), params["encoder"], rows, support.mask)
-        return embedding, support.mean(((recalled - rows) ** 2).sum(-1))
+        # Learned features of an image would shrink to be recalled more easily.
+        return embedding, support.mean(((recalled - jax.lax.stop_gradient(rows)) ** 2).sum(-1))
 
     def initial_weights(self, params: PyTree, embedding: Array) -> PyTree:
         root = apply(ClusterTree(self.clusters), params["tree"], embedding)

@@ -11,11 +11,14 @@ from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
 from ebml_jax.networks.backbone import TrainedConv4
+from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
 from ebml_jax.settings import Layers, NonNegative, Octaves, Width, derived
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 THUMBNAIL = (8, 8, 3)
+IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
+"""The first layers of a task's encoder on pixels. Checkpoints hold its weights under "glance"."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,21 +56,11 @@ class MAML(Learner):
     def head(self) -> Dense:
         return Dense(self.likelihood.outputs, gain=0.3, per_task=True)
 
-    def features(self, x: Array) -> Array:
-        """What an encoder reads of x. Of an image that is a thumbnail."""
-        if self.backbone:
-            return jax.image.resize(x / 127.5 - 1, (len(x), *THUMBNAIL), "linear").reshape(len(x), -1)
-        return fourier_features(x, self.octaves)
-
     def body_inputs(self, weights: PyTree, x: Array) -> Array:
-        return self.backbone(weights, x) if self.backbone else self.features(x)
+        return self.backbone(weights, x) if self.backbone else fourier_features(x, self.octaves)
 
     def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
         return self.backbone(state.weights, x) if self.backbone else super().view(params, state, x)
-
-    def rows(self, points: Points) -> Array:
-        """Each point as one vector, for an encoder."""
-        return jnp.concatenate([self.features(points.x), points.y], axis=-1)
 
     def init(self, key: Key, task: Task) -> PyTree:
         return {"start": self.init_weights(key, task)}
@@ -148,9 +141,30 @@ class MAML(Learner):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConditionedMAML(MAML):
-    """A relative whose φ is an embedding of the task, which the inner loop is conditioned on."""
+    """A relative whose φ is an embedding of the task, which the inner loop is conditioned on.
+
+    Attributes:
+        convolve_images: On pixels, the encoder begins with two convolutions. False reads thumbnails.
+    """
 
     latent_size: Width = 16
+    convolve_images: bool = True
+
+    def init_image_encoder(self, key: Key, x: Array) -> PyTree:
+        if not (self.backbone and self.convolve_images):
+            return {}
+        return {"glance": initialize(IMAGE_ENCODER, jax.random.fold_in(key, 0), x)}
+
+    def encoder_inputs(self, params: PyTree, x: Array) -> Array:
+        if not self.backbone:
+            return fourier_features(x, self.octaves)
+        if self.convolve_images:
+            return apply(IMAGE_ENCODER, params["glance"], x)
+        return jax.image.resize(x / 127.5 - 1, (len(x), *THUMBNAIL), "linear").reshape(len(x), -1)
+
+    def rows(self, params: PyTree, points: Points) -> Array:
+        """Each point as one vector, for a recurrent encoder."""
+        return jnp.concatenate([self.encoder_inputs(params, points.x), points.y], axis=-1)
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The embedding, and a scale and a shift for each hidden unit."""

@@ -37,9 +37,11 @@ class MMAML(ConditionedMAML):
 
     def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, modulator_key = jax.random.split(key, 3)
-        return {
+        on_pixels = self.init_image_encoder(key, task.support.x)
+        rows = self.rows(on_pixels, task.support)
+        return on_pixels | {
             "start": self.init_weights(start_key, task),
-            "encoder": initialize(self.encoder, encoder_key, self.rows(task.support), task.support.mask),
+            "encoder": initialize(self.encoder, encoder_key, rows, task.support.mask),
             "modulator": initialize(self.modulator, modulator_key, jnp.zeros(self.latent_size)),
         }
 
@@ -50,7 +52,7 @@ class MMAML(ConditionedMAML):
     def solve(
         self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool
     ) -> TaskState:
-        embedding = apply(self.encoder, params["encoder"], self.rows(support), support.mask)
+        embedding = apply(self.encoder, params["encoder"], self.rows(params, support), support.mask)
         if offsets is not None:
             embedding += offsets.latent
         film = self.film(params, embedding)

@@ -6,7 +6,7 @@ from typing import Annotated
 import jax
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
+from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, negative_elbo, support_and_all
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.networks.sets import SetEncoder
 from ebml_jax.settings import NonNegative, Range
@@ -19,10 +19,12 @@ class NP(CNP):
 
     Attributes:
         kl_weight: 1 gives the ELBO.
+        balanced_kl: Scale the KL's gradient as `likelihood.beta` scales the fit's.
         latent_min_std: The floor of φ's standard deviation.
     """
 
     kl_weight: NonNegative = 1.0
+    balanced_kl: bool = True
     latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
 
     stochastic = True
@@ -39,8 +41,8 @@ class NP(CNP):
         prior_key, posterior_key = jax.random.split(key)
         statistics = self.encode(params, task.points, support_and_all(task))
         prior, posterior = (latent_gaussian(row, self.latent_min_std) for row in statistics)
-        fit = fit_loss(self, params, _draw(posterior_key, posterior), task.points)
-        return fit + self.kl_weight * posterior.kl(prior) / task.points.size, _draw(prior_key, prior)
+        fitted, kl = _draw(posterior_key, posterior), self.kl_weight * posterior.kl(prior)
+        return negative_elbo(self, params, fitted, task.points, kl, self.balanced_kl), _draw(prior_key, prior)
 
 
 def _draw(key: Key, latent: Gaussian) -> TaskState:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, TaskState, Traits, fit_loss
-from ebml_jax.networks.backbone import Backbone, FrozenResNet
+from ebml_jax.networks.backbone import Backbone, Frozen
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.settings import derived
 from ebml_jax.task import MOST_POINTS, PyTree
@@ -17,7 +17,7 @@ from ebml_jax.task import MOST_POINTS, PyTree
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Released(Learner):
     bits: int = derived(0)
-    frozen: FrozenResNet | None = derived(None)
+    frozen: Frozen | None = derived(None)
     conv: Conv4 = derived(Conv4())
 
     latent_is_set: ClassVar[bool] = False

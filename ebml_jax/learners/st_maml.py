@@ -9,16 +9,12 @@ from jaxtyping import Array
 
 from ebml_jax.distributions import Gaussian
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.learners.base import Offsets, TaskState, fit_loss, latent_gaussian, support_and_all
+from ebml_jax.learners.base import Offsets, TaskState, latent_gaussian, negative_elbo, support_and_all
 from ebml_jax.learners.maml import ConditionedMAML
-from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, apply, initialize
 from ebml_jax.networks.sets import SetEncoder
 from ebml_jax.settings import Layers, NonNegative, Range, Width
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
-
-IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
-"""The first layers of g (Eq. 7) on pixels. Checkpoints hold its weights under "glance"."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,9 +25,11 @@ class STMAML(ConditionedMAML):
         latent_size: The length of z.
         point_hidden: The layers of g (Eq. 7).
         set_hidden: The layers that give μ and σ (Eq. 6).
+        encoder_basis: They also read a ridge regression of y on so many learned features; 0 for none.
         context_size: The length of h (Eq. 13).
         context_layer: The layer that h joins; 0 is the input, as in Eq. 13.
         kl_weight: 1 gives the ELBO (Eq. 16).
+        balanced_kl: Scale the KL's gradient as `likelihood.beta` scales the fit's.
         latent_min_std: The floor of σ.
         augment: False removes h (the ablation "w/o aug").
         tailor: False removes the gate (the ablation "w/o tailor").
@@ -42,9 +40,11 @@ class STMAML(ConditionedMAML):
 
     point_hidden: Layers = (64, 64)
     set_hidden: Layers = (64, 64)
+    encoder_basis: Annotated[int, Range(0, 256)] = 0
     context_size: Width = 16
     context_layer: int = 0
     kl_weight: NonNegative = 1.0
+    balanced_kl: bool = True
     latent_min_std: Annotated[float, Range(0, 0.99)] = 0.01
     augment: bool = True
     tailor: bool = True
@@ -66,13 +66,12 @@ class STMAML(ConditionedMAML):
 
     @property
     def encoder(self) -> SetEncoder:
-        return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size)
+        return SetEncoder(self.point_hidden, self.set_hidden, 2 * self.latent_size, self.encoder_basis)
 
     def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, gate_key, context_key = jax.random.split(key, 4)
         x, y, mask = task.support
-        image_key = jax.random.fold_in(key, 0)
-        on_pixels = {"glance": initialize(IMAGE_ENCODER, image_key, x)} if self.backbone else {}
+        on_pixels = self.init_image_encoder(key, x)
         z = jnp.zeros(self.latent_size)
         context = jnp.zeros(self.context_size) if self.augment else None
         params = on_pixels | {"start": self.init_weights(start_key, task, context)}
@@ -82,9 +81,6 @@ class STMAML(ConditionedMAML):
         if self.augment:
             params["context"] = initialize(Dense(self.context_size), context_key, z)
         return params
-
-    def encoder_inputs(self, params: PyTree, x: Array) -> Array:
-        return apply(IMAGE_ENCODER, params["glance"], x) if self.backbone else self.features(x)
 
     def task_variable(self, params: PyTree, points: Points, subsets: Array) -> Gaussian:
         """The distribution of z given each subset of the points (Eqs. 6 to 10)."""
@@ -137,7 +133,7 @@ class STMAML(ConditionedMAML):
         both = self.task_variable(params, task.points, support_and_all(task))
         prior, posterior = map(Gaussian, both.mean, both.std)
         fitted = self.solve_from(params, posterior_key, posterior, task.support, None, training=True)
-        kl = posterior.kl(prior) / jnp.maximum(task.query.size, 1)
+        kl = self.kl_weight * posterior.kl(prior)
         # Only the energies read this second solution; without them the compiler drops it.
         from_support = self.solve_from(params, prior_key, prior, task.support, None, training=True)
-        return fit_loss(self, params, fitted, task.query) + self.kl_weight * kl, from_support
+        return negative_elbo(self, params, fitted, task.query, kl, self.balanced_kl), from_support

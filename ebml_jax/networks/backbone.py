@@ -1,11 +1,16 @@
 """The stage that turns images into features, before a learner or inside one that adapts it."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from ebml_jax.networks.conv4 import Conv4
+from ebml_jax.networks.dinov2 import dinov2_features
 from ebml_jax.networks.mlp import Film, apply, initialize
 from ebml_jax.networks.resnet import CONVOLUTIONS, Weights, resnet_features
 from ebml_jax.task import Key, PyTree, are_pixels
@@ -51,10 +56,40 @@ class TrainedConv4(Backbone):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class FrozenResNet(Backbone):
-    """Pretrained weights, as `resnet.fold` gives them. A task may bring pixels, or their cached features."""
+class Frozen(Backbone):
+    """Pretrained weights. A task may bring pixels, or their cached features."""
 
     weights: Weights
+
+    features: ClassVar[Callable[[Weights, Array], Array]]
+
+    @staticmethod
+    def of(weights: Weights) -> "Frozen":
+        return FrozenDINOv2(weights) if "patches" in weights else FrozenResNet(weights)
+
+    @functools.cached_property
+    def width(self) -> int:
+        return jax.eval_shape(type(self).features, self.weights, jnp.zeros((1, 32, 32, 3))).shape[-1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FrozenDINOv2(Frozen):
+    """As `dinov2.stacked` gives them. It has no adapters, and a FiLM acts on its features."""
+
+    features = dinov2_features
+
+    def __call__(self, params: PyTree, x: Array, adapters: Kernels = None, film: Film | None = None) -> Array:
+        return super().__call__(params, dinov2_features(self.weights, x) if are_pixels(x) else x, None, film)
+
+    def film_widths(self, x: Array) -> list[int]:
+        return [self.width]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FrozenResNet(Frozen):
+    """As `resnet.fold` gives them."""
+
+    features = resnet_features
 
     def __call__(self, params: PyTree, x: Array, adapters: Kernels = None, film: Film | None = None) -> Array:
         if are_pixels(x):

@@ -9,6 +9,9 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.networks.mlp import MLP, Dense
+from ebml_jax.numerics.linear_systems import product, solve_definite
+
+RIDGE = 0.03
 
 Rows = Float[Array, "rows features"]
 Mask = Bool[Array, " rows"]
@@ -18,16 +21,24 @@ def masked_mean(rows: Rows, mask: Mask) -> Float[Array, " features"]:
     return jnp.where(mask[:, None], rows, 0).sum(0) / jnp.maximum(mask.sum(), 1)
 
 
+def _ridge_coefficients(basis: Rows, y: Rows, mask: Mask) -> Float[Array, " coefficients"]:
+    basis = jnp.where(mask[:, None], basis, 0)
+    gram = product(basis.T, basis) + RIDGE * jnp.eye(basis.shape[1])
+    return jax.vmap(solve_definite, (None, 1))(gram, basis.T @ y).ravel()
+
+
 class SetEncoder(nn.Module):
     """ρ(mean of g(x, y)), for one or more subsets of the same rows; g runs once for all of them.
 
     g also multiplies features of x by y. Their means are the sufficient statistics of
-    a linear regression, which a plain MLP learns only slowly.
+    a linear regression, which a plain MLP learns only slowly. With `basis` features, ρ also reads the
+    coefficients of that regression, which no longer depend on where the points happen to lie.
     """
 
     point_hidden: Sequence[int]
     set_hidden: Sequence[int]
     outputs: int
+    basis: int = 0
 
     @nn.compact
     def __call__(self, x: Rows, y: Rows, subsets: Bool[Array, "*sets rows"]) -> Float[Array, "*sets outputs"]:
@@ -38,6 +49,10 @@ class SetEncoder(nn.Module):
         mean = (subsets / size).astype(features.dtype) @ features
         # A mean hides how many rows it stands on, and the uncertainty depends on that.
         summary = jnp.concatenate([mean, (size**-0.5).astype(mean.dtype)], axis=-1)
+        if self.basis:
+            basis = MLP(self.point_hidden[:1], self.basis, name="basis")(x)
+            fit = jnp.vectorize(lambda subset: _ridge_coefficients(basis, y, subset), signature="(r)->(c)")
+            summary = jnp.concatenate([summary, fit(subsets)], axis=-1)
         return MLP(self.set_hidden, self.outputs, name="set")(summary)
 
 

@@ -1,12 +1,14 @@
 """What a run leaves for people: metrics.json, tasks.csv, report.html and a summary in the terminal."""
 
 import math
+from collections.abc import Sequence
 
 import jinja2
 import numpy as np
 import pandas as pd
 
 from ebml_jax import __version__
+from ebml_jax.data.base import Figure
 from ebml_jax.data.tables.writing import as_inert
 from ebml_jax.inference.answer import ALPHA
 from ebml_jax.report.findings import Findings
@@ -15,7 +17,7 @@ from ebml_jax.report.tables import tables
 from ebml_jax.report.verdict import verdict
 from ebml_jax.task import Task
 
-NEWER_SCORES = ("alarm", "task_energy", "tails", "patterns")
+NEWER_SCORES = ("alarm", "task_energy", "tails", "patterns", "blur", "nearest_tanimoto")
 
 
 def json_metrics(findings: Findings) -> dict[str, float | None]:
@@ -41,6 +43,10 @@ def tasks_csv(findings: Findings) -> str:
     # Released columns keep their places.
     table = table[sorted(table, key=lambda name: (name in NEWER_SCORES, name.endswith("_mixed_model")))]
     return as_inert(table).to_csv(index=False, lineterminator="\n")
+
+
+def figures_csv(figures: Sequence[Figure]) -> str:
+    return as_inert(pd.DataFrame(figures)).to_csv(index=False, lineterminator="\n")
 
 
 def _signatures(tasks: Task) -> np.ndarray:

@@ -44,6 +44,9 @@ MEANINGS = {
     "mahalanobis": "Distance to the nearest training class, under one covariance",
     "domain_gaussian": "Negative log-likelihood under the likeliest training domain's Gaussian",
     "domain_classifier": "The doubt of a classifier of training domains",
+    "blur": "How blurred the support images are",
+    "nearest_tanimoto": "Tanimoto distance to the nearest training molecule",
+    "classifiers_covered": "How many of the three valid classifiers the sampled solutions cover",
     "mixed_model": "A linear mixed model with a random intercept and one random slope",
     "task_mean": "The mean of the task's support set",
     "ridge": "Ridge regression on the support set alone",
@@ -66,7 +69,8 @@ class Table(NamedTuple):
 
 def tables(findings: Findings) -> list[Table]:
     made = (
-        make(findings) for make in (_errors, _sizes, _comparison, _domains, _detection, _unusual, _faults)
+        make(findings)
+        for make in (_protocol, _errors, _sizes, _comparison, _domains, _detection, _unusual, _faults)
     )
     return [table for table in made if table and table.rows]
 
@@ -86,6 +90,24 @@ def figure(found: dict[str, float], key: str) -> str:
 
 def _meaning(name: str) -> str:
     return MEANINGS.get(name) or MEANINGS.get(name.partition("_")[2], REFERENCE)
+
+
+def _protocol(findings: Findings) -> Table | None:
+    if not findings.splits.protocols:
+        return None
+    paper, found = dict(findings.settings["paper"]), findings.metrics
+    keys = [key for key in found if key.endswith(("/delta_auprc", "/r2_os"))]
+    rows = [
+        [
+            key,
+            figure(found, key),
+            figure(found, f"{key}_new_molecules"),
+            f"{paper[key]:g}" if key in paper else "",
+        ]
+        for key in keys
+    ]
+    header = ["metric", "all queries", "molecules new to training", "best published"]
+    return Table("By the benchmark's own protocol", header, rows, [""] * len(rows))
 
 
 def _errors(findings: Findings) -> Table:

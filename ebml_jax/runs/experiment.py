@@ -15,19 +15,21 @@ from ml_collections import ConfigDict
 
 from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
 from ebml_jax.data import Schema, Splits
+from ebml_jax.data.base import Figure
 from ebml_jax.data.images import backbone
 from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.calibrating import LearningCurve
 from ebml_jax.evaluation.evaluator import Evaluator, Results
 from ebml_jax.evaluation.importance import Importance, importances
+from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings, compiled_for, summarise, summarise_domains
-from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, Description, Workdir
+from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, PROTOCOL, Description, Workdir
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
@@ -217,6 +219,11 @@ class Experiment:
         errors_of = functools.partial(self.evaluator.plain_errors, model)
         return importances(schema, held_out.tasks, held_out.errors[name], errors_of)
 
+    def by_protocol(self, model: Trained) -> list[Figure]:
+        if (protocol := self.splits.protocols.get(self.config.eval.split)) is None:
+            return []
+        return list(protocol(plain_predictor(self.trainer.method, model.params, self.splits.schema.bits)))
+
     def report(
         self, model: Trained, history: History, step: int, folder: Workdir, briefly: bool = False
     ) -> dict[str, float]:
@@ -230,6 +237,8 @@ class Experiment:
         metrics, method, splits = summarise(results) | faults, self.trainer.method, self.splits
         if method.learner.likelihood.categorical:
             metrics |= summarise_domains(results, splits.families, method.main_score)
+        figures = self.by_protocol(model)
+        metrics |= means_over_tasks(figures)
         settings, model = flatten(self.config), model.member(0) if splits.members else model
         findings = Findings(
             settings,
@@ -249,6 +258,8 @@ class Experiment:
         def write() -> None:
             folder.write_json("metrics.json", outputs.json_metrics(findings))
             folder.write("tasks.csv", outputs.tasks_csv(findings))
+            if figures:
+                folder.write(PROTOCOL, outputs.figures_csv(figures))
             if inputs:
                 folder.write_json(IMPORTANCE, [each._asdict() for each in inputs])
             if not briefly:

@@ -16,7 +16,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from ebml_jax import __version__
-from ebml_jax.config import PLACE_KEYS, flatten, from_stored, read_config, update
+from ebml_jax.config import PLACE_KEYS, flatten, from_stored, nearest_bundled, read_config, update
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, as_user_error, require_extra
@@ -25,7 +25,7 @@ from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
 from ebml_jax.inference.method import Trained
-from ebml_jax.networks.backbone import FrozenResNet
+from ebml_jax.networks.backbone import Frozen
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
 
@@ -40,6 +40,8 @@ CALIBRATION = "calibration.npz"
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 BACKBONE = "backbone.npz"
 IMPORTANCE = "importance.json"
+PROTOCOL = "protocol.csv"
+"""Each task's figures in a benchmark's own test."""
 MEMBERS = "members.json"
 """Marks a folder of runs that train together, and names those of the last call."""
 ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROWEST_LIMIT) | {"curves": 16.0}
@@ -101,7 +103,7 @@ class Workdir:
         with as_user_error(f"{file} is damaged; {cure}.", *UNREADABLE):
             return Calibrated.from_bytes(trained, file.read_bytes(), limits)
 
-    def read_backbone(self) -> FrozenResNet:
+    def read_backbone(self) -> Frozen:
         cure = "copy it again, or rerun the training command"
         with as_user_error(f"{self.path / BACKBONE} is missing or damaged; {cure}.", *UNREADABLE):
             return backbone.from_bytes((self.path / BACKBONE).read_bytes())
@@ -110,14 +112,12 @@ class Workdir:
         """For a table, the stored config with the user's keys: those `passed`, or not at their default.
 
         The defaults for tables change between versions, and a new one must not make this another run. For
-        other data, only a key that is newer than the run is left as the run had it.
+        other data that holds for a run of an earlier format, and for a key that is newer than the run.
         """
         if not (self.path / "config.json").exists():
             return config
         if config.data.name != "table":
-            newer = flatten(config).keys() - flatten(self.read_stored()["config"]).keys() - set(passed)
-            as_it_was = {key: value for key, value in flatten(self.read().config).items() if key in newer}
-            return update(config.copy_and_resolve_references(), as_it_was)
+            return self._with_former_defaults(config, passed)
         stored, new = self.read().config, flatten(config)
         defaults = flatten(read_config(f"table:{config.learner.name}"))
         defaults["learner.name"] = read_config("table").learner.name
@@ -126,6 +126,15 @@ class Workdir:
             return config
         of_this_call = {key: value for key, value in new.items() if key.startswith(("runtime.", "data.path"))}
         return update(stored, of_this_call | own)
+
+    def _with_former_defaults(self, config: ConfigDict, passed: Collection[str]) -> ConfigDict:
+        written, stored, new = self.read_stored(), self.read().config, flatten(config)
+        kept = new.keys() - flatten(written["config"]).keys()
+        if written["format_version"] < FORMAT_VERSION and (bundled := nearest_bundled(stored)):
+            defaults = (key for key, value in flatten(bundled).items() if new.get(key) == value)
+            kept |= {key for key in defaults if not key.startswith(FREE_KEYS)}
+        as_it_was = {key: value for key, value in flatten(stored).items() if key in kept - set(passed)}
+        return update(config.copy_and_resolve_references(), as_it_was)
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""

@@ -7,8 +7,10 @@ import numpy as np
 
 from ebml_jax.data.columns import Cyclic, Numeric
 from ebml_jax.data.schema import Column, Schema, require_usable
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.task import MOST_POINTS
+
+MOST_VALUES = 4_096
 
 
 class Arrays(NamedTuple):
@@ -116,3 +118,15 @@ def _from_frame(columns: tuple[Column, ...], frame: Any, name: str, limited: boo
 def _require_points(count: int, name: str) -> None:
     if count > MOST_POINTS:
         raise UserError(f"{name} has {count:,} points, above the limit of {MOST_POINTS:,} per task.")
+
+
+def as_target_values(schema: Schema, values: Any) -> np.ndarray:
+    """(values, targets), from that or, for one target, a flat list."""
+    width = len(schema.targets)
+    rule = f"density_at must be at most {MOST_VALUES:,} finite numbers, of the shape (values, {width})."
+    with as_user_error(rule, TypeError, ValueError):
+        array = np.asarray(values, float)
+        array = array.reshape(-1, width) if array.ndim < 2 and (width == 1 or not array.size) else array
+    if array.shape[1:] != (width,) or len(array) > MOST_VALUES or not np.isfinite(array).all():
+        raise UserError(rule)
+    return array

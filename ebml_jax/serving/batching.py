@@ -3,17 +3,19 @@
 import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.errors import require_choice, require_range, require_share
 from ebml_jax.inference.alarm import Verdict, representative
 from ebml_jax.inference.answer import LEVEL, MODES, Answer, Calibrated, Forecast, Inference
+from ebml_jax.inference.by_energy import EnergyForecast, energy_forecast
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.serving.programs import Programs
@@ -43,6 +45,13 @@ Reply = tuple[Answer, Forecast]
 """In NumPy arrays, and without the answer's solutions."""
 
 
+class Reading(NamedTuple):
+    """How queries are read from an answer, and the level or the values that this takes."""
+
+    program: Callable[..., Any]
+    asked: ArrayLike
+
+
 class Answerer:
     """All tasks share one key, so an answer does not depend on the other tasks or on its place among them."""
 
@@ -56,34 +65,28 @@ class Answerer:
                 support, subsets
             )
 
-        def forecast(model: Calibrated, answers: Answer, owners: Array, x: Array, level: float) -> Forecast:
+        def in_blocks(
+            forecast: Callable, model: Calibrated, answers: Answer, owners: Array, x: Array, asked: Array
+        ) -> Any:
             own = jax.tree.map(lambda part: part[owners], answers)
-            return jax.vmap(inference.forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), level)
+            return jax.vmap(forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), asked)
 
         self._answer = {
             (adapt, in_haste): programs.jit(functools.partial(answer, adapt), f"answer {adapt}", in_haste)
             for adapt in MODES
             for in_haste in (False, True)
         }
-        self._forecast = programs.jit(forecast, "forecast")
+        self._forecast = programs.jit(functools.partial(in_blocks, inference.forecast), "forecast")
+        by_energy = functools.partial(energy_forecast, inference)
+        self._by_energy = programs.jit(functools.partial(in_blocks, by_energy), "by energy")
         self._assess_inputs = programs.jit(inference.assess_inputs, "assess inputs", in_haste=True)
 
     @float32_products()
     def __call__(
         self, questions: Sequence[Question], adapt: str, alpha: float, seed: int, level: float = LEVEL
     ) -> list[Reply]:
-        require_choice("adapt", adapt, MODES)
-        require_range("", 0, 2**31 - 1, seed=seed)
         require_share("alpha", alpha)
-        ask = functools.partial(self._replies, seed, level)
-        always = {number: each for number, each in enumerate(questions) if adapt == "always" and len(each.x)}
-        others = {number: each for number, each in enumerate(questions) if number not in always}
-        replies = ask(always, "always") | ask(others, "never")
-        if adapt == "auto":
-            doubtful = {
-                number: questions[number] for number, (answer, _) in replies.items() if answer.doubtful
-            }
-            replies |= ask(doubtful, self.inference.selection.mode)
+        replies = self._each_reply(questions, adapt, seed, Reading(self._forecast, np.float32(level)))
         if self.model.calibration.alarm is not None:
             for number, question in enumerate(questions):
                 if not len(question.x) and len(question.queries):
@@ -92,19 +95,42 @@ class Answerer:
         _warn_of_few_tasks([answer.verdict for answer, _ in replies.values()], alpha)
         return [replies[number] for number in range(len(questions))]
 
+    @float32_products()
+    def by_energy(
+        self, questions: Sequence[Question], adapt: str, seed: int, values: np.ndarray
+    ) -> list[EnergyForecast]:
+        replies = self._each_reply(questions, adapt, seed, Reading(self._by_energy, values))
+        return [cast(EnergyForecast, replies[number][1]) for number in range(len(questions))]
+
+    def _each_reply(
+        self, questions: Sequence[Question], adapt: str, seed: int, reading: Reading
+    ) -> dict[int, Reply]:
+        require_choice("adapt", adapt, MODES)
+        require_range("", 0, 2**31 - 1, seed=seed)
+        ask = functools.partial(self._replies, seed, reading)
+        always = {number: each for number, each in enumerate(questions) if adapt == "always" and len(each.x)}
+        others = {number: each for number, each in enumerate(questions) if number not in always}
+        replies = ask(always, "always") | ask(others, "never")
+        if adapt == "auto":
+            doubtful = {
+                number: questions[number] for number, (answer, _) in replies.items() if answer.doubtful
+            }
+            replies |= ask(doubtful, self.inference.selection.mode)
+        return replies
+
     def _of_inputs(self, x: np.ndarray) -> Verdict:
         rows, size = representative(x, self.model.calibration, self.inference.schema)
         return jax.device_get(self._assess_inputs(self.model, rows, np.int32(size)))
 
     def _replies(
-        self, seed: int, level: float, questions: dict[int, Question], adapt: str
+        self, seed: int, reading: Reading, questions: dict[int, Question], adapt: str
     ) -> dict[int, Reply]:
         replies, numbers_in_all = {}, sum(question.x.size for question in questions.values())
         # Adapting several members takes far longer to compile than to run on a few small tasks.
         brief = adapt != "never" and np.ndim(self.model.trained.margin) and numbers_in_all < FEW_NUMBERS
         for numbers, support, subsets in self._batches(questions, MOST_TASKS_AT_ONCE[adapt]):
             answers = self._answer[adapt, bool(brief)](self.model, np.int32(seed), support, subsets)
-            forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], level)
+            forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], reading)
             leaves, structure = jax.tree.flatten(
                 jax.device_get(answers._replace(solutions=None, span=None, support=None))
             )
@@ -136,7 +162,7 @@ class Answerer:
                 subsets = jax.tree.map(lambda *parts: np.stack(parts), *(task.subsets for task in tasks))
                 yield members[start : start + size], support, subsets
 
-    def _forecasts(self, answers: Answer, queries: list[np.ndarray], level: float) -> list[Forecast]:
+    def _forecasts(self, answers: Answer, queries: list[np.ndarray], reading: Reading) -> list[Forecast]:
         """Cuts the queries into equal blocks, so that their number needs no new compilation."""
         blocks = [
             (owner, padded(x[start : start + QUERIES_AT_ONCE], QUERIES_AT_ONCE))
@@ -146,11 +172,11 @@ class Answerer:
         parts, size = [list[Forecast]() for _ in queries], len(answers.size)
         for start in range(0, len(blocks), size):
             owners, x = map(np.stack, zip(*_filled(blocks[start : start + size], size), strict=True))
-            batch = jax.device_get(self._forecast(self.model, answers, owners, x, np.float32(level)))
+            batch = jax.device_get(reading.program(self.model, answers, owners, x, reading.asked))
             for row, (owner, _) in enumerate(blocks[start : start + size]):
-                parts[owner].append(Forecast._make(field[row] for field in batch))
+                parts[owner].append(batch._make(field[row] for field in batch))
         return [
-            Forecast._make(
+            own[0]._make(
                 np.concatenate(field, axis=-2, dtype=float)[..., : len(x), :]
                 for field in zip(*own, strict=True)
             )

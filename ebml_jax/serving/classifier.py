@@ -16,7 +16,7 @@ from ebml_jax.data.images.decoding import decode, is_readable_name
 from ebml_jax.distributions.categorical import class_columns
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
-from ebml_jax.networks.backbone import FrozenResNet
+from ebml_jax.networks.backbone import Frozen
 from ebml_jax.serving.batching import Answerer, Question, bucket
 from ebml_jax.serving.model import Result, result_fields
 from ebml_jax.serving.programs import Programs
@@ -71,7 +71,7 @@ class Classifier(Saveable):
         inference: Inference,
         model: Calibrated,
         picture: Picture,
-        backbone: FrozenResNet | None,
+        backbone: Frozen | None,
         origin: Origin,
         programs: Programs,
     ) -> None:
@@ -147,7 +147,12 @@ class Classifier(Saveable):
         def batch(start: int) -> np.ndarray:
             pairs = zip(pictures[start : start + IMAGES_AT_ONCE], names[start:], strict=False)
             return self._extract(
-                np.stack([decode(picture, self._picture.size, name) for picture, name in pairs])
+                np.stack(
+                    [
+                        decode(picture, self._picture.size, name, self._picture.resolution)
+                        for picture, name in pairs
+                    ]
+                )
             )
 
         return np.concatenate([batch(start) for start in range(0, len(pictures), IMAGES_AT_ONCE)])

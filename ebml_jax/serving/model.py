@@ -13,7 +13,8 @@ from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError, require_range, require_share
 from ebml_jax.inference.answer import ADAPTATIONS, ALPHA, LEVEL, Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import LEVELS, at_most
-from ebml_jax.serving.arrays import Arrays, as_arrays
+from ebml_jax.inference.method import has_energy_density
+from ebml_jax.serving.arrays import Arrays, as_arrays, as_target_values
 from ebml_jax.serving.batching import Answerer, Question
 from ebml_jax.serving.explaining import Explainer, Place
 from ebml_jax.serving.programs import Programs
@@ -68,6 +69,8 @@ class Prediction(Result):
         samples: (solutions, queries, targets), the mean of each solution. A deterministic learner has one.
         in_range: (queries,), False where the inputs lie far outside anything seen in training.
         ood_reason: One sentence on why the task was flagged; empty if it was not.
+        minimum: (queries, targets), where the data energy is lowest (Eq. 10), if that was asked for.
+        density: (queries, values), the energy's normalised density at each of `density_at`, if given.
     """
 
     mean: np.ndarray
@@ -77,6 +80,8 @@ class Prediction(Result):
     samples: np.ndarray
     in_range: np.ndarray = dataclasses.field(default_factory=lambda: np.array(True))
     ood_reason: np.ndarray = dataclasses.field(default_factory=lambda: np.array(""))
+    minimum: np.ndarray | None = None
+    density: np.ndarray | None = None
 
 
 def result_fields(answer: Answer, points: int, alpha: float) -> dict[str, Any]:
@@ -149,6 +154,8 @@ class Model(Saveable):
         alpha: float = ALPHA,
         level: float = LEVEL,
         seed: int = 0,
+        minimum: bool = False,
+        density_at: Any = None,
     ) -> Prediction:
         """Predicts the queries of a task from its support set, and says whether the task is familiar.
 
@@ -162,6 +169,9 @@ class Model(Saveable):
             alpha: The share of familiar tasks that may be flagged.
             level: The share of targets that the intervals should cover.
             seed: Decides a stochastic learner's solutions.
+            minimum: Also give the target of lowest energy. Where there are two modes it is one of them,
+                and the mean lies between.
+            density_at: (values,) or (values, targets), at which to give the energy's density for each query.
         """
         arrays = as_arrays(self._schema, x_support, y_support, x_query)
         single = arrays.x.ndim == 2
@@ -171,11 +181,12 @@ class Model(Saveable):
             return f"{'query' if is_query else 'support'} row {row}" + ("" if single else f" of task {task}")
 
         results = self._predict_each(tasks, place, adapt, alpha, level, seed)
+        if minimum or density_at is not None:
+            results = self._with_energy(results, tasks, adapt, seed, density_at)
         if single:
             return results[0]
-        return Prediction(
-            **{name: np.stack([vars(each)[name] for each in results]) for name in vars(results[0])}
-        )
+        given = [name for name, value in vars(results[0]).items() if value is not None]
+        return Prediction(**{name: np.stack([vars(each)[name] for each in results]) for name in given})
 
     def predict_table(
         self,
@@ -187,6 +198,7 @@ class Model(Saveable):
         level: float = LEVEL,
         explain: bool = False,
         seed: int = 0,
+        minimum: bool = False,
     ) -> "pd.DataFrame":
         """The table, row for row, with predictions, intervals and each task's verdict.
 
@@ -198,13 +210,16 @@ class Model(Saveable):
             task: The column that names each row's task, if not the one from training. With "", each file is
                 one task.
             explain: Add the columns `prior_share`, `support_energy`, `adaptation` and `ood_reason`.
+            minimum: Add the column `minimum`, as `predict` gives it.
         """
         from ebml_jax.serving.tables import TableOfTasks
 
         task = self._task if task is None else task
         rows = TableOfTasks.read(table, self._schema, self._learner.likelihood, task, explain)
         rows.require_free_names()
-        return rows.with_results(self._predict_each(rows.tasks(), rows.place, adapt, alpha, level, seed))
+        tasks = rows.tasks()
+        results = self._predict_each(tasks, rows.place, adapt, alpha, level, seed)
+        return rows.with_results(self._with_energy(results, tasks, adapt, seed) if minimum else results)
 
     def suggest(self, table: "Rows", n: int = 3, *, task: str | None = None, seed: int = 0) -> "pd.DataFrame":
         """The `n` unlabelled rows of each task that are most worth labelling, or all if it has fewer.
@@ -283,6 +298,29 @@ class Model(Saveable):
             )
             results.append(Prediction(**fields))
         return results
+
+    def _with_energy(
+        self,
+        results: Sequence[Prediction],
+        tasks: Sequence[Arrays],
+        adapt: str,
+        seed: int,
+        values: Any = None,
+    ) -> list[Prediction]:
+        schema, questions = self._encoded(tasks)
+        answerer = self._answerer(schema.bounded)
+        if not has_energy_density(answerer.inference.method):
+            needs = "a learner with the prefix ebml_, and labels that are plain numbers"
+            raise UserError(f"The energy's minimum and its density need {needs}.")
+        asked = schema.encode_targets(as_target_values(schema, () if values is None else values))
+        return [
+            dataclasses.replace(
+                result,
+                minimum=schema.decode_targets(found.minimum),
+                density=None if values is None else found.density / schema.target_scale.prod(),
+            )
+            for result, found in zip(results, answerer.by_energy(questions, adapt, seed, asked), strict=True)
+        ]
 
     def _encoded(self, tasks: Sequence[Arrays]) -> tuple[Schema, list[Question]]:
         schema = dataclasses.replace(self._schema, bounded=any(task.relations.any() for task in tasks))

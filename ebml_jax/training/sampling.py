@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ebml_jax.data import Source
+from ebml_jax.energy.domain_statistics import Sample
 from ebml_jax.energy.ebml import Params
-from ebml_jax.energy.set_prior import Sample
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.numerics.compiling import Options
 from ebml_jax.numerics.keys import new_key
@@ -36,7 +36,8 @@ class TrainingSample:
             task, learner = source.sample(new_key(number)), method.learner
             x, y, mask = task.points
             viewed = learner.view(params.learner, learner.infer(params.learner, new_key(0), task.support), x)
-            return Sample(viewed, y * mask[:, None], task.family, task.classes)  # type: ignore[arg-type]
+            in_support = np.arange(len(x)) < len(task.support.x)
+            return Sample(viewed, y * mask[:, None], task.family, task.classes, in_support)  # type: ignore[arg-type]
 
         self._energies = TaskMap(mesh, energy, at_once, options=options)
         self._features = TaskMap(mesh, features, at_once)

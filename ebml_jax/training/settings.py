@@ -86,8 +86,8 @@ class Training:
     warmup: Natural = 100
     decay_share: Share = 0.7
     learner: Optimizer = Optimizer()
-    data_energy: Optimizer = Optimizer(rate=1e-3)
-    prior_energy: Optimizer = Optimizer()
+    data_energy: Optimizer = Optimizer(rate=5e-3)
+    prior_energy: Optimizer = Optimizer(rate=0.01)
 
     def optimizers(self) -> Params:
         return Params(self.learner.build(), self.data_energy.build(), self.prior_energy.build())

@@ -9,7 +9,7 @@ import numpy as np
 
 from ebml_jax.data.base import Splits
 from ebml_jax.data.molecules import atom_counts
-from ebml_jax.data.rows import RowTasks
+from ebml_jax.data.rows import RowTasks, Sets
 from ebml_jax.data.tables.table import Table
 from ebml_jax.errors import UserError, as_user_error
 
@@ -20,6 +20,8 @@ FAMILIAR_PARTS = {"train": "train", "iid_val": "validation", "iid_test": "test"}
 PARTS = FAMILIAR_PARTS | {"ood_val": "ood_validation", "ood_test": "ood"}
 """DrugOOD's names of the splits, and ours."""
 CUTS = (0.6, 0.8)
+AGREEING = 0.9
+"""Domains are sizes if each tells the other in this share of the rows."""
 USUAL_TARGETS = ("reg_label", "pchembl_value", "y [pEC50/pKi]", "LogRegressionProperty")
 
 
@@ -38,6 +40,18 @@ def split_by_size(atoms: np.ndarray, seed: int) -> np.ndarray:
     return splits
 
 
+def with_neighbours(sizes: Sets, fewest: int) -> Sets:
+    """Joins each size to the next ones, until they have the `fewest` rows. The last few join those before."""
+    joined: Sets = []
+    for place, (size, rows) in enumerate(sizes):
+        rest = sum(len(later) for _, later in sizes[place:])
+        if joined and min(len(joined[-1][1]), rest) < fewest:
+            joined[-1] = joined[-1][0], np.concatenate([joined[-1][1], rows])
+        elif rest >= fewest:
+            joined.append((size, rows))
+    return joined
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Drug(Table):
     """Reads DrugOOD's JSON file with its own split, or makes the same split of activity tables.
@@ -45,12 +59,17 @@ class Drug(Table):
     Only the molecule is an input. `smiles` and `target` are found by their usual names if they are empty.
     A held-out size needs twice `shots` rows, so that all test tasks have equally large support sets.
     The validation tasks also calibrate.
+
+    Attributes:
+        whole_domains: Rare sizes join their neighbours, and are not left out. In a file that is split by
+            something else than size, such as the assay, a task is one of its domains.
     """
 
     shots: int = 30
     min_shots: int = 10
     max_shots: int = 50
     min_rows: int = 20
+    whole_domains: bool = True
 
     unread_keys = (
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks"),
@@ -73,6 +92,7 @@ class Drug(Table):
             inputs=f'"{smiles}"',
             smiles=smiles,
             standardise_molecules=self.standardise_molecules,
+            count_substructures=self.count_substructures,
         )
         rows = table.labelled_rows(sheet)
         atoms, usable = np.nan_to_num(atom_counts(rows.molecules)).astype(int), np.flatnonzero(rows.usable)
@@ -80,22 +100,57 @@ class Drug(Table):
             splits = sheet.text("split").to_numpy()[usable]
         else:
             splits = split_by_size(atoms[usable], self.split_seed)
-        sets = {}
+        domains = self.other_domains(sheet, atoms, usable) if has_split and self.whole_domains else None
+        by_size, sets = domains is None, {}
+        tasks, kind = (atoms, "size") if domains is None else (domains, "domain")
         for split in PARTS.values():
-            fewest = self.min_rows if split == "train" else 2 * self.shots
-            sets[split] = rows_by_task(atoms, usable[splits == split], fewest)
+            fewest, own = self.min_rows if split == "train" else 2 * self.shots, usable[splits == split]
+            pooled = by_size and self.whole_domains
+            sets[split] = (
+                with_neighbours(rows_by_task(tasks, own), fewest)
+                if pooled
+                else rows_by_task(tasks, own, fewest)
+            )
             if not sets[split]:
                 cure = "add data, or lower data.shots and data.min_shots"
-                raise UserError(f"No size has {fewest} molecules in the {split} split; {cure}.")
-        ranges = ", ".join(f"{split} {part[0][0]} to {part[-1][0]}" for split, part in sets.items())
-        rows.notes.append(f"Atoms: {ranges.replace('_', ' ')}.")
-        names = tuple(f"{size} atoms" for size in range(atoms.max() + 1))
+                raise UserError(f"No {kind} has {fewest} molecules in the {split} split; {cure}.")
+            if lost := len(own) - sum(len(members) for _, members in sets[split]):
+                where = f"the {split} split, whose {kind} has fewer than {fewest}"
+                rows.warnings.append(f"Left out {lost:,} of the {len(own):,} molecules of {where}.")
+        rows.notes.append(self.size_note(sets, atoms) if by_size else "A task is one of the file's domains.")
+        names = tuple(
+            f"{number} atoms" if by_size else f"domain {number}" for number in range(tasks.max() + 1)
+        )
         splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names=names)
         # New ID tasks come from these very sizes, so draws of one size are not repeats of one task.
         calibration = cast(RowTasks, splits.calibration)
         calibration = calibration.replace(groups=np.full_like(calibration.groups, -1))
-        families = ("large molecules", "small molecules")
+        families = ("large molecules", "small molecules") if by_size else ("seen domains", "unseen domains")
         return dataclasses.replace(splits, calibration=calibration, families=families)
+
+    def other_domains(self, sheet: "Sheet", atoms: np.ndarray, usable: np.ndarray) -> np.ndarray | None:
+        """Each row's domain as a number, unless the domains are sizes."""
+        import pandas as pd
+
+        if "domain_id" not in sheet.names:
+            return None
+        splits = sheet.text("split").to_numpy()
+        part = np.where(np.isin(splits, list(FAMILIAR_PARTS.values())), "", splits)
+        domains = pd.factorize(part + " " + sheet.text("domain_id").to_numpy())[0]
+        table = pd.DataFrame({"domain": domains, "atoms": atoms}).iloc[usable]
+        # Isotopes of hydrogen count as atoms in DrugOOD, so the two need not agree in every row.
+        agree = (table.value_counts().groupby(key).max().sum() / len(table) for key in table)
+        return None if min(agree) > AGREEING else domains
+
+    def size_note(self, sets: dict[str, Sets], atoms: np.ndarray) -> str:
+        ranges = (
+            f"{split.replace('_', ' ')} {atoms[part[0][1]].min()} to {atoms[part[-1][1]].max()}"
+            for split, part in sets.items()
+        )
+        return (
+            f"Atoms: {', '.join(ranges)}."
+            + " Rare sizes share a task with their neighbours." * self.whole_domains
+        )
 
     def read_json(self, path: Path) -> tuple["Sheet", str, str]:
         import pandas as pd

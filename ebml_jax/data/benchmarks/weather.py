@@ -30,6 +30,7 @@ class Weather(FewShotData):
     Attributes:
         path: A folder with the CSV files, at any depth.
         shift: Train north of 23.5°N, and make the stations south of 23.5°S out of distribution.
+        rain_flags: A PRCP of 0.00 is missing where PRCP_ATTRIBUTES says that it was not reported.
         split_seed: Decides which stations are held out; `seed` does not.
         validation_share: The share of stations for validation.
         test_share: The share of stations for testing.
@@ -39,6 +40,7 @@ class Weather(FewShotData):
 
     path: str = ""
     shift: bool = False
+    rain_flags: bool = True
     split_seed: int = 0
     validation_share: Annotated[float, Range(0, 0.4)] = 0.1
     test_share: Annotated[float, Range(0, 0.4)] = 0.2
@@ -52,7 +54,7 @@ class Weather(FewShotData):
 
         if not self.path:
             raise UserError("This benchmark reads NOAA GSOD files; pass --config.data.path=FOLDER.")
-        days, files = gsod.read_folder(Path(self.path).expanduser())
+        days, files = gsod.read_folder(Path(self.path).expanduser(), self.rain_flags)
         days = days.assign(DAY_OF_YEAR=days["DATE"].dt.day_of_year, YEAR=days["DATE"].dt.year)
         needed = self.sizes(training=False).points
         days_in_year = days.groupby(["STATION", "YEAR"])["TEMP"].transform("size")

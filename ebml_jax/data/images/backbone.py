@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from ebml_jax.errors import UserError, require_extra
-from ebml_jax.networks.backbone import FrozenResNet
-from ebml_jax.networks.resnet import FEATURES, fold, resnet_features
+from ebml_jax.networks import dinov2, resnet
+from ebml_jax.networks.backbone import Frozen
 
 WEIGHTS_FILE = "model.safetensors"
 IMAGES_AT_ONCE = 32
 
 
-def pretrained(source: str) -> FrozenResNet:
+def pretrained(source: str) -> Frozen:
     """From a safetensors file, a folder with one, or the name of a model on the Hugging Face hub."""
     require_extra("safetensors", "images", "A pretrained backbone")
     from safetensors import SafetensorError
@@ -31,10 +31,13 @@ def pretrained(source: str) -> FrozenResNet:
             raise UserError(f"data.weights names {path}, which does not exist.")
         path = _download(source)
     try:
-        return FrozenResNet(fold(load_file(path)))
+        state = load_file(path)
+        return Frozen.of(dinov2.stacked(state) if dinov2.is_dinov2(state) else resnet.fold(state))
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
-        expected = "a ResNet-18 as safetensors, in timm's or torchvision's names"
-        cure = "set data.weights to one, such as timm/resnet18.a1_in1k"
+        expected = (
+            "a ResNet-18 in timm's or torchvision's names, or a DINOv2 in transformers', as safetensors"
+        )
+        cure = "set data.weights to one, such as timm/resnet18.a1_in1k or facebook/dinov2-small"
         raise UserError(f"{source} does not hold {expected} ({error}); {cure}.") from error
 
 
@@ -50,20 +53,24 @@ def _download(name: str) -> Path:
         raise UserError(f"Cannot fetch {name} from the Hugging Face hub ({reason}); {cure}.") from error
 
 
-def to_bytes(backbone: FrozenResNet) -> bytes:
+def to_bytes(backbone: Frozen) -> bytes:
     np.savez(file := io.BytesIO(), **backbone.weights)  # type: ignore[arg-type]
     return file.getvalue()
 
 
-def from_bytes(stored: bytes) -> FrozenResNet:
-    return FrozenResNet(dict(np.load(io.BytesIO(stored), allow_pickle=False)))
+def from_bytes(stored: bytes) -> Frozen:
+    return Frozen.of(dict(np.load(io.BytesIO(stored), allow_pickle=False)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Extractor:
     """Turns pixels into features in batches of one size, which need one compilation."""
 
-    backbone: FrozenResNet
+    backbone: Frozen
+
+    @property
+    def width(self) -> int:
+        return self.backbone.width
 
     @functools.cached_property
     def digest(self) -> str:
@@ -78,8 +85,10 @@ class Extractor:
         """In half precision. The batches go to the devices in turn."""
         padded = np.resize(pixels, (-(-len(pixels) // IMAGES_AT_ONCE) * IMAGES_AT_ONCE, *pixels.shape[1:]))
         batches = padded.reshape(-1, IMAGES_AT_ONCE, *pixels.shape[1:])
-        parts = list(map(_features, itertools.cycle(self._weights), batches))
-        return np.asarray(jax.device_get(parts), np.float16).reshape(-1, FEATURES)[: len(pixels)]
+        parts = list(map(_compiled(type(self.backbone)), itertools.cycle(self._weights), batches))
+        return np.asarray(jax.device_get(parts), np.float16).reshape(-1, self.width)[: len(pixels)]
 
 
-_features = jax.jit(jax.default_matmul_precision("highest")(resnet_features))
+@functools.cache
+def _compiled(kind: type[Frozen]) -> jax.stages.Wrapped:
+    return jax.jit(jax.default_matmul_precision("highest")(kind.features))

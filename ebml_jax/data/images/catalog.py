@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import hashlib
 import itertools
 import json
 import os
@@ -43,11 +44,13 @@ class Catalog(NamedTuple):
         entries: Reads them, always in the same order.
         signature: Changes whenever they do.
         splits: The split of each class, if the data set has its own.
+        groups: The group of each class, if a task must stay within one, as within an alphabet of Omniglot.
     """
 
     entries: Callable[[], Iterable[Entry]]
     signature: str
     splits: Mapping[str, str] = {}
+    groups: Mapping[str, int] = {}
 
 
 def sample_of(items: Iterable[Item], most: int) -> list[Item]:
@@ -158,19 +161,30 @@ def _classes(paths: Sequence[str], most: int, source: Path) -> tuple[dict[str, s
 
 
 def tfds_catalog(name: str, folder: str, most_per_class: int) -> Catalog:
-    """All of its splits together, since they share their classes. TFDS stores records in random order."""
+    """All of its splits together, since they share their classes. TFDS stores records in random order.
+
+    An image that an earlier split had counts once: Omniglot's small1 and small2 are parts of its train.
+    """
     builder = tfds_builder(name, folder, ("image", "label"))
 
     def entries() -> Iterator[Entry]:
         counts: collections.Counter[str] = collections.Counter()
+        first_split: dict[tuple[str, bytes], str] = {}
         for split in sorted(builder.info.splits):
             for number, example in enumerate(builder.as_data_source(split)):
                 label = str(example["label"])
-                counts[label] += 1
-                if example["label"] >= 0 and counts[label] <= most_per_class:
+                if example["label"] < 0 or counts[label] >= most_per_class:
+                    continue
+                if (
+                    first_split.setdefault(
+                        (label, hashlib.sha256(example["image"].tobytes()).digest()), split
+                    )
+                    == split
+                ):
+                    counts[label] += 1
                     yield Entry(label, f"tfds:{name}, {split} record {number}", example["image"])
 
-    return Catalog(entries, f"{stamp(sorted(Path(builder.data_dir).iterdir()))} {most_per_class}")
+    return Catalog(entries, f"{stamp(sorted(Path(builder.data_dir).iterdir()))} {most_per_class} once")
 
 
 def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:
@@ -182,6 +196,8 @@ def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:
         numbers = [str(number) for number in range(len(order))]
         labels = [f"{number} {specification['class_names'][number]}" for number in numbers]
         files = [folder / specification["file_pattern"].replace("{}", number) for number in numbers]
+        sizes = specification.get("classes_per_superclass", {})
+        alphabets = [alphabet for alphabet in range(len(sizes)) for _ in range(sizes[str(alphabet)])]
     except (ValueError, KeyError, TypeError) as error:
         problem = f"is not a specification of Meta-Dataset ({error!r})"
         raise UserError(f"{folder / SPECIFICATION} {problem}.") from error
@@ -194,7 +210,12 @@ def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:
                 yield Entry(label, f"{file}, record {number}", picture)
 
     splits = dict(zip(labels, order, strict=True))
-    return Catalog(entries, f"{stamp(files)} {labels} {most_per_class}", splits)
+    return Catalog(
+        entries,
+        f"{stamp(files)} {labels} {most_per_class}",
+        splits,
+        dict(zip(labels, alphabets, strict=False)),
+    )
 
 
 def _count(specification: dict[str, Any], split: str) -> int:

@@ -28,8 +28,13 @@ def is_readable_name(path: str) -> bool:
     return kind in Image.OPEN and kind not in NOT_PIXELS
 
 
-def decode(picture: Any, size: int, name: str) -> UInt8[np.ndarray, "size size 3"]:
-    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched."""
+def decode(picture: Any, size: int, name: str, resolution: int = 0) -> UInt8[np.ndarray, "size size 3"]:
+    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched.
+
+    With a `resolution`, it first passes through a square of that size.
+    """
+    if resolution:
+        return decode(decode(picture, resolution, name), size, name)
     try:
         if isinstance(picture, str | os.PathLike | bytes):
             Image.init()

@@ -1,6 +1,7 @@
 """Images in domains: trees or archives of class folders, Meta-Dataset's records, or TFDS data sets."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
 from ebml_jax.data.base import names_in
@@ -63,8 +64,10 @@ class Images(ImageData):
                     chosen = {"ood" if name in unfamiliar else "ood_validation": tested}
                 for split, members in chosen.items():
                     self.require_classes(name, len(members), self.ways, f"for its {split} tasks")
-                    classes = [store.classes[label] for label in sorted(members)]
-                    parts.setdefault(split, []).append(Part(name, classes))
+                    pools = self.pools(name, sorted(members), catalogs[name].groups, warnings)
+                    parts.setdefault(split, []).extend(
+                        Part(name, [store.classes[each] for each in pool]) for pool in pools
+                    )
             if not parts["validation"]:
                 needed = 3 * self.ways
                 raise UserError(f"No domain has the {needed} classes that validation takes; lower data.ways.")
@@ -79,6 +82,18 @@ class Images(ImageData):
         if path is None:
             raise UserError(f"{self.path} has no domain {name!r}; it has {', '.join(list(found)[:20])}.")
         return path_catalog(path, self.images_per_class)
+
+    def pools(
+        self, domain: str, labels: list[str], groups: Mapping[str, int], warnings: list[str]
+    ) -> list[list[str]]:
+        """The classes that may meet in a task."""
+        pools: dict[int, list[str]] = {}
+        for label in labels:
+            pools.setdefault(groups.get(label, 0), []).append(label)
+        self.require_classes(domain, max(map(len, pools.values())), self.ways, "in one alphabet")
+        if small := sum(len(pool) < self.ways for pool in pools.values()):
+            warnings.append(f"Left out {small} alphabets of {domain} with under {self.ways} classes.")
+        return [pool for pool in pools.values() if len(pool) >= self.ways]
 
     def usable_classes(self, domain: str, store: Store, warnings: list[str]) -> list[str]:
         small = [label for label, rows in store.classes.items() if len(rows) <= self.shots]

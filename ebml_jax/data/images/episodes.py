@@ -37,10 +37,12 @@ class Episodes(Source):
     shots: int = static()
     queries: int = static()
     augment: bool = static(default=False)
+    chances: Array | np.ndarray | None = None
+    """Of each pool, where they must differ for all families to be equally likely."""
 
-    @staticmethod
+    @classmethod
     def gather(
-        pools: Sequence[Pool], ways: int, shots: int, queries: int, most: int, seed: int = 0
+        cls, pools: Sequence[Pool], ways: int, shots: int, queries: int, most: int, seed: int = 0
     ) -> "Episodes":
         """Copies at most `most` images of each class, picked by `seed`, into memory."""
         generator = np.random.default_rng(seed)
@@ -52,13 +54,20 @@ class Episodes(Source):
         for start, (images, rows) in zip(starts, chosen, strict=True):
             x[start : start + len(rows)] = images[rows]
         families = np.array([pool.family for pool in pools], np.int32)
-        return Episodes(x, starts, lengths, pool_starts, counts, families, ways, shots, queries)
+        shares = 1 / np.bincount(families)[families]
+        chances = np.float32(shares / shares.sum()) if np.ptp(shares) else None
+        return cls(x, starts, lengths, pool_starts, counts, families, ways, shots, queries, chances=chances)
+
+    def pick_pool(self, key: Key) -> Array:
+        if self.chances is None:
+            return jax.random.randint(key, (), 0, len(self.families))
+        return jax.random.choice(key, len(self.families), p=jnp.asarray(self.chances))
 
     def sample(self, key: Key) -> Task:
         pool_key, class_key, image_key = jax.random.split(key, 3)
-        pool = jax.random.randint(pool_key, (), 0, len(self.families))
+        pool = self.pick_pool(pool_key)
         first, count = jnp.asarray(self.pool_starts)[pool], jnp.asarray(self.pool_lengths)[pool]
-        classes = first + _distinct(class_key, self.ways, count)
+        classes = first + distinct(class_key, self.ways, count)
         starts, lengths = jnp.asarray(self.starts)[classes], jnp.asarray(self.lengths)[classes]
         draw = jax.vmap(lambda key, length: draw_rows(key, length, self.shots, self.queries, self.shots))
         places = draw(jax.random.split(image_key, self.ways), lengths)
@@ -96,7 +105,7 @@ def _augmented(key: Key, images: Array, ways: int) -> Array:
     return jax.vmap(move)(images, shifts, mirrors, turns)
 
 
-def _distinct(key: Key, count: int, limit: Array) -> Int[Array, " count"]:
+def distinct(key: Key, count: int, limit: Array) -> Int[Array, " count"]:
     """Numbers below `limit`, in random order."""
     numbers = jax.random.randint(key, (count,), 0, limit - jnp.arange(count))
     # Each was drawn from what the earlier ones left, so it skips over them.

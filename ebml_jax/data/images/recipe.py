@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -13,7 +13,9 @@ import platformdirs
 
 from ebml_jax.data.base import Data, Splits, Stream
 from ebml_jax.data.columns import Numeric, Picture
+from ebml_jax.data.images.ambiguous import ATTRIBUTES, AmbiguousEpisodes
 from ebml_jax.data.images.backbone import Extractor, pretrained
+from ebml_jax.data.images.blur import Blur, blur_reference
 from ebml_jax.data.images.catalog import Catalog
 from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
 from ebml_jax.data.images.store import Store, open_store
@@ -50,12 +52,16 @@ class ImageData(Data):
         queries: Query images of each class in a training task.
         test_queries: The same in a held-out task, if the class has so many.
         size: Images are stretched to squares of this many pixels a side.
-        backbone: "resnet18", which is pretrained and frozen, or "conv4", which is trained with the learner.
+        resolution: Every image first passes through this size, so that sharpness cannot tell domains apart;
+            0 for no such step.
+        backbone: "pretrained", which is frozen, or "conv4", which is trained with the learner. "resnet18" is
+            another name for the first.
         channels: The width of Conv4.
         strided: Give Conv4 strides in place of max pooling, which costs far less.
-        weights: For ResNet-18: a model on the Hugging Face hub, or a local safetensors file.
-        pixels: Which tasks give the learner ResNet-18's pixels, and not its cached features: "none", the
-            "held_out" ones, which lets TSA adapt inside the backbone, or "all", which Simple CNAPs needs.
+        weights: A ResNet-18 or a DINOv2, such as facebook/dinov2-small: its name on the Hugging Face hub, or
+            a local safetensors file.
+        pixels: Which tasks give the learner pixels, and not the cached features: "none", the
+            "held_out" ones, which lets TSA adapt inside ResNet-18, or "all", which Simple CNAPs needs.
         augment: Shift training images, and mirror and recolour whole classes. It needs pixels.
         cache: The folder for decoded images and features; by default one in the user's cache folder.
         memory_gb: A split with more data holds only some images of each class at a time.
@@ -69,7 +75,8 @@ class ImageData(Data):
     queries: Annotated[int, Range(1, 100)] = 5
     test_queries: Annotated[int, Range(1, 100)] = 10
     size: Annotated[int, Range(16, 512)] = 84
-    backbone: Literal["resnet18", "conv4"] = "resnet18"
+    resolution: Annotated[int, Range(0, 512)] = 0
+    backbone: Literal["pretrained", "resnet18", "conv4"] = "pretrained"
     channels: Annotated[int, Range(1, 1024)] = 32
     strided: bool = False
     weights: str = "timm/resnet18.a1_in1k"
@@ -89,9 +96,13 @@ class ImageData(Data):
     @abc.abstractmethod
     def plan(self) -> Plan: ...
 
+    @property
+    def episodes(self) -> type[Episodes]:
+        return Episodes
+
     def load(self) -> Splits:
         plan, warnings = self.plan(), list[str]()
-        extractor = Extractor(pretrained(self.weights)) if self.backbone == "resnet18" else None
+        extractor = None if self.backbone == "conv4" else Extractor(pretrained(self.weights))
         cache = Path(self.cache or platformdirs.user_cache_path("ebml-jax") / "images").expanduser()
         names = list(plan.catalogs)
 
@@ -99,38 +110,51 @@ class ImageData(Data):
         def store(domain: str, held_out: bool) -> Store:
             as_pixels = self.pixels == "all" or (held_out and self.pixels == "held_out")
             encoder = None if as_pixels else extractor
-            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache)
+            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache, self.resolution)
 
         stores = {name: store(name, held_out=index >= plan.familiar) for index, name in enumerate(names)}
         if broken := [message for each in stores.values() for message in each.broken]:
             warnings.append(f"Left out {len(broken):,} of the images: {' '.join(broken[:MOST_NAMED])}")
         parts = plan.divide(stores, warnings)
+        tests = ATTRIBUTES if issubclass(self.episodes, AmbiguousEpisodes) else 1
 
         def episodes(split: str, seed: int = 0) -> Episodes:
             held_out = split not in ("train", "calibration")
             chosen = parts["validation" if split == "calibration" else split]
             pools = [Pool(store(name, held_out).rows, classes, names.index(name)) for name, classes in chosen]
             queries = self.test_queries if held_out else self.queries
-            most = most_per_class(pools, self.memory_gb * 2**30, self.shots + queries)
-            source = Episodes.gather(pools, self.ways, self.shots, queries, most, seed)
+            most = most_per_class(pools, self.memory_gb * 2**30, self.shots + tests * queries)
+            source = self.episodes.gather(pools, self.ways, self.shots, queries, most, seed)
+            source = source.replace(every_pair=held_out) if tests > 1 else source
             return source.replace(augment=self.augment and split == "train")
+
+        def with_blur() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for name, catalog in plan.catalogs.items():
+                yield (
+                    store(name, True).rows,
+                    open_store(name, catalog, self.size, Blur(), cache, self.resolution).rows,
+                )
 
         sources = {split: episodes(split) for split in (*parts, "calibration")}
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
         content = [stores[name].digest for name in names[: plan.familiar]]
         content.append(extractor.digest if extractor else "")
         cached, domains = bool(extractor) and self.pixels == "none", plan.familiar
-        picture = Picture("image", self.size, self.backbone, self.channels, self.strided, cached, domains)
+        picture = Picture(
+            "image", self.size, self.backbone, self.channels, self.strided, cached, domains, self.resolution
+        )
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(
             **sources,  # type: ignore[arg-type]
             schema=Schema((picture,), tuple(Numeric(f"class {number}") for number in range(self.ways))),
+            references={"blur": blur_reference(with_blur)} if len(names) > domains and tests == 1 else {},
             families=tuple(names),
             notes=(f"{self.ways}-way {self.shots}-shot tasks. Classes: {counts}.",),
             warnings=tuple(warnings),
             stream=None if whole else Stream(self.refresh_every, functools.partial(episodes, "train")),
             backbone=extractor.backbone if extractor else None,
             identity=hashlib.sha256(" ".join(content).encode()).hexdigest()[:16],
+            classifiers=tests,
         )
 
     def folder(self) -> Path:

@@ -1,10 +1,11 @@
 """A domain's images, decoded once into a file of pixels or features that is read from disk as needed."""
 
 import concurrent.futures
+import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,17 @@ import numpy as np
 from tqdm import tqdm
 
 from ebml_jax.data.images.backbone import Extractor
+from ebml_jax.data.images.blur import Blur
 from ebml_jax.data.images.catalog import Catalog, Entry
 from ebml_jax.data.images.decoding import decode
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
-from ebml_jax.networks.resnet import FEATURES
 
 VERSION = 2
 """Raise it when decoding or the features change, so that stale files are not reused."""
 IMAGES_AT_ONCE = 256
+
+Reader = Callable[..., np.ndarray]
 
 
 class Store(NamedTuple):
@@ -38,15 +41,25 @@ class Store(NamedTuple):
     digest: str
 
 
-def open_store(name: str, catalog: Catalog, size: int, extractor: Extractor | None, cache: Path) -> Store:
+def open_store(
+    name: str,
+    catalog: Catalog,
+    size: int,
+    extractor: Extractor | Blur | None,
+    cache: Path,
+    resolution: int = 0,
+) -> Store:
     """Holds features if there is an `extractor`, and else pixels. It is built if `cache` lacks it."""
-    recipe = f"{VERSION} {size} {extractor and extractor.digest} {catalog.signature}"
+    recipe = f"{VERSION} {size} {resolution} {extractor and extractor.digest} {catalog.signature}"
     stem = hashlib.sha256(recipe.encode(errors="surrogateescape")).hexdigest()[:32]
     data, index = cache / f"{stem}.rows", cache / f"{stem}.json"
-    dtype, shape = (np.dtype(np.float16), (FEATURES,)) if extractor else (np.dtype(np.uint8), (size, size, 3))
+    dtype = np.dtype(np.float16 if extractor else np.uint8)
+    shape = (extractor.width,) if extractor else (size, size, 3)
     stored = json.loads(index.read_text()) if index.exists() and data.exists() else None
     if stored is None or data.stat().st_size != stored["count"] * dtype.itemsize * np.prod(shape):
-        stored = _build(name, catalog, size, extractor, data)
+        stored = _build(
+            name, catalog, functools.partial(decode, size=size, resolution=resolution), extractor, data
+        )
         with replacing(index) as partial:
             partial.write_text(json.dumps(stored))
     if not stored["count"]:
@@ -56,12 +69,12 @@ def open_store(name: str, catalog: Catalog, size: int, extractor: Extractor | No
     return Store(rows, classes, stored["broken"], stored["digest"])
 
 
-def _build(name: str, catalog: Catalog, size: int, extractor: Extractor | None, path: Path) -> dict:
+def _build(name: str, catalog: Catalog, read: Reader, extractor: Extractor | Blur | None, path: Path) -> dict:
     found: list[tuple[str, str, str]] = []
     broken: list[str] = []
     entries = tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2)
     with replacing(path) as partial, partial.open("wb") as file:
-        for batch in _decoded(entries, size):
+        for batch in _decoded(entries, read):
             broken += [str(pixels) for _, pixels in batch if isinstance(pixels, UserError)]
             good = [(entry, pixels) for entry, pixels in batch if isinstance(pixels, np.ndarray)]
             for entry, pixels in good:
@@ -75,13 +88,13 @@ def _build(name: str, catalog: Catalog, size: int, extractor: Extractor | None, 
     return {"count": len(found), "classes": classes, "broken": broken, "digest": digest}
 
 
-def _decoded(entries: Iterator[Entry], size: int) -> Iterator[list[tuple[Entry, np.ndarray | UserError]]]:
+def _decoded(entries: Iterator[Entry], read: Reader) -> Iterator[list[tuple[Entry, np.ndarray | UserError]]]:
     """Batches, of which the next is decoded while the caller works on this one."""
     entries = iter(entries)
 
     def attempt(entry: Entry) -> tuple[Entry, np.ndarray | UserError]:
         try:
-            return entry, decode(entry.picture, size, entry.name)
+            return entry, read(entry.picture, name=entry.name)
         except UserError as error:
             return entry, error
 

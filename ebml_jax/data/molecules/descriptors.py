@@ -8,6 +8,11 @@ from ebml_jax.errors import require_extra
 
 BITS = 1024
 RADIUS = 2
+COUNTING_BITS = 2048
+REPEATS = (1, 2, 4)
+"""A counting fingerprint has a bit for a substructure that occurs at least so often."""
+REPEAT_STRIDE = 683
+"""The bits of one substructure lie this far apart."""
 COUNTED = ("HeavyAtoms", "Heteroatoms", "Rings", "AromaticRings", "RotatableBonds", "LipinskiHBD")
 DESCRIPTORS = (*(f"CalcNum{name}" for name in COUNTED), "CalcTPSA", "CalcFractionCSP3")
 """Functions of `rdMolDescriptors`. Each is stored as log(1 + value), and Crippen's logP follows them."""
@@ -15,23 +20,33 @@ WIDTH = len(DESCRIPTORS) + 1
 LONGEST_SMILES = 5_000
 
 
-def describe(strings: Sequence[str]) -> np.ndarray:
+def describe(strings: Sequence[str], counting: bool = False) -> np.ndarray:
     """For each SMILES string, the descriptors, then the fingerprint's bytes; NaN if RDKit cannot parse it."""
     require_extra("rdkit", "molecules", "Reading SMILES")
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdFingerprintGenerator, rdMolDescriptors
 
-    morgan = rdFingerprintGenerator.GetMorganGenerator(radius=RADIUS, fpSize=BITS)
+    bits = COUNTING_BITS if counting else BITS
+    morgan = rdFingerprintGenerator.GetMorganGenerator(radius=RADIUS, fpSize=bits)
     functions = [getattr(rdMolDescriptors, name) for name in DESCRIPTORS]
-    values = np.full((len(strings), WIDTH + BITS // 8), np.nan, np.float32)
+    values = np.full((len(strings), WIDTH + bits // 8), np.nan, np.float32)
     with rdBase.BlockLogs():
         for row, smiles in zip(values, strings, strict=True):
             molecule = Chem.MolFromSmiles(smiles) if 0 < len(smiles) <= LONGEST_SMILES else None
             if molecule is not None:
                 row[: WIDTH - 1] = np.log1p([function(molecule) for function in functions])
                 row[WIDTH - 1] = rdMolDescriptors.CalcCrippenDescriptors(molecule)[0]
-                row[WIDTH:] = np.packbits(morgan.GetFingerprintAsNumPy(molecule))
+                row[WIDTH:] = _packed(
+                    morgan.GetCountFingerprintAsNumPy(molecule), REPEATS if counting else (1,)
+                )
     return values
+
+
+def _packed(counts: np.ndarray, repeats: Sequence[int]) -> np.ndarray:
+    bits = np.zeros(len(counts), bool)
+    for place, least in enumerate(repeats):
+        bits[((counts >= least).nonzero()[0] + place * REPEAT_STRIDE) % len(counts)] = True
+    return np.packbits(bits)
 
 
 def atom_counts(values: np.ndarray) -> np.ndarray:

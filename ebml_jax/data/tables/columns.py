@@ -117,7 +117,9 @@ def fit_molecule(name: str, values: np.ndarray, standardised: bool) -> Molecule:
     descriptors = values[:, : molecules.WIDTH].astype(float)
     scales = np.where(np.ptp(descriptors, axis=0) > 0, descriptors.std(0), 1)
     centers = tuple(descriptors.mean(0).tolist())
-    return Molecule(name, centers, tuple(scales.tolist()), molecules.BITS, standardised)
+    return Molecule(
+        name, centers, tuple(scales.tolist()), 8 * (values.shape[1] - molecules.WIDTH), standardised
+    )
 
 
 def missing_codes(values: np.ndarray) -> tuple[float, ...]:
@@ -166,7 +168,7 @@ def _read_input(sheet: Sheet, column: Column, bad_molecules: bool) -> np.ndarray
         )
         return values
     if isinstance(column, Molecule):
-        values = read_molecules(sheet, name, column.standardised)
+        values = read_molecules(sheet, name, column.standardised, column.bits == molecules.COUNTING_BITS)
         if not bad_molecules:
             wrong = np.isnan(values[:, 0])
             sheet.refuse(name, wrong, f"RDKit cannot parse it{sheet.other_rows(wrong)}, so mend or remove it")

@@ -77,6 +77,7 @@ class LabelledRows:
         target_kind: str = "number",
         rich_inputs: bool = False,
         standardise: bool = False,
+        counting: bool = False,
     ) -> None:
         self.standardise = standardise
         self.sheet, self.roles, self.target_kind, self.rich_inputs = sheet, roles, target_kind, rich_inputs
@@ -93,7 +94,7 @@ class LabelledRows:
                 raise UserError(f"The target {name} is empty in every row.")
             self.leave_out(np.isnan(values), f"{name} is empty")
         if smiles:
-            self.molecules = read_molecules(sheet, smiles, standardise)
+            self.molecules = read_molecules(sheet, smiles, standardise, counting)
             self.leave_out(np.isnan(self.molecules[:, 0]), f"RDKit cannot parse {smiles}")
         self.times = self._read_times(roles.time) if roles.time else None
 

@@ -30,7 +30,7 @@ Predictor = Callable[[Task], np.ndarray]
 
 
 def table_references(
-    schema: Schema, train: RowTasks, validation: RowTasks, folds: np.ndarray | None
+    schema: Schema, train: RowTasks, validation: RowTasks, folds: np.ndarray | None, detects: bool = False
 ) -> dict[str, Reference]:
     """Each is fitted or tuned when it is first called: on the training rows, or on validation tasks.
 
@@ -72,7 +72,14 @@ def table_references(
             boosting(tasks) + _level(tasks, tasks.support.y - boosting(tasks._replace(query=tasks.support)))
         ),
     }
-    return {name: lambda tasks, each=each: Guess(each(labelled(tasks))) for name, each in predictors.items()}  # type: ignore[misc]
+    references: dict[str, Reference] = {
+        name: lambda tasks, each=each: Guess(each(labelled(tasks)))
+        for name, each in predictors.items()  # type: ignore[misc]
+    }
+    if detects and train.bits:
+        distance = pooled(_fit_nearest_molecule)
+        references["nearest_tanimoto"] = lambda tasks: Guess(score=distance(tasks)[:, 0, 0])
+    return references
 
 
 def _without_fold(train: RowTasks, fold: int | None) -> RowTasks:
@@ -102,6 +109,36 @@ def tanimoto(first: np.ndarray, second: np.ndarray, bits: int) -> np.ndarray:
     first, second = first[..., -bits:], second[..., -bits:]
     shared = first @ second.mT
     return shared / np.maximum(first.sum(-1)[..., None] + second.sum(-1)[..., None, :] - shared, 1)
+
+
+def nearest_distances(bits: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """One less each fingerprint's Tanimoto similarity to the nearest of the `known`. Both are packed."""
+
+    def distinct(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, which = np.unique(packed.astype(np.uint8), axis=0, return_inverse=True)
+        return np.unpackbits(rows, axis=-1), which.ravel()
+
+    (asked, which), others = distinct(bits), distinct(known)[0]
+    nearest, asked = np.zeros(len(asked)), asked.astype(np.float32)
+    for block in np.array_split(others, -(-len(others) * len(asked) // MOST_POOLED_CELLS)):
+        nearest = np.maximum(
+            nearest, tanimoto(asked, block.astype(np.float32), asked.shape[1]).max(-1, initial=0)
+        )
+    return 1 - nearest[which]
+
+
+def _fit_nearest_molecule(_: Layout, train: RowTasks) -> Predictor:
+    """It gives each query the support set's mean distance."""
+    known = np.asarray(train.x)[
+        _rows_of(np.asarray(train.starts), np.asarray(train.lengths)), -train.bits // 8 :
+    ]
+
+    def predict(tasks: Task) -> np.ndarray:
+        packed = np.packbits(np.asarray(tasks.support.x[..., -train.bits :]) > 0, axis=-1)
+        distances = nearest_distances(packed.reshape(-1, packed.shape[-1]), known)
+        return _level(tasks, distances.reshape(*packed.shape[:2], 1)) + 0 * tasks.query.y
+
+    return predict
 
 
 def _tuning_tasks(source: RowTasks) -> Task:

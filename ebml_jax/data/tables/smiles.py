@@ -7,12 +7,12 @@ from ebml_jax.data.tables.sheet import Sheet, matches
 from ebml_jax.data.tables.values import distinct
 
 
-def read_molecules(sheet: Sheet, name: str, standardised: bool) -> np.ndarray:
+def read_molecules(sheet: Sheet, name: str, standardised: bool, counting: bool) -> np.ndarray:
     """A row of NaN where RDKit cannot parse the string."""
     cells = sheet.text(name)
     written, which = distinct(cells)
     smiles = molecules.parents(written.tolist()) if standardised else written.tolist()
-    values = molecules.describe(smiles)[which]
+    values = molecules.describe(smiles, counting)[which]
     parsed = ~np.isnan(values[:, 0])
     # A bar after the space begins the extensions of CXSMILES.
     sheet.warn(parsed & matches(cells, r"^\S+\s+[^|\s]"), f"{name} has a space, and is read only up to there")

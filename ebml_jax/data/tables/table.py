@@ -54,6 +54,8 @@ class Table(Data):
         categorical: Columns that hold categories, although they look like numbers or dates.
         smiles: The column of molecules; by default, an input with "smiles" in its name.
         standardise_molecules: Describe each molecule's parent, without counter-ions, solvents or charges.
+        count_substructures: A fingerprint of 2,048 bits that also tells how often each substructure occurs,
+            in place of a plain one of 1,024.
         decimal: "point" or "comma", for numbers such as 1,234 that could be read either way. With "auto" the
             file's other numbers tell.
         date_order: "dmy", "mdy" or "ymd", for dates such as 01/02/03. With "auto" the column's others tell.
@@ -87,6 +89,7 @@ class Table(Data):
     categorical: str = ""
     smiles: str = ""
     standardise_molecules: bool = False
+    count_substructures: bool = False
     decimal: Literal["auto", "point", "comma"] = "auto"
     date_order: Literal["auto", "dmy", "mdy", "ymd"] = "auto"
     far_labels: Literal["keep", "leave_out"] = "keep"
@@ -191,6 +194,7 @@ class Table(Data):
             self.target_kind,
             self.rich_inputs,
             self.standardise_molecules,
+            self.count_substructures,
         )
 
     def relation_among(self, sheet: "Sheet", inputs: list[str], unused: set[str]) -> str:
@@ -306,7 +310,7 @@ class Table(Data):
             **sources,
             schema=schema,
             group_names=names,
-            references=table_references(schema, train, tuning, folds),
+            references=table_references(schema, train, tuning, folds, "ood" in sets),
             families=("familiar", "held apart") if "ood" in sets else ("task",),
             notes=(*rows.notes, f"Tasks: {counts}."),
             warnings=tuple(rows.warnings),

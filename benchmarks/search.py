@@ -1,0 +1,76 @@
+"""Gives every learner of a table the same search for its rate, on validation tasks. `reproduce` then uses it.
+
+python -m benchmarks.search ebml_1 st_maml_2 --data=data/
+"""
+
+import json
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import app
+from ml_collections import ConfigDict
+
+from benchmarks.reproduce import BUDGET, DATA, chosen_tables
+from benchmarks.runs import BUDGETS, DATA_SETS, SEARCHED, read_searches
+from benchmarks.tables import TABLES
+from ebml_jax.config import build, read_config, update
+from ebml_jax.energy.ebml import Params
+from ebml_jax.errors import UserError
+from ebml_jax.files import replacing
+from ebml_jax.numerics.keys import new_key
+from ebml_jax.runs.experiment import Experiment
+from ebml_jax.runs.workdir import Workdir
+from ebml_jax.training.loop import Member
+from ebml_jax.training.runtime import Runtime
+
+FACTORS = (0.3, 1.0, 3.0)
+SHARE_OF_STEPS = 1 / 3
+VALIDATION_TASKS = 1_000
+
+
+def validation_errors(config: ConfigDict, factors: Sequence[float] = FACTORS) -> dict[str, float | None]:
+    """By the learner's rate, with None for one that diverges. The rates train together, from one seed."""
+    steps = math.ceil(SHARE_OF_STEPS * config.train.steps)
+    brief = {"train.steps": steps, "train.validate_every": steps, "train.validation_tasks": VALIDATION_TASKS}
+    build(Runtime(), config.runtime, "runtime").start()
+    experiment = Experiment(update(config, brief))
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Workdir(scratch)
+        members = [
+            Member(root.path / str(each), new_key(config.seed), Params(each, 1, 1)) for each in factors
+        ]
+        outcomes = experiment.loop(root).run_members(members)
+    criterion = f"validation/{experiment.trainer.method.learner.likelihood.criteria[0]}"
+    return {
+        f"{factor * config.train.learner.rate:.3g}": (
+            None if isinstance(outcome, UserError) else float(f"{outcome.history[-1][criterion]:.4g}")
+        )
+        for factor, outcome in zip(factors, outcomes, strict=True)
+    }
+
+
+def main(arguments: Sequence[str]) -> None:
+    budget, searches = BUDGETS[BUDGET.value], read_searches()
+    runs = (run.unvaried for name in chosen_tables(arguments) for run in TABLES[name].runs)
+    for run in dict.fromkeys(runs):
+        benchmark, found = budget[run.benchmark], searches.setdefault(BUDGET.value, {})
+        if not benchmark.searched or run.folder_name in found:
+            continue
+        settings = dict(benchmark.settings)
+        if benchmark.data:
+            if (path := DATA_SETS[benchmark.data].find(Path(DATA.value))) is None:
+                print(f"{run.folder_name}: {DATA.value} lacks {benchmark.data}.")
+                continue
+            settings["data.path"] = str(path)
+        found[run.folder_name] = validation_errors(
+            update(read_config(f"{benchmark.config}:{run.learner}"), settings)
+        )
+        print(f"{run.folder_name}: {found[run.folder_name]}", flush=True)
+        with replacing(SEARCHED) as partial:
+            partial.write_text(json.dumps(searches, indent=1, sort_keys=True) + "\n")
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,33 @@
+"""EBML-CNP on sinusoids in the paper's own form: free energies, trained by Eq. 8 and scored by Eq. 9."""
+
+from ml_collections import ConfigDict
+
+from ebml_jax.config import flatten, read_config, update
+
+SETTINGS = {
+    "train.steps": 16_000,
+    "train.data_energy.kind": "muon",
+    "train.data_energy.rate": 0.01,
+    "train.prior_energy.rate": 0.003,
+    "energy.coupling": 1.0,
+    "energy.data.form": "free",
+    "energy.data.joint": True,
+    "energy.data.hidden": (64, 64, 64),
+    "energy.data.points": 15,
+    "energy.data.sgld.steps": 10,
+    "energy.data.sgld.step_size": 0.2,
+    "energy.prior.form": "free",
+    "energy.prior.hidden": (64, 64),
+    "energy.prior.penalty": 0.1,
+    "energy.prior.sgld.step_size": 0.1,
+    # Eq. 11 as it is written: ζ moves φ alone, down both energies.
+    "adapt.data_term": "energy",
+    "adapt.prior_weight": 1.0,
+    "adapt.decay": 0.0,
+    **dict.fromkeys(("adapt.weight_scale", "adapt.input_scale", "adapt.target_scale"), 0.0),
+}
+
+
+def get_config(learner: str = "ebml_cnp") -> ConfigDict:
+    config = read_config(f"sine:{learner}")
+    return update(config, {key: value for key, value in SETTINGS.items() if key in flatten(config)})

@@ -1,0 +1,133 @@
+"""FS-Mol (Stanley et al., 2021): a task is one assay, and the test follows the published protocol."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from ebml_jax.data.base import Splits
+from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol
+from ebml_jax.data.tables.table import Table
+from ebml_jax.errors import UserError, as_user_error
+from ebml_jax.settings import Count
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FOLDS = {"train": "train", "valid": "validation", "test": "test"}
+"""FS-Mol's names of the splits, and ours."""
+NATIVE_COLUMNS = {"SMILES": "smiles", "Property": "label", "RegressionProperty": "activity"}
+REFERENCES = ("task_mean", "tanimoto_gp")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FSMol(Table):
+    """The validation assays also calibrate.
+
+    Attributes:
+        path: A folder with train, valid and test. Each is a table such as train.csv.gz, with the columns
+            task, smiles, label and activity, or a folder of FS-Mol's own .jsonl.gz files.
+        target: "label" classifies. "activity" regresses on its logarithm, in the assays where it is a
+            concentration: always above 0, and somewhere above 100.
+        test_shots: The support sizes of the protocol.
+        test_seeds: Its draws of each assay at each size.
+    """
+
+    target: Literal["label", "activity"] = "label"
+    standardise_molecules: bool = True
+    count_substructures: bool = True
+    shots: int = 16
+    min_shots: int = 8
+    max_shots: int = 32
+    queries: int = 32
+    test_shots: tuple[Count, ...] = (16, 32, 64, 128)
+    test_seeds: Count = 10
+
+    unread_keys = (
+        *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks", "data.smiles"),
+        *("data.validation_share", "data.calibration_share", "data.test_share", "data.folds"),
+        *("data.target_kind", "data.relation", "data.time", "data.rich_inputs", "data.split_seed"),
+        *("data.decimal", "data.date_order", "data.far_labels"),
+    )
+
+    def load(self) -> Splits:
+        import pandas as pd
+
+        from ebml_jax.data.tables.frames import frame_sheet
+        from ebml_jax.data.tables.labelled_rows import task_names
+
+        if not self.path:
+            raise UserError("Pass --config.data.path: the folder of FS-Mol's train, valid and test.")
+        folder = Path(self.path).expanduser()
+        frame = pd.concat([read_fold(folder, theirs).assign(split=ours) for theirs, ours in FOLDS.items()])
+        trained_on = set(frame.smiles[frame.split == "train"])
+        frame, target = (
+            (frame, "label") if self.target == "label" else (concentrations(frame), "log_activity")
+        )
+        frame = frame.reset_index(drop=True)
+        sheet = frame_sheet(frame[["task", "smiles", target]], str(folder), reading=self.reading())
+        kind: Literal["auto", "number"] = "auto" if self.target == "label" else "number"
+        shared = {name: getattr(self, name) for name in ("standardise_molecules", "count_substructures")}
+        rows = Table(task="task", target=target, target_kind=kind, **shared).labelled_rows(sheet)
+        numbers, names = task_names(sheet, "task")
+        every, splits_of = rows.sets(numbers, self.min_rows, names), frame.split.to_numpy()
+        sets = {split: [each for each in every if splits_of[each[1][0]] == split] for split in FOLDS.values()}
+        if empty := [split for split, part in sets.items() if not part]:
+            raise UserError(f"{folder} has no usable assay in the {empty[0]} split.")
+        splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names=tuple(names))
+        schema, active, new = (
+            splits.schema,
+            frame.label.to_numpy() > 0,
+            ~frame.smiles.isin(trained_on).to_numpy(),
+        )
+
+        def protocol(split: str) -> AssayProtocol:
+            assays = [
+                Assay(
+                    names[number],
+                    schema.encode_inputs(rows.molecules[own]),
+                    schema.encode_targets(rows.y[own]),
+                    active[own],
+                    new[own],
+                )
+                for number, own in sets[split]
+            ]
+            return AssayProtocol(assays, self.test_shots, self.test_seeds, self.target == "label")
+
+        return dataclasses.replace(
+            splits,
+            references={name: splits.references[name] for name in REFERENCES},
+            protocols={split: protocol(split) for split in ("validation", "test")},
+        )
+
+
+def read_fold(folder: Path, fold: str) -> "pd.DataFrame":
+    """The columns task, smiles, label and activity, with each assay's rows in their published order."""
+    import pandas as pd
+
+    tables, native = sorted(folder.glob(f"{fold}.csv*")), sorted(folder.glob(f"{fold}/*.jsonl*"))
+    if not tables and not native:
+        raise UserError(f"{folder} has neither {fold}.csv.gz nor a folder {fold} of .jsonl.gz files.")
+    columns = list(NATIVE_COLUMNS.values())
+
+    def read(path: Path) -> "pd.DataFrame":
+        wanted = ", ".join(["task", *columns] if tables else NATIVE_COLUMNS)
+        with as_user_error(
+            f"{path} is not a file of FS-Mol, with {wanted}.", OSError, EOFError, ValueError, KeyError
+        ):
+            if tables:
+                rows = pd.read_csv(path, dtype={"task": str})
+            else:
+                rows = pd.read_json(path, lines=True)[list(NATIVE_COLUMNS)].set_axis(columns, axis=1)
+                rows = rows.assign(task=path.name.partition(".")[0]).replace({"activity": {"": np.nan}})
+            return rows[["task", *columns]].astype({"label": float, "activity": float})
+
+    return pd.concat(map(read, tables[:1] or native))
+
+
+def concentrations(frame: "pd.DataFrame") -> "pd.DataFrame":
+    """The assays whose activity is no percentage (Chen et al., 2023), with its logarithm."""
+    by_assay = frame.activity.fillna(0).groupby(frame.task.to_numpy())
+    kept = frame[((by_assay.transform("min") > 0) & (by_assay.transform("max") > 100)).to_numpy()]
+    return kept.assign(log_activity=np.log(kept.activity))
