@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.ladders import LADDERS
+from ebml_jax.data.images.domains import USUAL_OOD
+
 SEARCHED = Path(__file__).with_name("searched.json")
 """What `benchmarks.search` found: by budget, run and rate, the validation error."""
 
@@ -44,6 +47,7 @@ DATA_SETS = {
         ("meta_dataset",),
         "Meta-Dataset's records, made with the GitHub repository google-research/meta-dataset",
     ),
+    "fs_mol": DataSet(("fsmol",), "FS-Mol, from the GitHub repository microsoft/FS-Mol"),
     "plain_multi": DataSet(("plainmulti",), "Plain-Multi, from the GitHub repository huaxiuyao/HSML"),
 }
 
@@ -68,6 +72,7 @@ class Benchmark:
 
 SEEDS = (0, 1, 2)
 FOUR_DOMAINS = "cub,dtd,aircraft_edges,flowers"
+FAMILIAR_DOMAINS = f"{FOUR_DOMAINS},quickdraw"
 WEATHER_TABLE = {
     "data.task": "STATION",
     "data.target": "TEMP",
@@ -96,10 +101,44 @@ def compared(config: str, about: str, data: str = "", settings: Mapping[str, Any
     return Benchmark(config, about, data, settings, SEEDS, searched=True)
 
 
+def rungs(name: str, budget: Mapping[str, Any]) -> dict[str, Benchmark]:
+    """On validation tasks, since a ladder decides what the defaults keep."""
+    ladder, shared = LADDERS[name], {**budget, "eval.split": "validation"}
+    return {
+        f"{name}_rung_{number}": Benchmark(ladder.paper, f"{label}.", settings=own | shared, seeds=SEEDS)
+        for number, (label, own) in enumerate(ladder.settings().items())
+    }
+
+
+ONE_RESOLUTION = {
+    "data.domains": FAMILIAR_DOMAINS,
+    "data.ood_domains": ",".join(USUAL_OOD),
+    "data.resolution": 28,
+}
 AS_CONFIGURED = {
+    **rungs("sine", {"train.steps": 4_000} | BRIEFLY),
+    **rungs("curves", SHORT_CURVES),
+    "sine_paper": Benchmark("sine_paper", "The config as it is.", seeds=SEEDS),
+    "curves_paper": Benchmark(
+        "curves_paper", "The config as it is.", settings={"eval.tasks": 3_000}, seeds=SEEDS
+    ),
+    "ambiguous": Benchmark(
+        "ambiguous", "Quickdraw and Omniglot.", "images", {"data.domains": "quickdraw,omniglot"}, SEEDS
+    ),
+    "dinov2": Benchmark(
+        "images",
+        "Nine domains at 28 pixels.",
+        "images",
+        ONE_RESOLUTION | {"data.weights": "facebook/dinov2-small"},
+    ),
+    "resnet": Benchmark("images", "Nine domains at 28 pixels.", "images", ONE_RESOLUTION),
+    "fs_mol": Benchmark("fs_mol", "The published protocol.", "fs_mol"),
     "sine_default": Benchmark("sine", "The config as it is.", seeds=SEEDS),
+    "weather_default": Benchmark("weather", "The config as it is.", "gsod"),
     "multi_sine": Benchmark("multi_sine", "The config as it is."),
-    "curves_default": Benchmark("curves", "The config, with adaptation on.", settings={"eval.adapt": True}),
+    "curves_default": Benchmark(
+        "curves", "The config as it is.", settings={"eval.tasks": 3_000}, seeds=SEEDS
+    ),
     "curves_shift": Benchmark("curves_shift", "The config as it is."),
     "weather_shift": Benchmark("weather_shift", "The config as it is.", "gsod"),
     "drug_default": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),

@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from benchmarks.ladders import LADDERS
 from benchmarks.runs import Run
 
 
 class Cell(NamedTuple):
-    """The first of some keys that a run's metrics.json has, and the paper's figure."""
+    """The first of some keys that a run's metrics.json has, and the paper's figure.
+
+    With `less`, it is the difference from that run, seed by seed, on the same tasks.
+    """
 
     run: Run
     keys: str
     paper: float | None = None
+    less: Run | None = None
 
 
 class Table(NamedTuple):
@@ -100,10 +105,9 @@ VARIANTS = {
     "deterministic": ("learner.deterministic", True),
     "w/o aug": ("learner.augment", False),
     "w/o tailor": ("learner.tailor", False),
-    "w/o head step": ("learner.head_rate", 0.0),
 }
 ST_MAML_2 = {"maml": 2.29, "meta_sgd": 2.91, "bmaml": 1.65, "mmaml": 0.52, "hsml": 0.44, "st_maml": 0.37}
-ST_MAML_2_ABLATIONS = {"st_maml w/o aug": 0.44, "st_maml w/o tailor": 0.41, "st_maml w/o head step": None}
+ST_MAML_2_ABLATIONS = {"st_maml w/o aug": 0.44, "st_maml w/o tailor": 0.41}
 ST_MAML_3 = {
     "maml": (68.52, 44.56, 66.18, 51.85),
     "meta_sgd": (67.87, 45.49, 66.84, 52.51),
@@ -155,19 +159,68 @@ def beside_references(title: str, run: Run, references: Sequence[str]) -> Table:
 REGRESSION = {
     "sine": Run("sine_default", "ebml_cnp"),
     "multi_sine": Run("multi_sine", "ebml_cnp"),
-    "curves": Run("curves_default", "st_maml"),
     "curves_shift": Run("curves_shift", "ebml_st_maml"),
-    "weather": Run("weather", "ebml_cnp"),
+    "weather": Run("weather_default", "ebml_cnp"),
     "weather_shift": Run("weather_shift", "ebml_cnp"),
     "drug": Run("drug_default", "ebml_deep_kernel"),
     "table, weather": Run("weather_table", "ebml_deep_kernel"),
     "table, assays": Run("assays", "ebml_deep_kernel"),
 }
+CURVES = Run("curves_default", "st_maml")
 SHIFTED = {name: REGRESSION[name] for name in ("sine", "curves_shift", "weather_shift")}
-PAPER_MSE = {"sine": 0.009, "curves": 0.37}
+PAPER_MSE = {"sine": 0.009}
 SIMPLE = ("mixed_model", "task_mean", "ridge", "boosting", "boosting_shifted")
 
+
+def ladder(name: str, title: str, learner: str, columns: dict[str, str]) -> Table:
+    labels = enumerate(LADDERS[name].settings())
+    rows = {
+        label: cells(Run(f"{name}_rung_{number}", learner), [*columns.values()]) for number, label in labels
+    }
+    return Table(title, [*columns], rows)
+
+
+SINE_FIGURES = {
+    "AUROC %": "detect/energy_sum/auroc",
+    "FPR95 %": "detect/energy_sum/fpr95",
+    "ID MSE": "id/mse",
+}
+AMBIGUOUS = {"Accuracy %": "id/accuracy", "NLL": "id/nll", "Classifiers covered": "id/classifiers_covered"}
+
 TABLES = {
+    "sine_ends": Table(
+        "EBML on sinusoids: the paper's form, and our default",
+        [*SINE_FIGURES, "OOD MSE", "After Eq. 11"],
+        {
+            f"`{name}`": cells(
+                run, [*SINE_FIGURES.values(), "ood/mse", "ood/mse_adapted"], (97.74, 14.2, 0.009, None, None)
+            )
+            for name, run in (("sine_paper", Run("sine_paper", "ebml_cnp")), ("sine", REGRESSION["sine"]))
+        },
+    ),
+    "curves_ends": Table(
+        "ST-MAML on curves: the paper's form, and our default",
+        ["MSE"],
+        {
+            "`curves_paper`": [Cell(Run("curves_paper", "st_maml"), "id/mse", 0.37)],
+            "`curves`": [Cell(CURVES, "id/mse", 0.37)],
+        },
+    ),
+    "sine_ladder": ladder("sine", "EBML's departures, on validation tasks", "ebml_cnp", SINE_FIGURES),
+    "curves_ladder": ladder(
+        "curves", "ST-MAML's departures, on validation tasks", "st_maml", {"MSE": "id/mse", "NLL": "id/nll"}
+    ),
+    "ambiguous": Table(
+        "Ambiguous image tasks",
+        [*AMBIGUOUS],
+        {name: cells(Run("ambiguous", name), [*AMBIGUOUS.values()]) for name in ("maml", "st_maml")}
+        | {
+            "Paired difference": [
+                Cell(Run("ambiguous", "st_maml"), key, less=Run("ambiguous", "maml"))
+                for key in AMBIGUOUS.values()
+            ]
+        },
+    ),
     "ebml_1": Table(
         "EBML, Table 1: detecting OOD regression tasks",
         [f"{data} {name}" for data in ("Sinusoids", "Molecules") for name in DETECTION],
@@ -243,7 +296,7 @@ TABLES = {
             "multi_sine, NLL under the energy": [Cell(REGRESSION["multi_sine"], "id/nll")],
             "multi_sine, NLL under the CNP's Gaussian": [Cell(REGRESSION["multi_sine"], "id/nll_head")],
             **{
-                f"curves, {meaning} at {shots} shots": [Cell(REGRESSION["curves"], key)]
+                f"curves, {meaning} at {shots} shots": [Cell(CURVES, key)]
                 for meaning, shots, key in (
                     ("MSE", 5, "id_5_shot/mse"),
                     ("MSE", 2, "id_2_shot/mse"),

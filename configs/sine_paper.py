@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from ebml_jax.config import flatten, read_config, update
+from ebml_jax.config import read_config, update_known
 
 SETTINGS = {
     "train.steps": 16_000,
@@ -20,8 +20,7 @@ SETTINGS = {
     "energy.prior.hidden": (64, 64),
     "energy.prior.penalty": 0.1,
     "energy.prior.sgld.step_size": 0.1,
-    # Eq. 11 as it is written: ζ moves φ alone, down both energies.
-    "adapt.data_term": "energy",
+    # In Eq. 11, ζ moves φ alone.
     "adapt.prior_weight": 1.0,
     "adapt.decay": 0.0,
     **dict.fromkeys(("adapt.weight_scale", "adapt.input_scale", "adapt.target_scale"), 0.0),
@@ -29,5 +28,4 @@ SETTINGS = {
 
 
 def get_config(learner: str = "ebml_cnp") -> ConfigDict:
-    config = read_config(f"sine:{learner}")
-    return update(config, {key: value for key, value in SETTINGS.items() if key in flatten(config)})
+    return update_known(read_config(f"sine:{learner}"), SETTINGS)

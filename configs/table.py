@@ -36,6 +36,7 @@ BY_LEARNER = {
         "data.target_kind": "auto",
         "data.rich_inputs": True,
         "data.count_substructures": True,
+        "data.molecules_by_rows": True,
         "data.min_shots": 0,
         # Its network has a jitter of its own, and its mixed model needs none.
         "data.input_jitter": 0.0,

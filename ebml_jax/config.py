@@ -169,6 +169,12 @@ def update(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
     return config
 
 
+def update_known(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
+    """`update`, passing over the keys that this config's learner lacks."""
+    known = flatten(config)
+    return update(config, {key: value for key, value in settings.items() if key in known})
+
+
 def require_key(key: str, known: Iterable[str]) -> None:
     if key not in known:
         near = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")][:3]

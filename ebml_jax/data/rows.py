@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence, Sized
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from jaxtyping import Array, Float, Int
 from ebml_jax.data.base import Sizes, Source, static
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.task import Key, Points, Task, jittered
+
+HEAVIEST = 1_000
+"""One huge set must not crowd out all others."""
 
 Sets = list[tuple[int, np.ndarray]]
 """Each task's number, and its rows."""
@@ -29,6 +33,7 @@ class RowTasks(Source):
         fold_starts: The first set of each fold, and then the number of sets.
         left_out: The fold that is never drawn.
         turns: The order in which a series of tasks takes the sets, so that it misses none by chance.
+        bounds: From 0, the running sum of the sets' weights in a draw, if those differ.
     """
 
     x: Float[Array | np.ndarray, "rows inputs"]
@@ -46,6 +51,7 @@ class RowTasks(Source):
     fold_starts: Int[Array | np.ndarray, " folds+1"] | None = None
     left_out: ArrayLike | None = None
     turns: Int[Array | np.ndarray, " sets"] | None = None
+    bounds: Int[Array | np.ndarray, " sets+1"] | None = None
 
     @staticmethod
     def gather(
@@ -69,12 +75,22 @@ class RowTasks(Source):
     def for_member(self, member: ArrayLike) -> "RowTasks":
         return self if self.fold_starts is None else self.replace(left_out=member)
 
+    def by_rows(self) -> "RowTasks":
+        """Draws a set in proportion to its rows, up to `HEAVIEST`."""
+        weights = np.minimum(self.lengths, HEAVIEST)
+        return self.replace(bounds=np.cumsum([0, *weights], dtype=np.int32))
+
     def pick(self, key: Key) -> Array:
-        if self.left_out is None:
-            return jax.random.randint(key, (), 0, len(self.starts))
-        first, end = jnp.asarray(self.fold_starts)[self.left_out + jnp.arange(2)]
-        chosen = jax.random.randint(key, (), 0, len(self.starts) - (end - first))
-        return jnp.where(chosen < first, chosen, chosen + end - first)
+        """A ticket among those of the sets that may be drawn, and then the set that holds it."""
+        first, end = (
+            (0, 0) if self.left_out is None else jnp.asarray(self.fold_starts)[self.left_out + jnp.arange(2)]
+        )
+        count: Any = len(self.starts)
+        if self.bounds is not None:
+            first, end, count = (jnp.asarray(self.bounds)[place] for place in (first, end, count))
+        ticket = jax.random.randint(key, (), 0, count - (end - first))
+        ticket = jnp.where(ticket < first, ticket, ticket + end - first)
+        return ticket if self.bounds is None else (self.bounds[1:] <= ticket).sum()
 
     def numbered(self, key: Key, number: ArrayLike) -> Task:
         return self.sample(key, None if self.turns is None else jnp.take(self.turns, number, mode="wrap"))

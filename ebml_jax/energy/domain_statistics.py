@@ -60,7 +60,7 @@ def gaussian(features: np.ndarray, rank: int) -> Statistics:
     mean = shares @ rows
     variance = shares @ (rows - mean) ** 2
     scale = np.sqrt(variance + 0.05 * variance.mean() + 1e-12)
-    standard = np.float32((rows - mean) / scale * np.sqrt(shares)[:, None])
+    standard = ((rows - mean) / scale * np.sqrt(shares)[:, None]).astype(np.float32)
     standard = np.pad(standard, ((0, max(rank - len(rows), 0)), (0, 0)))
     _, singular, axes = randomized_svd(standard, rank, n_iter=4, random_state=0)
     floor = max((standard**2).sum() - (singular**2).sum(), 0) / (len(mean) - rank) + SHRINKAGE

@@ -15,9 +15,9 @@ from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
 from ebml_jax.learners.gaussian_process import Posterior, leave_out, squared_distances, tanimoto
 from ebml_jax.learners.mixed_model import MixedModel, Rows
+from ebml_jax.learners.molecule_model import MoleculeModel, Molecules
 from ebml_jax.learners.propagation import propagate
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
-from ebml_jax.networks.molecules import MoleculeNetwork, with_dropout
 from ebml_jax.numerics.linear_systems import product
 from ebml_jax.settings import NonNegative, Range, derived
 from ebml_jax.task import Key, Layout, Points, PyTree, Scalar, Task, jittered
@@ -27,11 +27,10 @@ SPEED = 30.0
 TRUSTS = (0.0, 0.5, 1.0)
 EVIDENCE_ROWS = 40
 """The mixed model learns from so many rows of a task at a time."""
-EMBEDDING = 128
 
 
 class Fitted(NamedTuple):
-    """One of each for every target, but for the first two."""
+    """One of each for every target, but for the first two and the last."""
 
     film: Film | None
     trust: Scalar
@@ -41,6 +40,21 @@ class Fitted(NamedTuple):
     blur: Float[Array, "targets points"]
     """The variance of that stand-in."""
     posteriors: Posterior
+    molecules: Molecules | None = None
+
+
+class Process(NamedTuple):
+    """For each target, the prior at some rows, with its covariance to the support set."""
+
+    mean: Float[Array, "targets rows"]
+    noise: Float[Array, "targets rows"]
+    variance: Float[Array, "targets rows"]
+    kernel: Float[Array, "targets rows points"]
+
+    @staticmethod
+    def of(weights: Array, rows: Rows, support: Rows) -> "Process":
+        variance, kernel = jax.vmap(own_variance)(weights, rows), jax.vmap(covariance)(weights, rows, support)
+        return Process(rows.mean, rows.noise, variance, kernel)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,8 +67,8 @@ class DeepMixed(DeepKernel):
     Attributes:
         input_jitter: The scale of a random shift of the inputs of each task that the network trains on.
         target_jitter: The same for a shift and a stretch of its targets.
-        molecule_width: Of a second network, which gives each molecule an embedding for two more kernels, and
-            a mean; 0 for none.
+        molecule_width: Of the network of a `MoleculeModel`, which a table with molecules trains beside the
+            others; 0 for none. Validation also picks its share of the mean, the kernel and the noise.
     """
 
     input_jitter: NonNegative = 0.05
@@ -72,17 +86,12 @@ class DeepMixed(DeepKernel):
     def decoder(self) -> MLP:
         return MLP(self.hidden, 3 * self.likelihood.targets + 2 * self.feature_size, output_gain=0.3)
 
-    @property
-    def molecule_network(self) -> MoleculeNetwork | None:
-        wanted = self.bits and self.molecule_width
-        return MoleculeNetwork(self.molecule_width, EMBEDDING, self.likelihood.targets) if wanted else None
-
-    def kernel_count(self, x: Array) -> int:
-        return self.model(x).kernels + (self.molecule_network is not None)
-
     def model(self, x: Array) -> MixedModel:
         layout = self.layout or Layout.plain(x.shape[-1] - self.bits, self.bits)
         return MixedModel(layout, self.likelihood.min_std)
+
+    def molecule_model(self, x: Array) -> MoleculeModel:
+        return MoleculeModel(self.model(x).layout, self.likelihood, self.molecule_width)
 
     def without_bits(self, x: Array) -> Array:
         return self.model(x).layout.split(x)[0]
@@ -91,20 +100,24 @@ class DeepMixed(DeepKernel):
         network_key, mixer_key, decoder_key, model_key = jax.random.split(key, 4)
         x, latent, targets = task.support.x, jnp.zeros(self.latent_size), self.likelihood.targets
         mixed = jax.vmap(self.model(x).init)(jax.random.split(model_key, targets))
-        params, (dense, _, bits) = CNP.init(self, network_key, task), self.model(x).layout.split(x)
-        if network := self.molecule_network:
-            params["molecules"] = initialize(network, jax.random.fold_in(key, 0), bits, dense)
-            params["embedding_scales"] = jnp.zeros(2)
+        params = CNP.init(self, network_key, task)
+        if self.bits and self.molecule_width:
+            params["molecules"] = self.molecule_model(x).init(jax.random.fold_in(key, 0), x)
+            params["molecule_share"] = jnp.ones(())
         return params | {
             "decoder": initialize(self.decoder, decoder_key, self.decoder_inputs({}, x), latent),
-            "mixer": initialize(Dense(self.kernel_count(x) * targets, gain=0.1), mixer_key, latent),
+            "mixer": initialize(Dense(self.model(x).kernels * targets, gain=0.1), mixer_key, latent),
             "mixed": optax.tree.scale(1 / SPEED, mixed),
             "trust": jnp.ones(()),
         }
 
     def variants(self, params: PyTree) -> list[PyTree]:
         """The simplest first."""
-        return [params | {"trust": 0 * params["trust"] + trust} for trust in TRUSTS]
+        forms = [{"trust": trust} for trust in TRUSTS]
+        if "molecules" in params:
+            forms = [form | {"molecule_share": share} for share in TRUSTS[:2] for form in forms[::2]]
+            forms.append({"trust": 0.0, "molecule_share": 1.0})
+        return [params | {name: 0 * params[name] + value for name, value in form.items()} for form in forms]
 
     def joint_rows(self, params: PyTree, latent: Array, film: Film | None, trust: Scalar, x: Array) -> Rows:
         """For each target, the mixed model's rows as the network changes them."""
@@ -126,54 +139,55 @@ class DeepMixed(DeepKernel):
                 rough=jnp.hstack([rows.rough, smooth]),
             )
 
-        rows = jax.vmap(changed)(_mixed(params), changes.T.reshape(targets, 3, -1))
-        return self.with_molecules(params, trust, rows, x) if self.molecule_network else rows
-
-    def with_molecules(self, params: PyTree, trust: Scalar, rows: Rows, x: Array) -> Rows:
-        """The embedding joins the linear kernel, and gets a squared-exponential one."""
-        dense, _, bits = self.model(x).layout.split(x)
-        bits = with_dropout(params["dropout_key"], bits) if "dropout_key" in params else bits
-        embedding, means = apply(self.molecule_network, params["molecules"], bits, dense)  # type: ignore[arg-type]
-        each = jnp.broadcast_to(embedding, (len(rows.mean), *embedding.shape))
-        linear_scale, smooth_scale = jnp.exp(SPEED / 10 * params["embedding_scales"]) * jnp.array([0.5, 2.0])
-        linear = jnp.concatenate([rows.linear, trust * linear_scale * each], axis=-1)
-        return rows._replace(mean=rows.mean + trust * means.T, linear=linear, embedded=smooth_scale * each)
+        return jax.vmap(changed)(_mixed(params), changes.T.reshape(targets, 3, -1))
 
     def kernel_weights(self, params: PyTree, latent: Array, trust: Scalar, x: Array) -> Array:
         weights = jax.vmap(self.model(x).weights)(_mixed(params))
-        if self.molecule_network:
-            weights = jnp.pad(weights, ((0, 0), (0, 1)), constant_values=0.5 * trust**2)
         log_factors = trust * apply(Dense(weights.size), params["mixer"], latent).reshape(weights.shape)
         return weights * jnp.exp(8 * jnp.tanh(log_factors / 4))
 
-    def condition(self, weights: Array, rows: Rows, points: Points) -> tuple[Array, Array, Posterior]:
+    def blended(self, params: PyTree, process: Process, x: Array, support: Molecules | None) -> Process:
+        """With the molecule model's share."""
+        if support is None:
+            return process
+        model, own, share = self.molecule_model(x), params["molecules"], params["molecule_share"]
+        molecules = model.molecules(own, x)
+        kernel = model.kernel(own, molecules, support)
+        theirs = Process(molecules.mean, model.noise(own), model.own_variance(own), kernel)
+        return jax.tree.map(lambda first, second: (1 - share) * first + share * second, process, theirs)
+
+    def condition(self, process: Process, points: Points) -> tuple[Array, Array, Posterior]:
         """The values, their blur and the posterior of each target."""
-        kernels, likelihood = jax.vmap(covariance)(weights, rows, rows), self.likelihood
-        values, blur = points.y.T, jnp.zeros_like(rows.noise)
+        (mean, noise, _, kernels), likelihood = process, self.likelihood
+        values, blur = points.y.T, jnp.zeros_like(noise)
         if isinstance(likelihood, LatentLikelihood) and not likelihood.exact:
             lower, upper = likelihood.ends(points.y, likelihood.layout.relation(points.x))
-            ends = lower.T - rows.mean, upper.T - rows.mean
-            sites = jax.vmap(propagate, (0, 0, 0, 0, None))(kernels, rows.noise, *ends, points.mask)
-            values, blur = jax.lax.stop_gradient((rows.mean + sites[0], sites[1]))
+            ends = lower.T - mean, upper.T - mean
+            sites = jax.vmap(propagate, (0, 0, 0, 0, None))(kernels, noise, *ends, points.mask)
+            values, blur = jax.lax.stop_gradient((mean + sites[0], sites[1]))
         given = jax.vmap(Posterior.given, (0, 0, 0, None))
-        return values, blur, given(kernels, rows.noise + blur, values - rows.mean, points.mask)
+        return values, blur, given(kernels, noise + blur, values - mean, points.mask)
 
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         latent, film, _ = CNP.infer(self, params, key, support, offsets)
         trust = jax.lax.stop_gradient(params["trust"])
         rows = self.joint_rows(params, latent, film, trust, support.x)
-        conditioned = self.condition(self.kernel_weights(params, latent, trust, support.x), rows, support)
-        return TaskState(latent, Fitted(film, trust, rows, *conditioned))
+        process, molecules = (
+            Process.of(self.kernel_weights(params, latent, trust, support.x), rows, rows),
+            None,
+        )
+        if "molecules" in params:
+            molecules = self.molecule_model(support.x).molecules(params["molecules"], support.x)
+        conditioned = self.condition(self.blended(params, process, support.x, molecules), support)
+        return TaskState(latent, Fitted(film, trust, rows, *conditioned, molecules))
 
     def moments(self, params: PyTree, state: TaskState, x: Array) -> tuple[Array, Array]:
         latent, fitted, _ = state
         rows = self.joint_rows(params, latent, fitted.film, fitted.trust, x)
         weights = self.kernel_weights(params, latent, fitted.trust, x)
-        cross = jax.vmap(covariance)(weights, rows, fitted.support)
-        mean, variance = jax.vmap(Posterior.at)(
-            fitted.posteriors, cross, jax.vmap(own_variance)(weights, rows)
-        )
-        return (rows.mean + mean).T, (rows.noise + variance).T
+        process = self.blended(params, Process.of(weights, rows, fitted.support), x, fitted.molecules)
+        mean, variance = jax.vmap(Posterior.at)(fitted.posteriors, process.kernel, process.variance)
+        return (process.mean + mean).T, (process.noise + variance).T
 
     def distribution(self, x: Array, mean: Array, variance: Array) -> Distribution:
         predicted = self.likelihood.from_moments(mean, variance)
@@ -194,7 +208,7 @@ class DeepMixed(DeepKernel):
         """One task's share of the negative evidence lower bound."""
         model, mixed = self.model(points.x), _mixed(params)
         rows = jax.vmap(model.rows, (0, None))(mixed, points.x)
-        *_, posteriors = self.condition(jax.vmap(model.weights)(mixed), rows, points)
+        *_, posteriors = self.condition(Process.of(jax.vmap(model.weights)(mixed), rows, rows), points)
         uncertainty = jax.vmap(model.uncertainty_cost, (0, None, 0))(mixed, points.x, posteriors.whitener)
         return (
             jax.vmap(Posterior.nll)(posteriors) + uncertainty + jax.vmap(model.penalty)(mixed) / self.tasks
@@ -206,12 +220,14 @@ class DeepMixed(DeepKernel):
         points = task.query.join(task.support)
         points = points.take(jnp.argsort(~points.mask, stable=True)[:EVIDENCE_ROWS])
         network = self.with_some_bits(params, bits_key) | {"mixed": jax.lax.stop_gradient(params["mixed"])}
-        network |= {"trust": jnp.ones(()), "dropout_key": bits_key}
+        network["trust"] = jnp.ones(())
+        molecules = network.pop("molecules", None)
         moved = self.jittered(jitter_key, task)
         state = self.infer(network, key, moved.support)
-        return self.mixed_loss(params, points) / EVIDENCE_ROWS + fit_loss(
-            self, network, state, moved.query
-        ), state
+        loss = self.mixed_loss(params, points) / EVIDENCE_ROWS + fit_loss(self, network, state, moved.query)
+        if molecules is not None:
+            loss += self.molecule_model(points.x).loss(molecules, bits_key, task.points)
+        return loss, state
 
     def jittered(self, key: Key, task: Task) -> Task:
         (x, y, mask), shots = task.points, len(task.support.x)
@@ -238,8 +254,6 @@ def covariance(weights: Float[Array, " kernels"], first: Rows, second: Rows) -> 
     if first.bits.shape[-1]:
         alike = tanimoto(first.bits, second.bits)
         kernels += [alike, alike**2]
-    if first.embedded is not None and second.embedded is not None:
-        kernels.append(jnp.exp(-0.5 * squared_distances(first.embedded, second.embedded)))
     return first.amplitude[:, None] * second.amplitude * sum(map(jnp.multiply, weights, kernels))
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from ebml_jax.distributions import HALF_LOG_TWO_PI
@@ -42,6 +43,11 @@ class Posterior(NamedTuple):
         """The mean and variance at inputs with this covariance to the support, and this prior variance."""
         white = product(cross, self.whitener.T)
         return product(white, self.white_values), jnp.maximum(variance - (white**2).sum(-1), 0)
+
+    def given_the_first(self, cross: Float[Array, "queries points"], sizes: ArrayLike) -> Moments:
+        """(queries, sizes): the mean, and the variance that is explained, by the first so many points alone."""
+        white, among = product(cross, self.whitener.T), jnp.arange(len(self.whitener))[:, None] < sizes
+        return product(white * self.white_values, 1.0 * among), product(white**2, 1.0 * among)
 
     def left_out(self) -> tuple[Values, Values]:
         """For each support point, its value minus what the others predict, and the variance of that."""

@@ -41,8 +41,6 @@ class Rows(NamedTuple):
     levels: Array
     """(rows, categories): each row's level, or -1."""
     bits: Float[Array, "rows bits"]
-    embedded: Float[Array, "rows features"] | None = None
-    """Of a molecule, by a network. It has a kernel of its own."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ DROPPED = 0.25
 
 
 class MoleculeNetwork(nn.Module):
-    """One wide layer and a residual block. It gives a unit embedding, and `outputs` more numbers."""
+    """One wide layer. It gives a unit embedding, and `outputs` more numbers."""
 
     width: int
     embedding: int
@@ -23,8 +23,7 @@ class MoleculeNetwork(nn.Module):
     ) -> tuple[Float[Array, "rows embedding"], Float[Array, "rows outputs"]]:
         table = self.param("bits", nn.initializers.normal(0.05), (bits.shape[-1], self.width))
         x = jax.nn.standardize(bits @ table + Dense(self.width, gain=0.15, name="dense")(dense))
-        x += Dense(self.width, gain=0.1, name="down")(silu(Dense(self.width, name="up")(x)))
-        both = Dense(self.embedding + self.outputs, name="output")(silu(jax.nn.standardize(x)))
+        both = Dense(self.embedding + self.outputs, name="output")(silu(x))
         embedding, others = jnp.split(both, [self.embedding], axis=-1)
         return embedding * jax.lax.rsqrt((embedding**2).sum(-1, keepdims=True) + 1e-6), 0.3 * others
 

@@ -176,7 +176,7 @@ class Answerer:
             for row, (owner, _) in enumerate(blocks[start : start + size]):
                 parts[owner].append(batch._make(field[row] for field in batch))
         return [
-            own[0]._make(
+            type(own[0])._make(
                 np.concatenate(field, axis=-2, dtype=float)[..., : len(x), :]
                 for field in zip(*own, strict=True)
             )

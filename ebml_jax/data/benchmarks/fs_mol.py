@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 FOLDS = {"train": "train", "valid": "validation", "test": "test"}
 """FS-Mol's names of the splits, and ours."""
 NATIVE_COLUMNS = {"SMILES": "smiles", "Property": "label", "RegressionProperty": "activity"}
+PHOSPHORUS = ("[PH](=O)(=O)", "P(=O)(O)")
+"""FS-Mol writes acids of phosphorus with a valence of 7, which RDKit refuses."""
 REFERENCES = ("task_mean", "tanimoto_gp")
 
 
@@ -37,8 +39,9 @@ class FSMol(Table):
     target: Literal["label", "activity"] = "label"
     standardise_molecules: bool = True
     count_substructures: bool = True
+    molecules_by_rows: bool = True
     shots: int = 16
-    min_shots: int = 8
+    min_shots: int = 16
     max_shots: int = 32
     queries: int = 32
     test_shots: tuple[Count, ...] = (16, 32, 64, 128)
@@ -61,6 +64,7 @@ class FSMol(Table):
             raise UserError("Pass --config.data.path: the folder of FS-Mol's train, valid and test.")
         folder = Path(self.path).expanduser()
         frame = pd.concat([read_fold(folder, theirs).assign(split=ours) for theirs, ours in FOLDS.items()])
+        frame = frame.assign(smiles=frame.smiles.str.replace(*PHOSPHORUS, regex=False))
         trained_on = set(frame.smiles[frame.split == "train"])
         frame, target = (
             (frame, "label") if self.target == "label" else (concentrations(frame), "log_activity")

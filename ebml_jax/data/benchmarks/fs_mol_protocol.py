@@ -1,5 +1,6 @@
 """FS-Mol's test: stratified support sets by fixed seeds, with all other rows of the assay as queries."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +43,8 @@ def out_of_sample_r2(y: np.ndarray, guess: np.ndarray, support_mean: float) -> f
     return float(1 - ((y - guess) ** 2).sum() / ((y - support_mean) ** 2).sum()) if np.ptp(y) else np.nan
 
 
-class AssayProtocol(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class AssayProtocol:
     assays: Sequence[Assay]
     shots: Sequence[int]
     seeds: int

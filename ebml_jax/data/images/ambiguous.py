@@ -42,7 +42,7 @@ class AmbiguousEpisodes(Episodes):
         second = jnp.arange(len(crossed)) % 2 == 1
         pool = self.pick_pool(pool_key)
         x, real = self.images(image_key, pool, second[:, None] ^ crossed ^ jax.random.bernoulli(swap_key))
-        points, cut = Points(x, jax.nn.one_hot(second, 2), real), 2 * self.shots
+        points, cut = Points(x, jax.nn.one_hot(second.astype(int), 2), real), 2 * self.shots
         return Task(points.take(slice(cut)), points.take(slice(cut, None)), jnp.asarray(self.families)[pool])
 
     def of_classes(self, key: Key, classes: Array, which: Int[Array, " points"]) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -85,10 +86,10 @@ class Extractor:
         """In half precision. The batches go to the devices in turn."""
         padded = np.resize(pixels, (-(-len(pixels) // IMAGES_AT_ONCE) * IMAGES_AT_ONCE, *pixels.shape[1:]))
         batches = padded.reshape(-1, IMAGES_AT_ONCE, *pixels.shape[1:])
-        parts = list(map(_compiled(type(self.backbone)), itertools.cycle(self._weights), batches))
+        parts = list(map(_compiled(type(self.backbone).features), itertools.cycle(self._weights), batches))
         return np.asarray(jax.device_get(parts), np.float16).reshape(-1, self.width)[: len(pixels)]
 
 
 @functools.cache
-def _compiled(kind: type[Frozen]) -> jax.stages.Wrapped:
-    return jax.jit(jax.default_matmul_precision("highest")(kind.features))
+def _compiled(features: Callable) -> jax.stages.Wrapped:
+    return jax.jit(jax.default_matmul_precision("highest")(features))

@@ -55,7 +55,7 @@ class Episodes(Source):
             x[start : start + len(rows)] = images[rows]
         families = np.array([pool.family for pool in pools], np.int32)
         shares = 1 / np.bincount(families)[families]
-        chances = np.float32(shares / shares.sum()) if np.ptp(shares) else None
+        chances = (shares / shares.sum()).astype(np.float32) if np.ptp(shares) else None
         return cls(x, starts, lengths, pool_starts, counts, families, ways, shots, queries, chances=chances)
 
     def pick_pool(self, key: Key) -> Array:

@@ -72,10 +72,11 @@ def table_references(
             boosting(tasks) + _level(tasks, tasks.support.y - boosting(tasks._replace(query=tasks.support)))
         ),
     }
-    references: dict[str, Reference] = {
-        name: lambda tasks, each=each: Guess(each(labelled(tasks)))
-        for name, each in predictors.items()  # type: ignore[misc]
-    }
+
+    def guessing(predict: Predictor) -> Reference:
+        return lambda tasks: Guess(predict(labelled(tasks)))
+
+    references = {name: guessing(each) for name, each in predictors.items()}
     if detects and train.bits:
         distance = pooled(_fit_nearest_molecule)
         references["nearest_tanimoto"] = lambda tasks: Guess(score=distance(tasks)[:, 0, 0])

@@ -56,6 +56,8 @@ class Table(Data):
         standardise_molecules: Describe each molecule's parent, without counter-ions, solvents or charges.
         count_substructures: A fingerprint of 2,048 bits that also tells how often each substructure occurs,
             in place of a plain one of 1,024.
+        molecules_by_rows: With molecules, draw a training task in proportion to its rows, so that the
+            molecules of large tasks are seen as often as the others.
         decimal: "point" or "comma", for numbers such as 1,234 that could be read either way. With "auto" the
             file's other numbers tell.
         date_order: "dmy", "mdy" or "ymd", for dates such as 01/02/03. With "auto" the column's others tell.
@@ -90,6 +92,7 @@ class Table(Data):
     smiles: str = ""
     standardise_molecules: bool = False
     count_substructures: bool = False
+    molecules_by_rows: bool = False
     decimal: Literal["auto", "point", "comma"] = "auto"
     date_order: Literal["auto", "dmy", "mdy", "ymd"] = "auto"
     far_labels: Literal["keep", "leave_out"] = "keep"
@@ -302,6 +305,7 @@ class Table(Data):
             )
             fold_starts = np.searchsorted(folds[train.groups], range(self.folds + 1))
             train = train.replace(fold_starts=np.int32(fold_starts))
+        train = train.by_rows() if schema.bits and self.molecules_by_rows else train
         tuning = sources["validation"].replace(sizes=sizes["test"])
         target_jitter = 0.0 if any(target.discrete for target in schema.targets) else self.target_jitter
         small = len(train.x) < SMALL_ROWS and train.sizes.shots <= SMALL_SHOTS and not schema.bits
