@@ -114,14 +114,13 @@ ONE_RESOLUTION = {
     "data.domains": FAMILIAR_DOMAINS,
     "data.ood_domains": ",".join(USUAL_OOD),
     "data.resolution": 28,
+    "eval.tasks": 1_000,
 }
 AS_CONFIGURED = {
     **rungs("sine", {"train.steps": 4_000} | BRIEFLY),
     **rungs("curves", SHORT_CURVES),
     "sine_paper": Benchmark("sine_paper", "The config as it is.", seeds=SEEDS),
-    "curves_paper": Benchmark(
-        "curves_paper", "The config as it is.", settings={"eval.tasks": 3_000}, seeds=SEEDS
-    ),
+    "curves_paper": Benchmark("curves_paper", "The config as it is.", settings={"eval.tasks": 3_000}),
     "ambiguous": Benchmark(
         "ambiguous", "Quickdraw and Omniglot.", "images", {"data.domains": "quickdraw,omniglot"}, SEEDS
     ),
@@ -131,14 +130,14 @@ AS_CONFIGURED = {
         "images",
         ONE_RESOLUTION | {"data.weights": "facebook/dinov2-small"},
     ),
-    "resnet": Benchmark("images", "Nine domains at 28 pixels.", "images", ONE_RESOLUTION),
+    "fs_mol_regression": Benchmark(
+        "fs_mol", "The published protocol.", "fs_mol", {"data.target": "activity"}
+    ),
     "fs_mol": Benchmark("fs_mol", "The published protocol.", "fs_mol"),
     "sine_default": Benchmark("sine", "The config as it is.", seeds=SEEDS),
     "weather_default": Benchmark("weather", "The config as it is.", "gsod"),
     "multi_sine": Benchmark("multi_sine", "The config as it is."),
-    "curves_default": Benchmark(
-        "curves", "The config as it is.", settings={"eval.tasks": 3_000}, seeds=SEEDS
-    ),
+    "curves_default": Benchmark("curves", "The config as it is.", settings={"eval.tasks": 3_000}),
     "curves_shift": Benchmark("curves_shift", "The config as it is."),
     "weather_shift": Benchmark("weather_shift", "The config as it is.", "gsod"),
     "drug_default": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),
@@ -182,8 +181,9 @@ QUICK = AS_CONFIGURED | {
     ),
     "images": Benchmark(
         "images",
-        "Samples of ten domains, not Meta-Dataset; ImageNet's ResNet-18 with β alone, or a small Conv4.",
+        "Samples of nine domains at 28 pixels, not Meta-Dataset; ImageNet's ResNet-18 with β alone, or Conv4.",
         "images",
+        ONE_RESOLUTION,
     ),
     "mixed_images": Benchmark(
         "images",

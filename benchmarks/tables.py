@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.ladders import LADDERS
-from benchmarks.runs import Run
+from benchmarks.runs import FAMILIAR_DOMAINS, Run
 
 
 class Cell(NamedTuple):
@@ -180,6 +180,30 @@ def ladder(name: str, title: str, learner: str, columns: dict[str, str]) -> Tabl
     return Table(title, [*columns], rows)
 
 
+def by_support_size(title: str, run: Run, metric: str) -> Table:
+    sizes, endings = (
+        (16, 32, 64, 128),
+        {"All queries": "", "Molecules that no training assay has": "_new_molecules"},
+    )
+    rows = {
+        label: cells(run, [f"id_{size}_shot/{metric}{end}" for size in sizes])
+        for label, end in endings.items()
+    }
+    return Table(title, [f"{size} shots" for size in sizes], rows)
+
+
+AT_ONE_RESOLUTION = {
+    "ResNet-18": TSA,
+    "DINOv2": Run("dinov2", "ebml_tsa"),
+    "ResNet-18, the paper's prior alone": Run("images", "ebml_tsa", ("energy.prior.form", "free")),
+}
+BY_DOMAIN = {
+    "False alarms, all": "id/flagged",
+    **{f"False alarms, {name}": f"domain/{name}/flagged" for name in FAMILIAR_DOMAINS.split(",")},
+    "TSA's accuracy, OOD": "ood/accuracy",
+    "EBML-TSA's paired gain, OOD": "ood/accuracy_gain",
+    "Its gain, ID": "id/accuracy_gain",
+}
 SINE_FIGURES = {
     "AUROC %": "detect/energy_sum/auroc",
     "FPR95 %": "detect/energy_sum/fpr95",
@@ -205,6 +229,24 @@ TABLES = {
             "`curves_paper`": [Cell(Run("curves_paper", "st_maml"), "id/mse", 0.37)],
             "`curves`": [Cell(CURVES, "id/mse", 0.37)],
         },
+    ),
+    "fs_mol": by_support_size("FS-Mol, ΔAUPRC", Run("fs_mol", "ebml_deep_mixed"), "delta_auprc"),
+    "fs_mol_regression": by_support_size("FS-Mol, R²", Run("fs_mol_regression", "ebml_deep_mixed"), "r2_os"),
+    "one_resolution": Table(
+        "Unfamiliar image domains, with every image through 28 pixels: AUROC in percent",
+        [*AT_ONE_RESOLUTION],
+        {
+            score: [
+                Cell(run, f"detect/{score}/auroc", paper[1][0] if paper[1] and run == TSA else None)
+                for run in AT_ONE_RESOLUTION.values()
+            ]
+            for score, paper in ({"blur": ((), ())} | EBML_2).items()
+        },
+    ),
+    "by_domain": Table(
+        "False alarms on unseen classes at α = 0.05, and adaptation on the unfamiliar domains, in percent",
+        [*AT_ONE_RESOLUTION],
+        {label: [Cell(run, key) for run in AT_ONE_RESOLUTION.values()] for label, key in BY_DOMAIN.items()},
     ),
     "sine_ladder": ladder("sine", "EBML's departures, on validation tasks", "ebml_cnp", SINE_FIGURES),
     "curves_ladder": ladder(

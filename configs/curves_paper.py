@@ -14,8 +14,8 @@ SETTINGS = {
     # One small gradient step leaves nearly all the work to z.
     "learner.point_hidden": (64, 64, 64),
     "learner.set_hidden": (128, 128),
-    "train.steps": 40_000,
-    "train.validate_every": 4_000,
+    "train.steps": 90_000,
+    "train.validate_every": 10_000,
     "train.learner.rate": 0.005,
 }
 

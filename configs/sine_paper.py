@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config import read_config, update_known
 
 SETTINGS = {
-    "train.steps": 16_000,
+    "train.steps": 8_000,
     "train.data_energy.kind": "muon",
     "train.data_energy.rate": 0.01,
     "train.prior_energy.rate": 0.003,
@@ -18,11 +18,10 @@ SETTINGS = {
     "energy.data.sgld.step_size": 0.2,
     "energy.prior.form": "free",
     "energy.prior.hidden": (64, 64),
-    "energy.prior.penalty": 0.1,
-    "energy.prior.sgld.step_size": 0.1,
+    "energy.prior.penalty": 0.03,
+    "energy.prior.sgld.step_size": 0.05,
     # In Eq. 11, ζ moves φ alone.
     "adapt.prior_weight": 1.0,
-    "adapt.decay": 0.0,
     **dict.fromkeys(("adapt.weight_scale", "adapt.input_scale", "adapt.target_scale"), 0.0),
 }
 

@@ -35,7 +35,6 @@ BY_LEARNER = {
         **dict.fromkeys(("data.validation_share", "data.calibration_share", "data.test_share"), -1.0),
         "data.target_kind": "auto",
         "data.rich_inputs": True,
-        "data.count_substructures": True,
         "data.molecules_by_rows": True,
         "data.min_shots": 0,
         # Its network has a jitter of its own, and its mixed model needs none.

@@ -4,12 +4,13 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from scipy import special, stats
 from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 
-from ebml_jax.distributions import Likelihood
+from ebml_jax.distributions import Gaussian, Likelihood
 from ebml_jax.learners import LEARNERS, Offsets
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.task import Points, Task
@@ -152,6 +153,23 @@ def test_abml_infers_a_gaussian_over_the_weights_under_its_prior_and_hyperpriors
     gamma = stats.gamma(2, scale=1000).logpdf(np.exp(-2 * params["log_std"])) + 2 * np.log(1000)
     hyperprior = -(gamma + stats.norm.logpdf(start) - stats.norm.logpdf(0)).sum()
     assert_close(loss, query_nll(sample(posterior)) + 0.7 * divergence(posterior) + 0.02 * hyperprior, 1e-5)
+
+
+@pytest.mark.parametrize(("fresh", "draws"), [(True, 3), (False, 1)])
+def test_abml_draws_new_weights_for_each_inner_step(fresh, draws, monkeypatch):
+    seen, real = set(), Gaussian.sample
+
+    def sample(gaussian, key):
+        jax.debug.callback(lambda words: seen.add(words.tobytes()), jax.random.key_data(key))
+        return real(gaussian, key)
+
+    learner = LEARNERS["abml"](hidden=(2,), inner=InnerLoop(steps=3), fresh_noise=fresh)
+    monkeypatch.setattr(Gaussian, "sample", sample)
+    jax.block_until_ready(
+        jax.jit(learner.infer)(random_params(learner.init, TASK), KEY, padded(TASK).support)
+    )
+    jax.effects_barrier()
+    assert len(seen) == draws + 1
 
 
 def test_bmaml_chases_a_leader_that_passes_no_gradient():

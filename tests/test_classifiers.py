@@ -10,7 +10,7 @@ import pytest
 
 from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Adaptation
-from ebml_jax.energy.set_prior import Sample, SetPrior
+from ebml_jax.energy.set_prior import FreeSetPrior, Sample, SetPrior
 from ebml_jax.energy.sgld import SGLD
 from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners import LEARNERS
@@ -127,7 +127,7 @@ def test_simple_cnaps_inverts_the_papers_covariance(shots):
 def test_the_set_prior_sees_a_shared_offset_that_no_single_member_shows():
     generator, prior = (
         np.random.default_rng(0),
-        SetPrior(form="gaussian", rank=4, domains=2, nuisance_weight=0.0),
+        SetPrior(form="gaussian", rank=4, domains=2, nuisance_weight=0.0, cross_fitted=False),
     )
     domains = np.arange(400) % 2
 
@@ -150,6 +150,45 @@ def test_the_set_prior_sees_a_shared_offset_that_no_single_member_shows():
     assert energies(familiar).mean() == pytest.approx(32, rel=0.05)
     assert np.quantile(energies(familiar), 0.99) < np.quantile(energies(shifted), 0.01)
     assert_close(energies(np.pad(familiar[:, ::-1], ((0, 0), (1, 0), (0, 0)))), energies(familiar), 1e-3)
+
+
+def test_new_classes_of_a_domain_that_had_few_are_familiar_only_to_the_cross_fitted_prior():
+    generator, counts = np.random.default_rng(0), (60, 5)
+    domains = np.arange(600) % 2
+
+    def images(domain, centres):
+        return (4.0 * domain + centres + generator.normal(size=centres.shape)).astype(np.float32)
+
+    centres = generator.normal(size=(65, 64))
+    classes = np.stack([60 * domain + generator.permutation(counts[domain])[:5] for domain in domains])
+    features = images(domains[:, None, None], centres[classes])
+    sample = Sample(features, np.tile(np.eye(5, dtype=np.float32), (600, 1, 1)), domains, classes)
+
+    def flagged(cross_fitted):
+        prior = SetPrior(form="gaussian", rank=4, domains=2, nuisance_weight=0.0, cross_fitted=cross_fitted)
+        params = prior.refit(jax.jit(prior.init)(KEY, jnp.ones((5, 64))), lambda _: sample)
+        many, few, neither = (
+            jax.vmap(lambda latent: prior(params, latent))(
+                images(domain, generator.normal(size=(300, 5, 64)))
+            )
+            for domain in (0, 1, 0.5)
+        )
+        return [float((each > np.quantile(many, 0.95)).mean()) for each in (few, neither)]
+
+    assert flagged(True)[0] < 0.15 < 0.4 < flagged(False)[0] and flagged(True)[1] > 0.95
+
+
+def test_in_the_free_form_the_data_energy_reads_the_prototypes():
+    latent = np.arange(12, dtype=np.float32).reshape(3, 4)
+    assert_close(FreeSetPrior().context({}, latent), latent.ravel())
+
+
+@pytest.mark.parametrize("name", ["mmaml", "hsml"])
+def test_a_recurrent_encoder_reads_pixels_through_convolutions_that_it_trains(name):
+    learner = on_images(small_learner(name, likelihood=CLASSES), TrainedConv4(Conv4(2, True, blocks=1)))
+    params = jax.jit(learner.init)(KEY, TASK)
+    slope = jax.jit(jax.grad(lambda params: learner.infer(params, KEY, TASK.support).latent.sum()))(params)
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(slope["glance"]))
 
 
 @pytest.mark.parametrize(("size", "stride", "side"), [(3, 1, 5), (3, 2, 5), (3, 2, 6), (1, 2, 6), (1, 2, 5)])

@@ -278,10 +278,12 @@ def test_meta_datasets_records_and_three_kinds_of_specification_are_read(tmp_pat
                     for part in (struct.pack("<Q", len(record)), record):
                         file.write(part + struct.pack("<I", masked_crc32c(part)))
     splits = small_splits(
-        "meta_dataset", tmp_path, domains="aircraft,omniglot", ood_domains="mnist", images_per_class=3
+        "meta_dataset", tmp_path, ways=3, domains="aircraft,omniglot", ood_domains="mnist", images_per_class=3
     )
     sources = splits.train, splits.validation, splits.test, splits.ood
-    assert [source.pool_lengths.tolist() for source in sources] == [[7, 7], [5, 5], [6, 6], [6]]
+    assert [source.pool_lengths.tolist() for source in sources] == [[7, 3, 4], [5, 5], [6, 6], [6]]
+    # An episode stays within one alphabet, and Omniglot is drawn no more often for having several.
+    assert_close(draw(splits.train, 2000).family.mean(), 0.5, 0.03)
     assert set(splits.train.lengths) == {3}
 
 
@@ -313,7 +315,7 @@ def test_celeba_sets_faces_with_both_attributes_against_faces_with_neither(tmp_p
     (tmp_path / "list_eval_partition.txt").write_text(
         "".join(f"{name} {n // 80}\n" for n, name in enumerate(names))
     )
-    splits = small_splits("celeba", tmp_path)
+    splits = small_splits("celeba", tmp_path, ambiguous=False)
     assert [len(s.families) for s in (splits.train, splits.validation, splits.test)] == [4, 1, 1]
     tasks = draw(splits.train, 20)
     shown = tasks.support.x[:, :, 8, 2::4, 0] > 127
@@ -339,6 +341,7 @@ def test_a_tfds_data_set_is_a_domain(tmp_path):
             return {
                 "train": self._generate_examples(range(27)),
                 "test": self._generate_examples(range(27, 36)),
+                "small": self._generate_examples(range(12)),
             }
 
         def _generate_examples(self, numbers):

@@ -17,6 +17,7 @@ from etils import epath
 import ebml_jax
 from ebml_jax import experiment
 from ebml_jax.config import read_config, update
+from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
 from tests.small import assert_close, only_plots
 
@@ -62,6 +63,15 @@ def test_it_evaluates_the_same(expected):
     released = json.loads(Path("metrics.json").read_text())
     unadapted = {key: value for key, value in released.items() if "adapt" not in key and "auto" not in key}
     assert {key: metrics[key] for key in unadapted} == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
+
+
+def test_new_defaults_do_not_make_it_another_run_but_another_config_does():
+    folder, expected = Workdir(FIXTURES / "format_1_chains"), FIXTURES / "format_1_chains" / "expected.json"
+    settings = json.loads(expected.read_text())["settings"]
+    assert folder.read().config.adapt.weight_scale != read_config("sine").adapt.weight_scale
+    folder.require_same_run(folder.resumed(update(read_config("sine"), settings), ()))
+    with pytest.raises(ValueError, match="holds another run"):
+        folder.require_same_run(folder.resumed(update(read_config("sine_paper"), settings), ()))
 
 
 def test_it_resumes_the_same(expected, monkeypatch):

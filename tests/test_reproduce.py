@@ -1,14 +1,16 @@
 """The tables of results, and the runs behind them."""
 
+import itertools
 import re
 
 import pytest
 
-from benchmarks import reproduce, write_up
+from benchmarks import reproduce, search, write_up
+from benchmarks.ladders import LADDERS
 from benchmarks.runs import BUDGETS, QUICK, Benchmark, Run
 from benchmarks.tables import TABLES, Cell, Table
 from ebml_jax.config import read_config, update
-from tests.small import ROOT, environment, small_settings
+from tests.small import ROOT, environment, small_config, small_settings
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
@@ -22,6 +24,22 @@ def test_every_run_of_every_table_is_a_valid_config(budget):
 def test_the_page_of_results_marks_only_known_tables():
     marks = re.findall(r"<!-- (\w+) -->", (ROOT / "docs" / "results.md").read_text())
     assert set() < set(marks) - {"end"} <= set(TABLES)
+
+
+@pytest.mark.parametrize("name", LADDERS)
+def test_a_ladder_leads_from_the_papers_config_to_the_default_and_each_rung_changes_something(name):
+    ladder = LADDERS[name]
+    rungs = list(ladder.settings().values())
+    assert not rungs[0] and all(lower.items() < upper.items() for lower, upper in itertools.pairwise(rungs))
+    assert update(read_config(ladder.paper), rungs[-1]) == read_config(ladder.default)
+
+
+def test_the_search_tries_each_rate_and_a_run_takes_the_best_that_did_not_diverge(monkeypatch):
+    errors = search.validation_errors(small_config("sine:cnp", {"train.steps": 90}), (1e-6, 1.0))
+    assert errors["0.01"] < errors["1e-08"]
+    found = {"quick": {"sine-cnp": errors | {"5": None}}}
+    monkeypatch.setattr("benchmarks.runs.read_searches", lambda: found)
+    assert Run("sine", "cnp", ("learner.octaves", 1)).settings(QUICK["sine"], 0)["train.learner.rate"] == 0.01
 
 
 def test_missing_data_are_named_with_their_publisher(tmp_path):

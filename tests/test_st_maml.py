@@ -8,12 +8,14 @@ from sklearn.linear_model import Ridge
 
 from ebml_jax import UserError
 from ebml_jax.data import Schema
+from ebml_jax.distributions import Likelihood
 from ebml_jax.evaluation.measures import Measures, Scored
 from ebml_jax.inference.answer import Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.learners.inner_loop import InnerLoop
+from ebml_jax.networks.sets import RIDGE, _ridge_coefficients
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner
 
 KEY, TASK = jax.random.key(0), random_task()
@@ -111,6 +113,26 @@ def test_ablations(ablation, parts, solutions):
     params, predicted = run(TASK)
     assert set(params) == {"start", "encoder", *parts}
     assert len(np.unique(predicted.mean[:, 0])) == solutions
+
+
+def test_beta_nll_leaves_the_balance_of_the_fit_and_the_kl_as_the_elbo_has_it():
+    """With one standard deviation at all points, it may only scale the whole gradient."""
+    params = jax.tree.map(np.array, first_params(small_learner("st_maml")))
+    params["start"]["head"]["kernel"][:, 1], params["start"]["head"]["bias"][1] = 0, -2
+
+    def slope(beta, balanced):
+        learner = small_learner("st_maml", likelihood=Likelihood(beta=beta), balanced_kl=balanced)
+        return jax.jit(jax.grad(lambda params: learner.loss(params, KEY, TASK)[0]))(params)["encoder"]
+
+    std, elbo = 0.01 + np.logaddexp(0, -2), slope(0.0, True)
+    assert_close(slope(0.5, True), jax.tree.map(lambda leaf: std * leaf, elbo))
+    assert norm(jax.tree.map(lambda a, b: a - std * b, slope(0.5, False), elbo)) > 1e-3
+
+
+def test_the_encoders_regression_is_scikit_learns_on_the_real_rows():
+    x, y, _ = random_task(targets=2).query
+    theirs = Ridge(RIDGE, fit_intercept=False).fit(x[:5], y[:5]).coef_
+    assert_close(_ridge_coefficients(x, y, np.arange(7) < 5), theirs.ravel())
 
 
 def test_both_ablations_together_are_refused():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
 
 from ebml_jax.data import Schema
-from ebml_jax.data.benchmarks.drug import Drug, split_by_size
+from ebml_jax.data.benchmarks.drug import PARTS, Drug, split_by_size
 from ebml_jax.data.columns import Numeric
 from ebml_jax.data.schema import unpack_bits
 from ebml_jax.data.tables.columns import missing_codes, read_inputs
@@ -301,3 +301,29 @@ def test_the_size_split_is_drugoods_and_its_json_gives_the_same_tasks(tmp_path):
 def test_the_real_activity_tables_are_read(data_dir):
     sheet = read_table(data_dir / "molecules", ["smiles", "logregressionproperty"])
     assert len(sheet) == 230_158 and 4 < np.mean(read_numbers(sheet, "LogRegressionProperty")) < 8
+
+
+def drugood_file(path, domain_of):
+    frame, names = molecules(), {ours: theirs for theirs, ours in PARTS.items()}
+    frame = frame.assign(
+        domain_id=domain_of(frame), split=split_by_size(frame.smiles.str.len().to_numpy(), 0)
+    )
+    lists = {
+        names[split]: rows.drop(columns="split").to_dict("records") for split, rows in frame.groupby("split")
+    }
+    path.write_text(json.dumps({"split": lists}))
+    return Drug(path=str(path), shots=4, min_shots=2, max_shots=4, min_rows=40), frame
+
+
+def test_rare_sizes_join_their_neighbours_so_that_no_molecule_is_lost(tmp_path):
+    data, frame = drugood_file(tmp_path / "size.json", lambda frame: frame.smiles.str.len())
+    splits = data.load()
+    assert len(splits.train.x) == (frame.split == "train").sum() and splits.train.lengths.min() >= 40
+    assert splits.families[0] == "large molecules" and not splits.warnings
+
+
+def test_a_file_that_is_split_by_assay_gives_assays_as_tasks(tmp_path):
+    data, _ = drugood_file(tmp_path / "assay.json", lambda frame: np.arange(len(frame)) % 3)
+    splits = data.load()
+    assert len(splits.train.lengths) == 3 and splits.families[0] == "seen domains"
+    assert "atoms" not in " ".join([*splits.notes, *splits.group_names]).lower()

@@ -78,6 +78,13 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_rain_that_was_not_reported_is_missing(tmp_path):
+    header, *days = station_file(days=4).replace(" 0.25", " 0.00").splitlines()
+    text = "\n".join([f"{header},PRCP_ATTRIBUTES", *map(",".join, zip(days, "IHG ", strict=True))])
+    assert read(tmp_path, text).PRCP.isna().tolist() == [True, True, False, False]
+    assert not gsod.read_file(tmp_path / "station.csv", rain_flags=False)["PRCP"].any()
+
+
 def test_short_and_empty_files_are_skipped_and_counted(tmp_path):
     folder = write_stations(tmp_path / "files", 6)
     (folder / "short.csv").write_text(station_file("99999999999", days=5))

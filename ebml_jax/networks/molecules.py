@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from ebml_jax.networks.mlp import Dense, silu
 
-DROPPED = 0.25
+DROPPED = 0.4
 
 
 class MoleculeNetwork(nn.Module):

@@ -36,8 +36,30 @@ class Forms(NamedTuple):
     plain_products: bool
 
 
-CPU = Forms(32, 2**18, 128, True, 1, 1, True, True, True, True)
-ACCELERATOR = Forms(4096, 0, 16_384, False, 8, 10, False, False, False, False)
+CPU = Forms(
+    tasks_at_once=32,
+    cache_numbers=2**18,
+    tasks_of_members=128,
+    branches=True,
+    steps_per_turn=1,
+    unrolled_chain=1,
+    own_solvers=True,
+    tunes_compiler=True,
+    convolves_patches=True,
+    plain_products=True,
+)
+ACCELERATOR = Forms(
+    tasks_at_once=4096,
+    cache_numbers=0,
+    tasks_of_members=16_384,
+    branches=False,
+    steps_per_turn=8,
+    unrolled_chain=10,
+    own_solvers=False,
+    tunes_compiler=False,
+    convolves_patches=False,
+    plain_products=False,
+)
 """From how XLA runs a program on a GPU. These choices have never been timed on one."""
 
 _chosen: list[Forms] = []

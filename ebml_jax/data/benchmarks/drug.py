@@ -132,7 +132,7 @@ class Drug(Table):
         """Each row's domain as a number, unless the domains are sizes."""
         import pandas as pd
 
-        if "domain_id" not in sheet.names:
+        if "domain_id" not in sheet.names or len(sheet.text("domain_id").unique()) == 1:
             return None
         splits = sheet.text("split").to_numpy()
         part = np.where(np.isin(splits, list(FAMILIAR_PARTS.values())), "", splits)

@@ -64,7 +64,6 @@ class FSMol(Table):
             raise UserError("Pass --config.data.path: the folder of FS-Mol's train, valid and test.")
         folder = Path(self.path).expanduser()
         frame = pd.concat([read_fold(folder, theirs).assign(split=ours) for theirs, ours in FOLDS.items()])
-        frame = frame.assign(smiles=frame.smiles.str.replace(*PHOSPHORUS, regex=False))
         trained_on = set(frame.smiles[frame.split == "train"])
         frame, target = (
             (frame, "label") if self.target == "label" else (concentrations(frame), "log_activity")
@@ -127,7 +126,8 @@ def read_fold(folder: Path, fold: str) -> "pd.DataFrame":
                 rows = rows.assign(task=path.name.partition(".")[0]).replace({"activity": {"": np.nan}})
             return rows[["task", *columns]].astype({"label": float, "activity": float})
 
-    return pd.concat(map(read, tables[:1] or native))
+    frame = pd.concat(map(read, tables[:1] or native))
+    return frame.assign(smiles=frame.smiles.str.replace(*PHOSPHORUS, regex=False))
 
 
 def concentrations(frame: "pd.DataFrame") -> "pd.DataFrame":

@@ -124,7 +124,7 @@ class Images(ImageData):
                 taken, rest = deal(labels, (count / len(labels),), self.split_seed)
                 held[split], labels = list(taken), list(rest)
         if "validation" not in held:
-            effect = "its tasks may be flagged more often"
+            effect = "its false alarms rest on its training classes"
             warnings.append(f"{domain} has too few classes to calibrate on; {effect}.")
         return {"train": labels, **held}
 

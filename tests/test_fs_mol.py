@@ -1,0 +1,148 @@
+"""FS-Mol's files and its protocol, and the molecule model that it is won with."""
+
+import gzip
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.model_selection import StratifiedShuffleSplit
+
+import ebml_jax
+from ebml_jax import experiment
+from ebml_jax.data import molecules
+from ebml_jax.data.base import Sizes
+from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
+from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
+from ebml_jax.data.rows import RowTasks
+from ebml_jax.data.tables.references import nearest_distances
+from ebml_jax.distributions import Likelihood
+from ebml_jax.errors import UserError
+from ebml_jax.learners.molecule_model import SUPPORT_SIZES, MoleculeModel
+from ebml_jax.task import Layout, Points
+from tests.small import assert_close, draw, only_plots, small_config
+
+GROUPS = ("O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "[PH](=O)(=O)O")
+SMILES = [
+    f"{'C' * length}{ring}{group}" for length in range(1, 6) for ring in ("", "c1ccccc1") for group in GROUPS
+]
+
+
+def assays(first, count):
+    """In each assay the rings are active, or else the chains."""
+    generator, parts = np.random.default_rng(first), []
+    for number in range(first, first + count):
+        smiles = generator.choice(SMILES, 24, replace=False)
+        active = (np.char.find(smiles, "c1") >= 0) ^ bool(number % 2)
+        columns = {"smiles": smiles, "label": 1 * active, "activity": np.where(active, 10.0, 1000.0)}
+        parts.append(pd.DataFrame({"task": f"A{number:03}"} | columns))
+    return pd.concat(parts)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fs_mol")
+    for fold, first, count in ("train", 0, 20), ("valid", 20, 6), ("test", 30, 4):
+        assays(first, count).to_csv(folder / f"{fold}.csv.gz", index=False)
+    return folder
+
+
+def test_native_files_give_what_the_tables_give(folder, tmp_path):
+    (tmp_path / "test").mkdir()
+    for task, rows in read_fold(folder, "test").groupby("task"):
+        records = (
+            {"SMILES": s, "Property": str(y), "RegressionProperty": str(a)} for _, s, y, a in rows.values
+        )
+        (tmp_path / "test" / f"{task}.jsonl.gz").write_bytes(
+            gzip.compress("\n".join(map(json.dumps, records)).encode())
+        )
+    assert read_fold(tmp_path, "test").values.tolist() == read_fold(folder, "test").values.tolist()
+    with pytest.raises(UserError, match="neither train.csv.gz nor"):
+        FSMol(path=str(tmp_path)).load()
+
+
+def test_the_regression_assays_are_the_published_ones(data_dir):
+    published = (data_dir / "fsmol" / "regression_test_tasks.txt").read_text().split()
+    assert set(concentrations(read_fold(data_dir / "fsmol", "test")).task) == set(published)
+
+
+def test_a_support_set_is_scikit_learns_split_of_the_negatives_and_then_the_positives():
+    active = np.random.default_rng(0).random(50) < 0.3
+    rows = np.concatenate([np.flatnonzero(~active), np.flatnonzero(active)])
+    chosen, _ = next(
+        StratifiedShuffleSplit(train_size=16, test_size=34, random_state=7).split(rows, np.sort(active))
+    )
+    assert support_rows(active, 16, 7).tolist() == rows[chosen].tolist()
+
+
+def test_the_protocol_scores_an_oracle_and_the_support_mean_as_their_definitions_say():
+    active = np.arange(40) % 4 == 0
+    y = (active + np.linspace(0, 0.5, 40))[:, None]
+    assay = Assay("a", y, y, active, np.arange(40) < 5)
+
+    def figures(classifies, predict):
+        return {each.metric: each.value for each in AssayProtocol([assay], (8, 64), 3, classifies)(predict)}
+
+    assert figures(True, lambda sets, x: 0 * sets.y[:, :1] + x) == pytest.approx(
+        {"id_8_shot/delta_auprc": 0.75}
+    )
+    by_mean = figures(False, lambda sets, x: sets.y.mean(1, keepdims=True) + 0 * x)
+    assert by_mean == pytest.approx({"id_8_shot/r2_os": 0})
+
+
+def test_the_molecule_models_loss_is_that_of_a_process_conditioned_on_each_prefix():
+    generator, model = np.random.default_rng(0), MoleculeModel(Layout.plain(2, 16), Likelihood(), 8)
+    x = np.hstack([generator.normal(size=(14, 2)), generator.random((14, 16)) < 0.4], dtype=np.float32)
+    points, key = (
+        Points(x, generator.normal(size=(14, 1)).astype(np.float32), np.arange(14) < 11),
+        jax.random.key(0),
+    )
+    params = model.init(key, x)
+    found = model.molecules(params, x, key)
+    kernel = np.asarray(model.kernel(params, found, found)[0] + model.noise(params)[0] * np.eye(14), float)
+    residuals, terms = points.y[:, 0] - np.asarray(found.mean[0]), []
+    for size in SUPPORT_SIZES[SUPPORT_SIZES < 11]:
+        weights = np.linalg.solve(kernel[:size, :size], kernel[:size, size:11])
+        variance = kernel.diagonal()[size:11] - (weights * kernel[:size, size:11]).sum(0)
+        terms += [*-stats.norm.logpdf(residuals[size:11], residuals[:size] @ weights, np.sqrt(variance))]
+    assert_close(jax.jit(model.loss)(params, key, points), np.mean(terms), 1e-3)
+
+
+def test_a_counting_fingerprint_tells_chains_that_differ_only_in_length():
+    chains = ["C" * 8, "C" * 12]
+    plain, counting = (molecules.describe(chains, each)[:, molecules.WIDTH :] for each in (False, True))
+    assert nearest_distances(plain[:1], plain[1:]) == 0 < nearest_distances(counting[:1], counting[1:]) < 0.5
+
+
+def test_tasks_are_drawn_by_their_rows_and_never_from_a_members_own_fold():
+    rows = np.zeros((100, 1), np.float32)
+    sets = np.split(np.arange(100), [10, 40, 60])
+    source = RowTasks.gather(rows, rows, sets, range(4), Sizes(2, 2, 2)).by_rows()
+    source = source.replace(fold_starts=np.array([0, 2, 3, 4])).for_member(1)
+    assert_close(np.bincount(draw(source, 4000).group) / 4000, np.array([1, 3, 0, 4]) / 8, 0.025)
+
+
+def test_the_config_learns_what_the_assays_share_and_its_model_predicts(folder, tmp_path):
+    settings = {
+        "data.path": str(folder),
+        "data.test_shots": (4,),
+        "data.test_seeds": 2,
+        "learner.molecule_width": 16,
+    }
+    settings |= {"data.shots": 4, "data.min_shots": 4, "data.max_shots": 4, "data.queries": 12}
+    settings |= {
+        "train.steps": 60,
+        "train.validate_every": 60,
+        "train.checkpoint_every": 60,
+        "train.learner.rate": 0.01,
+    }
+    with only_plots():
+        metrics = experiment.train(small_config("fs_mol:deep_mixed", settings), tmp_path)
+    assert metrics["id_4_shot/delta_auprc"] > 0.4 and len(pd.read_csv(tmp_path / "protocol.csv")) == 4
+    rows = assays(41, 1).query("~smiles.str.contains('P')")
+    result = ebml_jax.load(tmp_path).predict_table(
+        rows.assign(label=rows.label.where(rows.index < 8)), adapt="never"
+    )
+    assert ((result.prediction > 0.5) == rows.label).mean() > 0.9
