@@ -1,4 +1,4 @@
-"""`fit` with its defaults on ChEMBL's assays, judged on new assays of its own proteins, and of other proteins.
+"""`fit` with its defaults on ChEMBL's assays, judged on new assays of its own proteins and of others.
 
 python -m benchmarks.molecule_shift --data=data/
 """
@@ -120,7 +120,8 @@ def main(_: Sequence[str]) -> None:
         found = detection_metrics("", *parts, (np.arange(len(parts[0])), np.arange(len(parts[1]))))
         correlation = stats.spearmanr(score, assays["mse ours"]).statistic
         print(
-            f"{name}: AUROC {found['/auroc']:.3f} ± {found['/auroc_ci95']:.3f}; rank correlation with the error {correlation:.2f}"
+            f"{name}: AUROC {found['/auroc']:.3f} ± {found['/auroc_ci95']:.3f};",
+            f"rank correlation with the error {correlation:.2f}",
         )
 
 

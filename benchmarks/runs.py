@@ -181,7 +181,7 @@ QUICK = AS_CONFIGURED | {
     ),
     "images": Benchmark(
         "images",
-        "Samples of nine domains at 28 pixels, not Meta-Dataset; ImageNet's ResNet-18 with β alone, or Conv4.",
+        "Samples of nine domains at 28 pixels, not Meta-Dataset; ResNet-18 with β alone, or Conv4.",
         "images",
         ONE_RESOLUTION,
     ),

@@ -86,7 +86,7 @@ def nuisance(prototypes):
 
 
 def test_the_set_prior_has_three_terms_of_which_only_the_nuisance_guides_adaptation():
-    prior = SetPrior(hidden=(3, 3), rank=1, domains=2, nuisance_weight=7.0)
+    prior = SetPrior(hidden=(3, 3), rank=1, domains=2, nuisance_weight=7.0, cross_fitted=False)
     params = prior.refit(random_params(prior.init, np.ones((4, 4))), lambda _: SAMPLE)
     gaussians = [domain_gaussian(IMAGES[domain::2].reshape(-1, 4)) for domain in (0, 1)]
     run = jax.jit(lambda z: (*jax.value_and_grad(prior, 1)(params, z), prior.context(params, z)))

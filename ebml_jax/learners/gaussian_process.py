@@ -45,7 +45,7 @@ class Posterior(NamedTuple):
         return product(white, self.white_values), jnp.maximum(variance - (white**2).sum(-1), 0)
 
     def given_the_first(self, cross: Float[Array, "queries points"], sizes: ArrayLike) -> Moments:
-        """(queries, sizes): the mean, and the variance that is explained, by the first so many points alone."""
+        """(queries, sizes): the mean, and the variance explained, by the first so many points alone."""
         white, among = product(cross, self.whitener.T), jnp.arange(len(self.whitener))[:, None] < sizes
         return product(white * self.white_values, 1.0 * among), product(white**2, 1.0 * among)
 

@@ -86,7 +86,7 @@ class MoleculeModel:
         return points.y, points.y
 
     def loss(self, params: PyTree, key: Key, points: Points) -> Scalar:
-        """The NLL of the later rows given the first few, over many such cuts, which share one factorisation."""
+        """The NLL of the later rows given the first few, over many cuts that share one factorisation."""
         points = points.take(jnp.argsort(~points.mask, stable=True)[:MOST_ROWS])
         molecules, mask = self.molecules(params, points.x, key), points.mask
         counted = mask[:, None] & (np.arange(len(mask))[:, None] >= SUPPORT_SIZES)
