@@ -19,6 +19,7 @@ from ebml_jax.energy.set_prior import FreeSetPrior, SetPrior
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
 from ebml_jax.errors import UserError, as_user_error, require_choice
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.former import FORMER_FORMS
 from ebml_jax.inference.answer import Inference
 from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.inference.selection import Selection
@@ -50,18 +51,6 @@ WITH_A_PROCESS = {
     "adapt.input_scale": 0.0,
 }
 """For tables: their Gaussian process fits a task already and is costly, and a category has no scale."""
-FORMER_FORMS = {
-    "learner.balanced_kl": False,
-    "learner.fresh_noise": False,
-    "learner.convolve_images": False,
-    "energy.prior.free_reads_latent": False,
-    "energy.prior.cross_fitted": False,
-    "learner.molecule_width": 0,
-    "data.ambiguous": False,
-    "data.rain_flags": False,
-    "data.whole_domains": False,
-}
-"""What a stored config means if it lacks one of these keys, whose defaults are corrections."""
 
 
 def new_config(data: str, learner: str) -> ConfigDict:
@@ -136,14 +125,6 @@ def bundled_configs() -> dict[str, Path]:
     package = Path(__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
-
-
-def nearest_bundled(config: ConfigDict) -> ConfigDict | None:
-    """The bundled config for the same data and learner that differs from this one in the fewest keys."""
-    own = flatten(config)
-    candidates = (read_config(f"{path}:{config.learner.name}") for path in bundled_configs().values())
-    alike = [each for each in candidates if each.data.name == config.data.name]
-    return min(alike, key=lambda each: len(flatten(each).items() - own.items()), default=None)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

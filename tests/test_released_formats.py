@@ -79,5 +79,7 @@ def test_it_resumes_the_same(expected, monkeypatch):
     config = update(read_config(expected["config"]), expected["settings"])
     config.train.steps += 10
     experiment.train(config, ".")
+    folder = Workdir(".")
+    folder.require_same_run(folder.resumed(config, ()))  # Again, now that it has the present format.
     *_, last = Checkpoints(epath.Path("checkpoints").resolve()).restore_model()[1]
     assert last == pytest.approx(expected["ten_steps_later"] | {"time": last["time"]}, rel=5e-3, abs=1e-3)

@@ -72,6 +72,11 @@ class Prior(abc.ABC):
         """The base's energy, which is a standard normal's in u."""
         return 0.5 * (u**2).sum()
 
+    @property
+    def fixes_classes(self) -> bool:
+        """Whether `context` has a place for each class of a training task, and so for no more."""
+        return False
+
     def context(self, params: PyTree, latent: Array) -> Array:
         """What the data energy is told of φ."""
         return latent

@@ -139,6 +139,10 @@ class FreeSetPrior(SetPrior):
 
     form: Literal["free"] = "free"
 
+    @property
+    def fixes_classes(self) -> bool:
+        return self.free_reads_latent
+
     def context(self, params: PyTree, latent: Prototypes) -> Array:
         return latent.ravel() if self.free_reads_latent else super().context(params, latent)
 

@@ -233,16 +233,19 @@ class Inference:
         chex.assert_equal_shape_suffix([means, std], 2)
         return answer.units.restore(means), std * jnp.exp(answer.units.y_log_scale)
 
+    def ignorance(self, answer: Answer, x: Array) -> Array:
+        """Outside its span the model knows no more than the spread of all targets, which is about 1."""
+        distance = beyond(x, answer.span)[:, None].clip(max=FURTHEST)
+        return jnp.where(distance > 0, 1 + jnp.log1p(distance), 0) * jnp.exp(answer.units.y_log_scale)
+
     def forecast(
         self, model: Calibrated, answer: Answer, x: Array, level: Scalar | float = LEVEL
     ) -> Forecast:
         likelihood, (means, std) = self.method.learner.likelihood, self.moments(model, answer, x)
         width = 1 if likelihood.categorical else model.calibration.at(answer.size).width(level)
-        # Outside its span the model knows no more than the spread of all targets, which is about 1.
-        distance = beyond(x, answer.span)[:, None].clip(max=FURTHEST)
-        ignorance = jnp.where(distance > 0, 1 + jnp.log1p(distance), 0) * jnp.exp(answer.units.y_log_scale)
+        ignorance = self.ignorance(answer, x)
         half_width = width * jnp.hypot(answer.widening * std, ignorance)
-        half_width = jnp.where(distance > 0, jnp.maximum(half_width, ignorance), half_width)
+        half_width = jnp.where(ignorance > 0, jnp.maximum(half_width, ignorance), half_width)
         in_range = beyond(x, model.calibration.query_span)[:, None] == 0
         samples, ends = likelihood.expected(means, std), likelihood.interval(means.mean(0), half_width)
         numbers = samples, likelihood.label_std(means.mean(0), std), *ends

@@ -16,7 +16,6 @@ from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
 from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.energy.prior import Chain
-from ebml_jax.energy.set_prior import FreeSetPrior
 from ebml_jax.energy.tasks.statistics import LeftOut
 from ebml_jax.learners import Learner
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task, traced_once
@@ -168,8 +167,7 @@ class EnergyMethod(Method):
     def takes_any_classes(self) -> bool:
         data = self.ebml.data
         reads_the_labels = data.form == "free" or not data.joint or self.ebml.own_head
-        reads_each_prototype = isinstance(prior := self.ebml.prior, FreeSetPrior) and prior.free_reads_latent
-        return super().takes_any_classes and not (reads_the_labels or reads_each_prototype)
+        return super().takes_any_classes and not (reads_the_labels or self.ebml.prior.fixes_classes)
 
     def init(self, key: Key, task: Task) -> Params:
         learner_key, energy_key = jax.random.split(key)

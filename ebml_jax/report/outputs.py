@@ -17,7 +17,15 @@ from ebml_jax.report.tables import tables
 from ebml_jax.report.verdict import verdict
 from ebml_jax.task import Task
 
-NEWER_SCORES = ("alarm", "task_energy", "tails", "patterns", "blur", "nearest_tanimoto")
+NEWER_COLUMNS = (
+    "classifiers_covered",
+    "alarm",
+    "task_energy",
+    "tails",
+    "patterns",
+    "blur",
+    "nearest_tanimoto",
+)
 
 
 def json_metrics(findings: Findings) -> dict[str, float | None]:
@@ -41,7 +49,7 @@ def tasks_csv(findings: Findings) -> str:
         parts.append(pd.DataFrame(identity | figures).assign(p_value=results.measured.verdict.p_value))
     table = pd.concat(parts, ignore_index=True)
     # Released columns keep their places.
-    table = table[sorted(table, key=lambda name: (name in NEWER_SCORES, name.endswith("_mixed_model")))]
+    table = table[sorted(table, key=lambda name: (name in NEWER_COLUMNS, name.endswith("_mixed_model")))]
     return as_inert(table).to_csv(index=False, lineterminator="\n")
 
 

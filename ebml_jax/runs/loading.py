@@ -18,14 +18,14 @@ from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.evaluation.importance import Importance
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.released import Released
-from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, IMPORTANCE, OUTPUTS, Workdir
+from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, IMPORTANCE, OUTPUTS, PROTOCOL, Workdir
 from ebml_jax.serving.classifier import Classifier
 from ebml_jax.serving.model import Model
 from ebml_jax.serving.programs import Programs
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import use_compilation_cache
 
-FILES = (BACKBONE, CALIBRATION, IMPORTANCE, *OUTPUTS, "config.json")
+FILES = (BACKBONE, CALIBRATION, IMPORTANCE, PROTOCOL, *OUTPUTS, "config.json")
 """In the order of writing: without the last, a folder is not taken for a work directory."""
 
 _log = logging.getLogger(__name__)

@@ -16,11 +16,12 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from ebml_jax import __version__
-from ebml_jax.config import PLACE_KEYS, flatten, from_stored, nearest_bundled, read_config, update
+from ebml_jax.config import PLACE_KEYS, flatten, from_stored, read_config, update
 from ebml_jax.data import Schema
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, as_user_error, require_extra
 from ebml_jax.files import replacing
+from ebml_jax.former import LENGTHENED, REVISED_DEFAULTS
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
@@ -112,7 +113,7 @@ class Workdir:
         """For a table, the stored config with the user's keys: those `passed`, or not at their default.
 
         The defaults for tables change between versions, and a new one must not make this another run. For
-        other data that holds for a run of an earlier format, and for a key that is newer than the run.
+        other data that holds for the keys that the run has inherited.
         """
         if not (self.path / "config.json").exists():
             return config
@@ -128,13 +129,19 @@ class Workdir:
         return update(stored, of_this_call | own)
 
     def _with_former_defaults(self, config: ConfigDict, passed: Collection[str]) -> ConfigDict:
-        written, stored, new = self.read_stored(), self.read().config, flatten(config)
-        kept = new.keys() - flatten(written["config"]).keys()
-        if written["format_version"] < FORMAT_VERSION and (bundled := nearest_bundled(stored)):
-            defaults = (key for key, value in flatten(bundled).items() if new.get(key) == value)
-            kept |= {key for key in defaults if not key.startswith(FREE_KEYS)}
-        as_it_was = {key: value for key, value in flatten(stored).items() if key in kept - set(passed)}
+        stored, kept = flatten(self.read().config), self._inherited(config)
+        if kept and (config.data.name, stored["train.steps"], config.train.steps) in LENGTHENED:
+            kept.add("train.steps")
+        as_it_was = {key: stored[key] for key in (kept & stored.keys()) - set(passed)}
         return update(config.copy_and_resolve_references(), as_it_was)
+
+    def _inherited(self, config: ConfigDict) -> set[str]:
+        """The keys that are newer than the run, or whose default has changed since it began."""
+        if not (self.path / "config.json").exists():
+            return set()
+        written, keys = self.read_stored(), flatten(config).keys()
+        revised = REVISED_DEFAULTS if written["format_version"] == 1 else written.get("inherited", ())
+        return (keys - flatten(written["config"]).keys()) | (keys & revised)
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
@@ -171,6 +178,7 @@ class Workdir:
             "config": description.config.to_dict(),
             "schema": description.schema.to_json(),
             "data": description.fingerprint,
+            "inherited": sorted(self._inherited(description.config)),
         }
         self.write_json("config.json", stored)
 

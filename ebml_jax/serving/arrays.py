@@ -10,7 +10,7 @@ from ebml_jax.data.schema import Column, Schema, require_usable
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.task import MOST_POINTS
 
-MOST_VALUES = 4_096
+MOST_VALUES = 2_048
 
 
 class Arrays(NamedTuple):

@@ -113,6 +113,7 @@ class Drug(Table):
             )
             if not sets[split]:
                 cure = "add data, or lower data.shots and data.min_shots"
+                cure += "" if by_size else "; data.whole_domains=false makes tasks of sizes instead"
                 raise UserError(f"No {kind} has {fewest} molecules in the {split} split; {cure}.")
             if lost := len(own) - sum(len(members) for _, members in sets[split]):
                 where = f"the {split} split, whose {kind} has fewer than {fewest}"

@@ -2,15 +2,15 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 
 from ebml_jax.data.base import Splits
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol
-from ebml_jax.data.tables.table import Table
+from ebml_jax.data.tables.table import MOST_SHOTS, Table
 from ebml_jax.errors import UserError, as_user_error
-from ebml_jax.settings import Count
+from ebml_jax.settings import Count, Range
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +44,7 @@ class FSMol(Table):
     min_shots: int = 16
     max_shots: int = 32
     queries: int = 32
-    test_shots: tuple[Count, ...] = (16, 32, 64, 128)
+    test_shots: tuple[Annotated[int, Range(2, MOST_SHOTS)], ...] = (16, 32, 64, 128)
     test_seeds: Count = 10
 
     unread_keys = (

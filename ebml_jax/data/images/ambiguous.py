@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from ebml_jax.data.base import static
-from ebml_jax.data.images.episodes import Episodes, distinct
+from ebml_jax.data.images.episodes import Episodes, augmented, distinct
 from ebml_jax.task import Key, Points, Task
 
 ATTRIBUTES = 3
@@ -25,6 +25,8 @@ class AmbiguousEpisodes(Episodes):
     """A training task's queries test one pair. A held-out task's test `every_pair`, in equal blocks."""
 
     every_pair: bool = static(default=False)
+
+    tests = ATTRIBUTES
 
     @abc.abstractmethod
     def images(self, key: Key, pool: Array, sides: Sides) -> tuple[Array, Array]:
@@ -42,6 +44,8 @@ class AmbiguousEpisodes(Episodes):
         second = jnp.arange(len(crossed)) % 2 == 1
         pool = self.pick_pool(pool_key)
         x, real = self.images(image_key, pool, second[:, None] ^ crossed ^ jax.random.bernoulli(swap_key))
+        if self.augment:  # As one class, since a mirror or a colour for each would be a fourth attribute.
+            x = augmented(jax.random.fold_in(key, 0), x, 1)
         points, cut = Points(x, jax.nn.one_hot(second.astype(int), 2), real), 2 * self.shots
         return Task(points.take(slice(cut)), points.take(slice(cut, None)), jnp.asarray(self.families)[pool])
 

@@ -160,10 +160,10 @@ def _classes(paths: Sequence[str], most: int, source: Path) -> tuple[dict[str, s
     return labels, splits if {"train", "test"} <= set(splits.values()) else {}
 
 
-def tfds_catalog(name: str, folder: str, most_per_class: int) -> Catalog:
+def tfds_catalog(name: str, folder: str, most_per_class: int, distinct: bool) -> Catalog:
     """All of its splits together, since they share their classes. TFDS stores records in random order.
 
-    An image that an earlier split had counts once: Omniglot's small1 and small2 are parts of its train.
+    With `distinct`, an image of two splits counts once: Omniglot's small1 and small2 are parts of its train.
     """
     builder = tfds_builder(name, folder, ("image", "label"))
 
@@ -175,16 +175,14 @@ def tfds_catalog(name: str, folder: str, most_per_class: int) -> Catalog:
                 label = str(example["label"])
                 if example["label"] < 0 or counts[label] >= most_per_class:
                     continue
-                if (
-                    first_split.setdefault(
-                        (label, hashlib.sha256(example["image"].tobytes()).digest()), split
-                    )
-                    == split
-                ):
+                identity = label, hashlib.sha256(example["image"].tobytes()).digest()
+                if first_split.setdefault(identity, split) == split or not distinct:
                     counts[label] += 1
                     yield Entry(label, f"tfds:{name}, {split} record {number}", example["image"])
 
-    return Catalog(entries, f"{stamp(sorted(Path(builder.data_dir).iterdir()))} {most_per_class} once")
+    return Catalog(
+        entries, f"{stamp(sorted(Path(builder.data_dir).iterdir()))} {most_per_class}{' once' * distinct}"
+    )
 
 
 def meta_dataset_catalog(folder: Path, most_per_class: int) -> Catalog:

@@ -27,12 +27,15 @@ class Images(ImageData):
             take that part if all four are there.
         ood_validation_domains: Other unfamiliar ones, for tuning.
         images_per_class: A larger class is sampled down to this size.
+        published_rules: A task of Meta-Dataset's Omniglot stays within one alphabet, and an image that two
+            splits of a TFDS data set share counts once.
     """
 
     domains: str = ""
     ood_domains: str = ""
     ood_validation_domains: str = ""
     images_per_class: int = 1_000
+    published_rules: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,11 +80,14 @@ class Images(ImageData):
 
     def catalog(self, name: str, found: dict[str, Path]) -> Catalog:
         if name.startswith("tfds:"):
-            return tfds_catalog(name.removeprefix("tfds:"), self.path, self.images_per_class)
+            return tfds_catalog(
+                name.removeprefix("tfds:"), self.path, self.images_per_class, self.published_rules
+            )
         path = found.get(name.casefold())
         if path is None:
             raise UserError(f"{self.path} has no domain {name!r}; it has {', '.join(list(found)[:20])}.")
-        return path_catalog(path, self.images_per_class)
+        catalog = path_catalog(path, self.images_per_class)
+        return catalog if self.published_rules else catalog._replace(groups={})
 
     def pools(
         self, domain: str, labels: list[str], groups: Mapping[str, int], warnings: list[str]

@@ -1,7 +1,7 @@
 """N-way K-shot tasks, drawn on the device from images or their features."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,9 @@ class Episodes(Source):
     chances: Array | np.ndarray | None = None
     """Of each pool, where they must differ for all families to be equally likely."""
 
+    tests: ClassVar[int] = 1
+    """The classifiers that fit a task."""
+
     @classmethod
     def gather(
         cls, pools: Sequence[Pool], ways: int, shots: int, queries: int, most: int, seed: int = 0
@@ -73,7 +76,7 @@ class Episodes(Source):
         places = draw(jax.random.split(image_key, self.ways), lengths)
         x = jnp.asarray(self.x)[(starts + places.T).ravel()]
         if self.augment:
-            x = _augmented(jax.random.fold_in(key, 0), x, self.ways)
+            x = augmented(jax.random.fold_in(key, 0), x, self.ways)
         rounds = self.shots + self.queries
         real = (jnp.arange(rounds)[:, None] < lengths).ravel()
         points = Points(x, jnp.tile(jnp.eye(self.ways), (rounds, 1)), real)
@@ -89,7 +92,7 @@ def most_per_class(pools: Sequence[Pool], budget: float, fewest: int) -> int:
     return max(int((totals <= budget).sum()), fewest)
 
 
-def _augmented(key: Key, images: Array, ways: int) -> Array:
+def augmented(key: Key, images: Array, ways: int) -> Array:
     """Each image is shifted a little. Each class is mirrored and recoloured, which makes a new one."""
     shift_key, mirror_key, colour_key = jax.random.split(key, 3)
     size, classes = images.shape[1], jnp.arange(len(images)) % ways

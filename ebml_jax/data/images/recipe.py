@@ -13,7 +13,6 @@ import platformdirs
 
 from ebml_jax.data.base import Data, Splits, Stream
 from ebml_jax.data.columns import Numeric, Picture
-from ebml_jax.data.images.ambiguous import ATTRIBUTES, AmbiguousEpisodes
 from ebml_jax.data.images.backbone import Extractor, pretrained
 from ebml_jax.data.images.blur import Blur, blur_reference
 from ebml_jax.data.images.catalog import Catalog
@@ -116,7 +115,7 @@ class ImageData(Data):
         if broken := [message for each in stores.values() for message in each.broken]:
             warnings.append(f"Left out {len(broken):,} of the images: {' '.join(broken[:MOST_NAMED])}")
         parts = plan.divide(stores, warnings)
-        tests = ATTRIBUTES if issubclass(self.episodes, AmbiguousEpisodes) else 1
+        tests = self.episodes.tests
 
         def episodes(split: str, seed: int = 0) -> Episodes:
             held_out = split not in ("train", "calibration")

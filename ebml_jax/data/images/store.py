@@ -50,7 +50,8 @@ def open_store(
     resolution: int = 0,
 ) -> Store:
     """Holds features if there is an `extractor`, and else pixels. It is built if `cache` lacks it."""
-    recipe = f"{VERSION} {size} {resolution} {extractor and extractor.digest} {catalog.signature}"
+    sizes = f"{size} {resolution}" if resolution else size
+    recipe = f"{VERSION} {sizes} {extractor and extractor.digest} {catalog.signature}"
     stem = hashlib.sha256(recipe.encode(errors="surrogateescape")).hexdigest()[:32]
     data, index = cache / f"{stem}.rows", cache / f"{stem}.json"
     dtype = np.dtype(np.float16 if extractor else np.uint8)
