@@ -116,6 +116,7 @@ ONE_RESOLUTION = {
     "data.resolution": 28,
     "eval.tasks": 1_000,
 }
+ON_DINOV2 = ONE_RESOLUTION | {"data.weights": "facebook/dinov2-small"}
 AS_CONFIGURED = {
     **rungs("sine", {"train.steps": 4_000} | BRIEFLY),
     **rungs("curves", SHORT_CURVES),
@@ -128,7 +129,10 @@ AS_CONFIGURED = {
         "images",
         "Nine domains at 28 pixels.",
         "images",
-        ONE_RESOLUTION | {"data.weights": "facebook/dinov2-small"},
+        ON_DINOV2,
+    ),
+    "dinov2_coarse": Benchmark(
+        "images", "Nine domains at 14 pixels.", "images", ON_DINOV2 | {"data.resolution": 14}
     ),
     "fs_mol_regression": Benchmark(
         "fs_mol", "The published protocol.", "fs_mol", {"data.target": "activity"}

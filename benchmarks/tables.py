@@ -195,6 +195,7 @@ def by_support_size(title: str, run: Run, metric: str) -> Table:
 AT_ONE_RESOLUTION = {
     "ResNet-18": TSA,
     "DINOv2": Run("dinov2", "ebml_tsa"),
+    "DINOv2, 14 pixels": Run("dinov2_coarse", "ebml_tsa"),
     "ResNet-18, the paper's prior alone": Run("images", "ebml_tsa", ("energy.prior.form", "free")),
 }
 BY_DOMAIN = {
@@ -236,11 +237,8 @@ TABLES = {
         "Unfamiliar image domains, with every image through 28 pixels: AUROC in percent",
         [*AT_ONE_RESOLUTION],
         {
-            score: [
-                Cell(run, f"detect/{score}/auroc", paper[1][0] if paper[1] and run == TSA else None)
-                for run in AT_ONE_RESOLUTION.values()
-            ]
-            for score, paper in ({"blur": ((), ())} | EBML_2).items()
+            score: [Cell(run, f"detect/{score}/auroc") for run in AT_ONE_RESOLUTION.values()]
+            for score in ("blur", *EBML_2)
         },
     ),
     "by_domain": Table(

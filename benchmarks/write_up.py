@@ -9,7 +9,7 @@ from benchmarks.runs import Run
 from benchmarks.tables import Cell, Table
 from ebml_jax.runs import comparison
 
-PERCENTAGES = ("accuracy", "auroc", "aupr", "fpr95", "flagged", "coverage")
+PERCENTAGES = ("accuracy", "auroc", "/aupr", "fpr95", "flagged", "coverage")
 
 
 def section(name: str, table: Table, budget: str, finished: Mapping[Run, list[Path]]) -> str:
