@@ -52,10 +52,14 @@ def verdict(findings: Findings) -> list[str]:
     if "mixed_model" in ranked and len(ranked) > 1:
         sentences.append(f"It is {against(ranked[1] if ranked[0] == 'mixed_model' else 'mixed_model')[1]}.")
     if isinstance(findings.method.learner, DeepMixed):
-        trust = findings.model.params.learner["trust"]
-        sentences.append(
-            f"Held-out tasks confirmed the network, which counts with a weight of {np.mean(trust):g}."
-            if np.any(trust)
-            else "Held-out tasks did not confirm the network, so the hierarchical model predicts alone."
-        )
+        params = findings.model.params.learner
+        weights = {"the network": params["trust"], "the molecule model": params.get("molecule_share", 0)}
+        confirmed = [
+            f"Held-out tasks confirmed {name}, which counts with a weight of {np.mean(weight):g}."
+            for name, weight in weights.items()
+            if np.any(weight)
+        ]
+        sentences += confirmed or [
+            "Held-out tasks did not confirm the network, so the hierarchical model predicts alone."
+        ]
     return sentences

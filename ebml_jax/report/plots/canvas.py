@@ -38,7 +38,7 @@ def finish(figure: Figure, title: str, caption: str, markerscale: float = 1) -> 
     """The first panel's labels, if it has any, become the legend of the whole figure."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
     if labels:
-        columns = min(len(labels), 8)
+        columns = len(labels) if len(labels) <= 7 else 5
         figure.legend(handles, labels, loc="outside lower center", ncols=columns, markerscale=markerscale)
     return Plot(title, caption, _data_uri(figure))
 
