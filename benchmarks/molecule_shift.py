@@ -6,6 +6,7 @@ python -m benchmarks.molecule_shift --data=data/
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,11 +45,10 @@ def packed(smiles: pd.Series) -> np.ndarray:
 def by_tanimoto(rows: pd.DataFrame, bits: np.ndarray) -> list[np.ndarray]:
     """A Gaussian process on one assay alone, for each of several ridges."""
     x, y = np.unpackbits(bits, axis=-1).astype(np.float32), rows[["activity"]].to_numpy()
-    parts = (
-        Points(x[None, own], y[None, own], np.ones((1, own.sum()), bool))
-        for own in (rows.support.to_numpy(), ~rows.support.to_numpy())
-    )  # type: ignore[arg-type]
-    means = kernel_regression(Task(*parts), lambda first, second: tanimoto(first, second, x.shape[1]), RIDGES)
+    columns: Any = x, y, np.ones(len(x), bool)
+    points, labelled = Points(*columns), np.flatnonzero(rows.support)
+    task = Task(points.take(labelled[None]), points.take(np.flatnonzero(~rows.support)[None]))
+    means = kernel_regression(task, lambda first, second: tanimoto(first, second, x.shape[1]), RIDGES)
     return [mean[0, :, 0] for mean in means]
 
 

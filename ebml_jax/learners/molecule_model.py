@@ -65,7 +65,7 @@ class MoleculeModel:
         return Molecules(mean.T, embedding, bits)
 
     def weights(self, params: PyTree) -> Float[Array, "targets terms"]:
-        return FIRST_WEIGHTS * jnp.exp(SPEED * params["weights"])
+        return jnp.exp(SPEED * params["weights"]) * FIRST_WEIGHTS
 
     def noise(self, params: PyTree) -> Float[Array, "targets 1"]:
         return self.likelihood.min_std**2 + FIRST_NOISE * jnp.exp(SPEED * params["noise"])
