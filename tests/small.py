@@ -145,6 +145,7 @@ def small_settings(name, extra=None):
     settings = {f"learner.{key}": value for key, value in SIZES.items()} | {
         "learner.inner.steps": 1,
         "learner.octaves": 0,
+        "learner.molecule_width": 16,
         "energy.data.hidden": (8,),
         "energy.prior.hidden": (8,),
         "train.learner.kind": "adam",

@@ -48,7 +48,7 @@ def test_the_prior_counts_only_above_the_margin(params):
         fit = solution.predict(METHOD.learner, params, SUPPORT.x).nll(SUPPORT.y).sum()
         return METHOD.objective(Trained(params, margin), solution, SUPPORT), fit
 
-    for excess, counted in ((-1.0, 0), (3.0, 3)):
+    for excess, counted in ((-1.0, 0), (3.0, 3 * METHOD.adaptation.prior_weight)):
         value, fit = terms(params, excess)
         assert_close(value, float(fit) + counted)
 

@@ -1,16 +1,20 @@
 """Tasks whose support set fits three attributes, and how many of their classifiers are covered."""
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
-from ebml_jax import experiment
+from ebml_jax.config import build_inference
 from ebml_jax.data.images.ambiguous import TintedEpisodes
 from ebml_jax.data.images.celeba import CelebA
 from ebml_jax.data.images.episodes import Pool
-from ebml_jax.evaluation.measures import covered
-from tests.small import draw, only_plots, small_config
-from tests.test_images import write_classes
+from ebml_jax.evaluation.measures import Measures, covered
+from ebml_jax.inference.answer import Calibrated
+from ebml_jax.inference.calibration import Calibration
+from ebml_jax.inference.far_off import Limits
+from ebml_jax.inference.method import Trained
+from tests.small import draw, row, small_config
 
 FACES, ATTRIBUTES = 900, 9
 
@@ -23,8 +27,8 @@ def faces(tmp_path_factory):
         np.random.default_rng(0).integers(0, 2, (FACES, ATTRIBUTES)),
     )
     (folder / "img_align_celeba").mkdir()
-    for number, row in enumerate(has):
-        pixels = np.tile([*255 * row, *divmod(number, 256), 0, 0, 0, 0, 0], (16, 1)).astype(np.uint8)
+    for number, own in enumerate(has):
+        pixels = np.tile([*255 * own, *divmod(number, 256), 0, 0, 0, 0, 0], (16, 1)).astype(np.uint8)
         Image.fromarray(pixels).save(folder / "img_align_celeba" / f"{number}.png")
     lines = [f"{number}.png {' '.join(map(str, 2 * row - 1))}" for number, row in enumerate(has)]
     (folder / "list_attr_celeba.txt").write_text("\n".join([str(FACES), " ".join("abcdefghi"), *lines]))
@@ -80,10 +84,10 @@ def test_solutions_cover_the_classifiers_that_they_fit_best():
     assert [covered(nll[:count], mask, 3) for count in (1, 2, 3)] == [1, 1, 2]
 
 
-def test_the_bundled_config_reports_coverage(tmp_path):
-    settings = {"data.path": str(write_classes(tmp_path / "blocks", range(8), 17)), "data.size": 16}
-    with only_plots():
-        config = small_config(
-            "ambiguous", settings | {"data.cache": str(tmp_path / "cache"), "data.test_queries": 2}
-        )
-        assert 1 <= experiment.train(config, tmp_path / "run")["id/classifiers_covered"] <= 3
+def test_evaluation_gives_a_deterministic_learner_a_coverage_of_one(faces):
+    task, key = row(draw(faces.test, 1), 0), jax.random.key(0)
+    inference = build_inference(small_config("celeba:prototypes"), faces.schema)
+    calibration = jax.device_put(Calibration.absent(2, Limits(np.inf, 6.0)))
+    model = Calibrated(Trained(jax.jit(inference.method.init)(key, task), 0.0), calibration)
+    measures = Measures(inference, faces.schema, classifiers=faces.classifiers)
+    assert jax.jit(measures.unadapted)(model, key, task).fit.errors["classifiers_covered"] == 1

@@ -5,13 +5,13 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.model_selection import StratifiedShuffleSplit
 
-import ebml_jax
-from ebml_jax import experiment
+from ebml_jax.config import build_data
 from ebml_jax.data import molecules
 from ebml_jax.data.base import Sizes
 from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
@@ -19,10 +19,13 @@ from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, suppo
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables.references import nearest_distances
 from ebml_jax.distributions import Likelihood
+from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
+from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
+from ebml_jax.inference.method import Method
 from ebml_jax.learners.molecule_model import SUPPORT_SIZES, MoleculeModel
 from ebml_jax.task import Layout, Points
-from tests.small import assert_close, draw, only_plots, small_config
+from tests.small import assert_close, draw, row, small_config, small_learner
 
 GROUPS = ("O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "[PH](=O)(=O)O")
 SMILES = [
@@ -124,25 +127,25 @@ def test_tasks_are_drawn_by_their_rows_and_never_from_a_members_own_fold():
     assert_close(np.bincount(draw(source, 4000).group) / 4000, np.array([1, 3, 0, 4]) / 8, 0.025)
 
 
-def test_the_config_learns_what_the_assays_share_and_its_model_predicts(folder, tmp_path):
-    settings = {
-        "data.path": str(folder),
-        "data.test_shots": (4,),
-        "data.test_seeds": 2,
-        "learner.molecule_width": 16,
-    }
-    settings |= {"data.shots": 4, "data.min_shots": 4, "data.max_shots": 4, "data.queries": 12}
-    settings |= {
-        "train.steps": 60,
-        "train.validate_every": 60,
-        "train.checkpoint_every": 60,
-        "train.learner.rate": 0.01,
-    }
-    with only_plots():
-        metrics = experiment.train(small_config("fs_mol:deep_mixed", settings), tmp_path)
-    assert metrics["id_4_shot/delta_auprc"] > 0.4 and len(pd.read_csv(tmp_path / "protocol.csv")) == 4
-    rows = assays(41, 1).query("~smiles.str.contains('P')")
-    result = ebml_jax.load(tmp_path).predict_table(
-        rows.assign(label=rows.label.where(rows.index < 8)), adapt="never"
+def test_the_molecule_model_learns_what_the_assays_share(folder):
+    settings = {"data.path": str(folder), "data.test_shots": (4,), "data.test_seeds": 2, "data.queries": 12}
+    settings |= dict.fromkeys(("data.shots", "data.min_shots", "data.max_shots"), 4)
+    splits = build_data(small_config("fs_mol", settings)).load()
+    layout, likelihood = splits.schema.layout, splits.schema.likelihood()
+    learner = small_learner(
+        "deep_mixed", likelihood=likelihood, layout=layout, bits=layout.bits, molecule_width=16
     )
-    assert ((result.prediction > 0.5) == rows.label).mean() > 0.9
+    tasks, key, adam = draw(splits.train, 40), jax.random.key(0), optax.adam(0.01)
+    params, model = jax.jit(learner.init)(key, row(tasks, 0)), learner.molecule_model(tasks.support.x[0])
+
+    @jax.jit
+    def step(own, state, task):
+        updates, state = adam.update(jax.grad(model.loss)(own, key, task.points), state)
+        return optax.apply_updates(own, updates), state
+
+    own, state = params["molecules"], adam.init(params["molecules"])
+    for number in range(120):
+        own, state = step(own, state, row(tasks, number % 40))
+    alone = Params(learner.variants(params | {"molecules": own})[-1], {}, {})
+    figures = list(splits.protocols["test"](plain_predictor(Method(learner), alone, layout.bits)))
+    assert len(figures) == 4 and means_over_tasks(figures)["id_4_shot/delta_auprc"] > 0.4

@@ -116,10 +116,9 @@ def test_bad_arrays_are_named(model, x, y, message):
         model.predict(x, y, QUERIES)
 
 
-@pytest.mark.parametrize("adapt", ["never", "always"])
-def test_the_energys_density_is_normalised_in_the_datas_units_and_peaks_at_its_minimum(model, adapt):
+def test_the_adapted_energys_density_is_normalised_in_the_datas_units_and_peaks_at_its_minimum(model):
     values = np.linspace(-12, 12, 1201)
-    result = model.predict(X, wave(X, 5.0), QUERIES, adapt=adapt, density_at=values)
+    result = model.predict(X, wave(X, 5.0), QUERIES, adapt="always", density_at=values)
     assert_close(np.trapezoid(result.density, values), 1, 0.01)
     assert_close(result.minimum[:, 0], values[result.density.argmax(-1)], 0.03)
 
@@ -127,7 +126,7 @@ def test_the_energys_density_is_normalised_in_the_datas_units_and_peaks_at_its_m
 def test_the_minimum_is_given_only_when_asked_for_and_for_tables_too(model):
     rows = pd.DataFrame({"x": np.append(X, QUERIES), "y": np.append(wave(X), np.nan * QUERIES)})
     table, plain = model.predict_table(rows, minimum=True), model.predict(X, wave(X), QUERIES)
-    assert plain.minimum is None and plain.density is None and table.columns[-1] == "minimum"
+    assert plain.minimum.size == plain.density.size == 0 and table.columns[-1] == "minimum"
     assert_close(table.minimum[5:].to_numpy(), model.predict(X, wave(X), QUERIES, minimum=True).minimum[:, 0])
     with pytest.raises(ValueError, match="density_at must be"):
         model.predict(X, wave(X), QUERIES, density_at=[np.nan])

@@ -69,8 +69,8 @@ class Prediction(Result):
         samples: (solutions, queries, targets), the mean of each solution. A deterministic learner has one.
         in_range: (queries,), False where the inputs lie far outside anything seen in training.
         ood_reason: One sentence on why the task was flagged; empty if it was not.
-        minimum: (queries, targets), where the data energy is lowest (Eq. 10), if that was asked for.
-        density: (queries, values), the energy's normalised density at each of `density_at`, if given.
+        minimum: (queries, targets), where the data energy is lowest (Eq. 10); empty unless asked for.
+        density: (queries, values), the energy's normalised density at each of `density_at`; likewise.
     """
 
     mean: np.ndarray
@@ -80,8 +80,8 @@ class Prediction(Result):
     samples: np.ndarray
     in_range: np.ndarray = dataclasses.field(default_factory=lambda: np.array(True))
     ood_reason: np.ndarray = dataclasses.field(default_factory=lambda: np.array(""))
-    minimum: np.ndarray | None = None
-    density: np.ndarray | None = None
+    minimum: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
+    density: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
 
 
 def result_fields(answer: Answer, points: int, alpha: float) -> dict[str, Any]:
@@ -185,8 +185,9 @@ class Model(Saveable):
             results = self._with_energy(results, tasks, adapt, seed, density_at)
         if single:
             return results[0]
-        given = [name for name, value in vars(results[0]).items() if value is not None]
-        return Prediction(**{name: np.stack([vars(each)[name] for each in results]) for name in given})
+        return Prediction(
+            **{name: np.stack([vars(each)[name] for each in results]) for name in vars(results[0])}
+        )
 
     def predict_table(
         self,
@@ -317,7 +318,7 @@ class Model(Saveable):
             dataclasses.replace(
                 result,
                 minimum=schema.decode_targets(found.minimum),
-                density=None if values is None else found.density / schema.target_scale.prod(),
+                density=found.density / schema.target_scale.prod(),
             )
             for result, found in zip(results, answerer.by_energy(questions, adapt, seed, asked), strict=True)
         ]

@@ -156,8 +156,8 @@ class TableOfTasks:
         columns |= {name: field(name) for name in self.per_task}
         newer = NEWER if "adaptation" in self.per_task else NEWER[:1]
         columns |= {self.free_name(name): field(name) for name in newer}
-        if results[0].minimum is not None:
-            minima = np.where(unparsed[:, None], np.nan, np.vstack([result.minimum for result in results]))  # type: ignore[misc]
+        if results[0].minimum.size:
+            minima = np.where(unparsed[:, None], np.nan, np.vstack([result.minimum for result in results]))
             for target, values in zip(self.schema.targets, minima.T, strict=True):
                 columns[self.free_name("minimum" + f"_{target.name}" * (minima.shape[1] > 1))] = values
         added = pd.DataFrame(columns, order).sort_index()
