@@ -6,7 +6,7 @@ python -m benchmarks.search ebml_1 st_maml_2 --data=data/
 import json
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from absl import app
@@ -26,6 +26,7 @@ from ebml_jax.training.loop import Member
 from ebml_jax.training.runtime import Runtime
 
 FACTORS = (0.3, 1.0, 3.0)
+STRIDE, MOST_RATES = 3.0, 5
 SHARE_OF_STEPS = 1 / 3
 VALIDATION_TASKS = 1_000
 
@@ -51,12 +52,23 @@ def validation_errors(config: ConfigDict, factors: Sequence[float] = FACTORS) ->
     }
 
 
+def next_factors(errors: Mapping[str, float | None], rate: float) -> Sequence[float]:
+    """Three around the config's rate, and then one further for as long as the best is at an end."""
+    if not errors:
+        return FACTORS
+    tried = sorted(errors, key=float)
+    best = min(tried, key=lambda each: math.inf if errors[each] is None else errors[each])
+    if len(tried) >= MOST_RATES or best not in (tried[0], tried[-1]):
+        return ()
+    return (float(best) / rate * (1 / STRIDE if best == tried[0] else STRIDE),)
+
+
 def main(arguments: Sequence[str]) -> None:
     budget, searches = BUDGETS[BUDGET.value], read_searches()
     runs = (run.unvaried for name in chosen_tables(arguments) for run in TABLES[name].runs)
     for run in dict.fromkeys(runs):
         benchmark, found = budget[run.benchmark], searches.setdefault(BUDGET.value, {})
-        if not benchmark.searched or run.folder_name in found:
+        if not benchmark.searched:
             continue
         settings = dict(benchmark.settings)
         if benchmark.data:
@@ -64,12 +76,13 @@ def main(arguments: Sequence[str]) -> None:
                 print(f"{run.folder_name}: {DATA.value} lacks {benchmark.data}.")
                 continue
             settings["data.path"] = str(path)
-        found[run.folder_name] = validation_errors(
-            update(read_config(f"{benchmark.config}:{run.learner}"), settings)
-        )
-        print(f"{run.folder_name}: {found[run.folder_name]}", flush=True)
-        with replacing(SEARCHED) as partial:
-            partial.write_text(json.dumps(searches, indent=1, sort_keys=True) + "\n")
+        config = update(read_config(f"{benchmark.config}:{run.learner}"), settings)
+        errors = found.setdefault(run.folder_name, {})
+        while factors := next_factors(errors, config.train.learner.rate):
+            errors |= validation_errors(config, factors)
+            print(f"{run.folder_name}: {errors}", flush=True)
+            with replacing(SEARCHED) as partial:
+                partial.write_text(json.dumps(searches, indent=1, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The tables of results, and the runs behind them."""
 
 import itertools
+import math
 import re
 
 import pytest
@@ -40,6 +41,15 @@ def test_the_search_tries_each_rate_and_a_run_takes_the_best_that_did_not_diverg
     found = {"quick": {"sine-cnp": errors | {"5": None}}}
     monkeypatch.setattr("benchmarks.runs.read_searches", lambda: found)
     assert Run("sine", "cnp", ("learner.octaves", 1)).settings(QUICK["sine"], 0)["train.learner.rate"] == 0.01
+
+
+@pytest.mark.parametrize(("best", "tried"), [(0.01, 3), (0.04, 4), (0.002, 4), (5.0, search.MOST_RATES)])
+def test_the_search_goes_on_while_the_best_rate_is_at_an_end(best, tried):
+    errors = {}
+    while factors := search.next_factors(errors, 0.01):
+        errors |= {f"{0.01 * each:.3g}": abs(math.log(0.01 * each / best)) for each in factors}
+    assert len(errors) == tried
+    assert not search.next_factors({"0.003": 0.5, "0.01": 0.4, "0.03": None}, 0.01)
 
 
 def test_missing_data_are_named_with_their_publisher(tmp_path):

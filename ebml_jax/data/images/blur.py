@@ -10,7 +10,7 @@ from ebml_jax.task import Task
 
 
 class Blur:
-    """Stands where an `Extractor` would, and gives one number for each image."""
+    """One feature of each image."""
 
     digest, width = "blur", 1
 

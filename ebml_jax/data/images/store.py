@@ -7,13 +7,11 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from tqdm import tqdm
 
-from ebml_jax.data.images.backbone import Extractor
-from ebml_jax.data.images.blur import Blur
 from ebml_jax.data.images.catalog import Catalog, Entry
 from ebml_jax.data.images.decoding import decode
 from ebml_jax.errors import UserError
@@ -24,6 +22,18 @@ VERSION = 2
 IMAGES_AT_ONCE = 256
 
 Reader = Callable[..., np.ndarray]
+
+
+class Features(Protocol):
+    """Turns each image of a batch into `width` numbers. Its `digest` names it in the cache."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def width(self) -> int: ...
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
 
 
 class Store(NamedTuple):
@@ -45,7 +55,7 @@ def open_store(
     name: str,
     catalog: Catalog,
     size: int,
-    extractor: Extractor | Blur | None,
+    extractor: Features | None,
     cache: Path,
     resolution: int = 0,
 ) -> Store:
@@ -70,7 +80,7 @@ def open_store(
     return Store(rows, classes, stored["broken"], stored["digest"])
 
 
-def _build(name: str, catalog: Catalog, read: Reader, extractor: Extractor | Blur | None, path: Path) -> dict:
+def _build(name: str, catalog: Catalog, read: Reader, extractor: Features | None, path: Path) -> dict:
     found: list[tuple[str, str, str]] = []
     broken: list[str] = []
     entries = tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2)
