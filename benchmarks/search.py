@@ -57,7 +57,7 @@ def next_factors(errors: Mapping[str, float | None], rate: float) -> Sequence[fl
     if not errors:
         return FACTORS
     tried = sorted(errors, key=float)
-    best = min(tried, key=lambda each: math.inf if errors[each] is None else errors[each])
+    best = min(errors.items(), key=lambda item: math.inf if item[1] is None else item[1])[0]
     if len(tried) >= MOST_RATES or best not in (tried[0], tried[-1]):
         return ()
     return (float(best) / rate * (1 / STRIDE if best == tried[0] else STRIDE),)

@@ -1,4 +1,4 @@
-"""FS-Mol's files and its protocol, and the molecule model that it is won with."""
+"""FS-Mol's files and its protocol."""
 
 import gzip
 import json
@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from scipy import stats
 from sklearn.model_selection import StratifiedShuffleSplit
 
 from ebml_jax.config import build_data
@@ -18,13 +17,10 @@ from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables.references import nearest_distances
-from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.inference.method import Method
-from ebml_jax.learners.molecule_model import SUPPORT_SIZES, MoleculeModel
-from ebml_jax.task import Layout, Points
 from tests.small import assert_close, draw, row, small_config, small_learner
 
 GROUPS = ("O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "[PH](=O)(=O)O")
@@ -95,24 +91,6 @@ def test_the_protocol_scores_an_oracle_and_the_support_mean_as_their_definitions
     assert by_mean == pytest.approx({"id_8_shot/r2_os": 0})
 
 
-def test_the_molecule_models_loss_is_that_of_a_process_conditioned_on_each_prefix():
-    generator, model = np.random.default_rng(0), MoleculeModel(Layout.plain(2, 16), Likelihood(), 8)
-    x = np.hstack([generator.normal(size=(14, 2)), generator.random((14, 16)) < 0.4], dtype=np.float32)
-    points, key = (
-        Points(x, generator.normal(size=(14, 1)).astype(np.float32), np.arange(14) < 11),
-        jax.random.key(0),
-    )
-    params = model.init(key, x)
-    found = model.molecules(params, x, key)
-    kernel = np.asarray(model.kernel(params, found, found)[0] + model.noise(params)[0] * np.eye(14), float)
-    residuals, terms = points.y[:, 0] - np.asarray(found.mean[0]), []
-    for size in SUPPORT_SIZES[SUPPORT_SIZES < 11]:
-        weights = np.linalg.solve(kernel[:size, :size], kernel[:size, size:11])
-        variance = kernel.diagonal()[size:11] - (weights * kernel[:size, size:11]).sum(0)
-        terms += [*-stats.norm.logpdf(residuals[size:11], residuals[:size] @ weights, np.sqrt(variance))]
-    assert_close(jax.jit(model.loss)(params, key, points), np.mean(terms), 1e-3)
-
-
 def test_a_counting_fingerprint_tells_chains_that_differ_only_in_length():
     chains = ["C" * 8, "C" * 12]
     plain, counting = (molecules.describe(chains, each)[:, molecules.WIDTH :] for each in (False, True))
@@ -125,6 +103,7 @@ def test_tasks_are_drawn_by_their_rows_and_never_from_a_members_own_fold():
     source = RowTasks.gather(rows, rows, sets, range(4), Sizes(2, 2, 2)).by_rows()
     source = source.replace(fold_starts=np.array([0, 2, 3, 4])).for_member(1)
     assert_close(np.bincount(draw(source, 4000).group) / 4000, np.array([1, 3, 0, 4]) / 8, 0.025)
+    assert source.drawn().tolist() == [[0, 0, 1, 1], [1, 1, 0, 1], [1, 1, 1, 0]]
 
 
 def test_the_molecule_model_learns_what_the_assays_share(folder):

@@ -75,6 +75,14 @@ class RowTasks(Source):
     def for_member(self, member: ArrayLike) -> "RowTasks":
         return self if self.fold_starts is None else self.replace(left_out=member)
 
+    def drawn(self) -> np.ndarray:
+        """Whether each set can be drawn, along a leading axis of members if there are folds."""
+        sets = np.arange(len(self.starts))
+        if self.fold_starts is None:
+            return sets >= 0
+        starts = np.asarray(self.fold_starts)[:, None]
+        return (sets < starts[:-1]) | (sets >= starts[1:])
+
     def by_rows(self) -> "RowTasks":
         """Draws a set in proportion to its rows, up to `HEAVIEST`."""
         weights = np.minimum(self.lengths, HEAVIEST)

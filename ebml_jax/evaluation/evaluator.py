@@ -27,7 +27,7 @@ from ebml_jax.inference.answer import ALPHA, LEVEL, Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration, Survey, at_most
 from ebml_jax.inference.method import Trained, has_energy_density
 from ebml_jax.inference.task_models import input_relevance
-from ebml_jax.learners.base import variants
+from ebml_jax.learners.base import TrainingRows, remembered, variants
 from ebml_jax.numerics.compiling import hasty
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree, Task
@@ -112,9 +112,18 @@ class Evaluator:
         source = getattr(self.splits, split) or self.splits.validation
         return self._sample((source, np.int32(STREAMS.index(split))), np.arange(count))
 
+    @functools.cached_property
+    def _remembered(self) -> dict[str, PyTree]:
+        if not isinstance(train := self.splits.train, RowTasks):
+            return {}
+        tasks = np.repeat(np.arange(len(train.lengths)), train.lengths)
+        rows = TrainingRows(np.asarray(train.x), np.asarray(train.y), tasks, train.drawn())
+        return remembered(self.method.learner, rows)
+
     def choose(self, trained: Trained, count: int) -> Trained:
         """Of the learner's variants, the simplest, unless validation tasks confirm that another is better."""
-        forms = variants(self.method.learner, trained.params.learner)
+        params = trained.params.learner
+        forms = variants(self.method.learner, params | self._remembered if self._remembered else params)
         simplest, *others = (trained._replace(params=trained.params._replace(learner=form)) for form in forms)
         if not others:
             return simplest

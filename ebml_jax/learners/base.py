@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from ebml_jax.distributions import Distribution, Gaussian, Likelihood, scale_gradient
 from ebml_jax.settings import derived
@@ -31,6 +32,16 @@ class Offsets(NamedTuple):
     """Moves φ."""
     weights: PyTree = None
     """Moves anything else."""
+
+
+class TrainingRows(NamedTuple):
+    """All that a table trains on, with fingerprints still packed."""
+
+    x: Float[np.ndarray, "rows inputs"]
+    y: Float[np.ndarray, "rows targets"]
+    tasks: Int[np.ndarray, " rows"]
+    used: Bool[np.ndarray, "*members tasks"]
+    """Whether each cross-fitted member, or the only model, trains on each task."""
 
 
 class Traits(NamedTuple):
@@ -123,6 +134,11 @@ def negative_elbo(
 def variants(learner: Learner, params: PyTree) -> list[PyTree]:
     """The forms of ψ among which validation chooses, the simplest first, if a learner has such a method."""
     return getattr(learner, "variants", lambda params: [params])(params)
+
+
+def remembered(learner: Learner, rows: TrainingRows) -> dict[str, PyTree]:
+    """Parts of ψ that are read off the training rows, from a learner that has a method of this name."""
+    return getattr(learner, "remembered", lambda _: {})(rows)
 
 
 def embeddings(learner: Learner, params: PyTree, state: TaskState) -> dict[str, Array]:

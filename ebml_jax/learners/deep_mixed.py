@@ -10,12 +10,13 @@ from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.distributions.latent import Latent, LatentLikelihood
-from ebml_jax.learners.base import Offsets, TaskState, Traits, fit_loss
+from ebml_jax.learners.base import Offsets, TaskState, TrainingRows, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
-from ebml_jax.learners.gaussian_process import Posterior, leave_out, squared_distances, tanimoto
+from ebml_jax.learners.gaussian_process import Posterior, Process, leave_out, squared_distances, tanimoto
 from ebml_jax.learners.mixed_model import MixedModel, Rows
-from ebml_jax.learners.molecule_model import MoleculeModel, Molecules
+from ebml_jax.learners.molecule_model import MoleculeModel, Weighed
+from ebml_jax.learners.profiles import coefficients, profiles, remember
 from ebml_jax.learners.propagation import propagate
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
@@ -30,7 +31,7 @@ EVIDENCE_ROWS = 40
 
 
 class Fitted(NamedTuple):
-    """One of each for every target, but for the first two and the last."""
+    """One of each for every target, but for `film`, `trust` and `molecules`."""
 
     film: Film | None
     trust: Scalar
@@ -40,21 +41,9 @@ class Fitted(NamedTuple):
     blur: Float[Array, "targets points"]
     """The variance of that stand-in."""
     posteriors: Posterior
-    molecules: Molecules | None = None
-
-
-class Process(NamedTuple):
-    """For each target, the prior at some rows, with its covariance to the support set."""
-
-    mean: Float[Array, "targets rows"]
-    noise: Float[Array, "targets rows"]
-    variance: Float[Array, "targets rows"]
-    kernel: Float[Array, "targets rows points"]
-
-    @staticmethod
-    def of(weights: Array, rows: Rows, support: Rows) -> "Process":
-        variance, kernel = jax.vmap(own_variance)(weights, rows), jax.vmap(covariance)(weights, rows, support)
-        return Process(rows.mean, rows.noise, variance, kernel)
+    molecules: Weighed | None = None
+    on_profiles: Float[Array, "targets columns"] | None = None
+    """The coefficients of the regression on what the training tasks measured."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,6 +100,9 @@ class DeepMixed(DeepKernel):
             "trust": jnp.ones(()),
         }
 
+    def remembered(self, rows: TrainingRows) -> dict[str, PyTree]:
+        return {"memory": remember(rows, self.bits)} if self.bits and self.molecule_width else {}
+
     def variants(self, params: PyTree) -> list[PyTree]:
         """The simplest first."""
         forms = [{"trust": trust} for trust in TRUSTS]
@@ -146,14 +138,11 @@ class DeepMixed(DeepKernel):
         log_factors = trust * apply(Dense(weights.size), params["mixer"], latent).reshape(weights.shape)
         return weights * jnp.exp(8 * jnp.tanh(log_factors / 4))
 
-    def blended(self, params: PyTree, process: Process, x: Array, support: Molecules | None) -> Process:
+    def blended(self, params: PyTree, process: Process, x: Array, task: Weighed | None) -> Process:
         """With the molecule model's share."""
-        if support is None:
+        if task is None:
             return process
-        model, own, share = self.molecule_model(x), params["molecules"], params["molecule_share"]
-        molecules = model.molecules(own, x)
-        kernel = model.kernel(own, molecules, support)
-        theirs = Process(molecules.mean, model.noise(own), model.own_variance(own), kernel)
+        theirs, share = self.molecule_model(x).process(params["molecules"], task, x), params["molecule_share"]
         return jax.tree.map(lambda first, second: (1 - share) * first + share * second, process, theirs)
 
     def condition(self, process: Process, points: Points) -> tuple[Array, Array, Posterior]:
@@ -172,21 +161,27 @@ class DeepMixed(DeepKernel):
         latent, film, _ = CNP.infer(self, params, key, support, offsets)
         trust = jax.lax.stop_gradient(params["trust"])
         rows = self.joint_rows(params, latent, film, trust, support.x)
-        process, molecules = (
-            Process.of(self.kernel_weights(params, latent, trust, support.x), rows, rows),
-            None,
-        )
+        process = process_of(self.kernel_weights(params, latent, trust, support.x), rows, rows)
+        molecules = on_profiles = None
         if "molecules" in params:
-            molecules = self.molecule_model(support.x).molecules(params["molecules"], support.x)
-        conditioned = self.condition(self.blended(params, process, support.x, molecules), support)
-        return TaskState(latent, Fitted(film, trust, rows, *conditioned, molecules))
+            molecules = self.molecule_model(support.x).weighed(params["molecules"], support)
+        values, blur, posteriors = self.condition(
+            self.blended(params, process, support.x, molecules), support
+        )
+        if "memory" in params:
+            known = profiles(params["memory"], rows.bits[0])
+            on_profiles = jax.vmap(coefficients, (None, 0, None))(known, posteriors, support.mask)
+        return TaskState(latent, Fitted(film, trust, rows, values, blur, posteriors, molecules, on_profiles))
 
     def moments(self, params: PyTree, state: TaskState, x: Array) -> tuple[Array, Array]:
         latent, fitted, _ = state
         rows = self.joint_rows(params, latent, fitted.film, fitted.trust, x)
         weights = self.kernel_weights(params, latent, fitted.trust, x)
-        process = self.blended(params, Process.of(weights, rows, fitted.support), x, fitted.molecules)
+        process = self.blended(params, process_of(weights, rows, fitted.support), x, fitted.molecules)
         mean, variance = jax.vmap(Posterior.at)(fitted.posteriors, process.kernel, process.variance)
+        if fitted.on_profiles is not None:
+            recalled = product(fitted.on_profiles, profiles(params["memory"], rows.bits[0]).T)
+            mean += params["molecule_share"] * recalled
         return (process.mean + mean).T, (process.noise + variance).T
 
     def distribution(self, x: Array, mean: Array, variance: Array) -> Distribution:
@@ -208,7 +203,7 @@ class DeepMixed(DeepKernel):
         """One task's share of the negative evidence lower bound."""
         model, mixed = self.model(points.x), _mixed(params)
         rows = jax.vmap(model.rows, (0, None))(mixed, points.x)
-        *_, posteriors = self.condition(Process.of(jax.vmap(model.weights)(mixed), rows, rows), points)
+        *_, posteriors = self.condition(process_of(jax.vmap(model.weights)(mixed), rows, rows), points)
         uncertainty = jax.vmap(model.uncertainty_cost, (0, None, 0))(mixed, points.x, posteriors.whitener)
         return (
             jax.vmap(Posterior.nll)(posteriors) + uncertainty + jax.vmap(model.penalty)(mixed) / self.tasks
@@ -239,6 +234,11 @@ class DeepMixed(DeepKernel):
 
 def _mixed(params: PyTree) -> PyTree:
     return optax.tree.scale(SPEED, params["mixed"])
+
+
+def process_of(weights: Float[Array, "targets kernels"], rows: Rows, support: Rows) -> Process:
+    variance, kernel = jax.vmap(own_variance)(weights, rows), jax.vmap(covariance)(weights, rows, support)
+    return Process(rows.mean, rows.noise, variance, kernel)
 
 
 def covariance(weights: Float[Array, " kernels"], first: Rows, second: Rows) -> Float[Array, "a b"]:

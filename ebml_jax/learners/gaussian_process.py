@@ -23,6 +23,15 @@ Moments = tuple[Array, Array]
 """A mean and a variance."""
 
 
+class Process(NamedTuple):
+    """For each target, the prior at some rows, with its covariance to the support set."""
+
+    mean: Float[Array, "targets rows"]
+    noise: Float[Array, "targets rows"]
+    variance: Float[Array, "targets rows"]
+    kernel: Float[Array, "targets rows points"]
+
+
 class Posterior(NamedTuple):
     """A zero-mean process, given noisy values at the support points. Padding has rows of zeros."""
 
@@ -44,10 +53,17 @@ class Posterior(NamedTuple):
         white = product(cross, self.whitener.T)
         return product(white, self.white_values), jnp.maximum(variance - (white**2).sum(-1), 0)
 
-    def given_the_first(self, cross: Float[Array, "queries points"], sizes: ArrayLike) -> Moments:
-        """(queries, sizes): the mean, and the variance explained, by the first so many points alone."""
-        white, among = product(cross, self.whitener.T), jnp.arange(len(self.whitener))[:, None] < sizes
-        return product(white * self.white_values, 1.0 * among), product(white**2, 1.0 * among)
+    def given_earlier(self, kernel: Float[Array, "points points"], sizes: ArrayLike) -> Moments:
+        """(points, 1 + sizes): the mean, and the variance explained, at each of its own points.
+
+        The first column is given all the points before it, and the others the first so many.
+        """
+        white, among = product(kernel, self.whitener.T), jnp.arange(len(kernel))[:, None] < sizes
+
+        def sums(terms: Array) -> Array:
+            return jnp.column_stack([jnp.tril(terms, -1).sum(-1), product(terms, 1.0 * among)])
+
+        return sums(white * self.white_values), sums(white**2)
 
     def left_out(self) -> tuple[Values, Values]:
         """For each support point, its value minus what the others predict, and the variance of that."""

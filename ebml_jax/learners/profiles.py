@@ -1,0 +1,72 @@
+"""What the training tasks measured of each molecule, as evidence about a new task.
+
+Assays often share molecules, and one that resembles the new task tells more than their structure does.
+A molecule's profile holds its standardised label in each training task that has it. The learner's left-out
+residuals are regressed on the profiles, so a molecule that no training task has keeps its prediction.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from ebml_jax.learners.base import TrainingRows
+from ebml_jax.learners.gaussian_process import Posterior
+from ebml_jax.numerics.linear_systems import product
+from ebml_jax.task import PyTree
+
+COLUMNS = 1_024
+"""Tasks beyond so many share a profile's columns."""
+MOST_LABELS = 128
+"""Of one molecule, that are read."""
+PRIOR_SHARE = 0.5
+"""The prior variance of what a profile explains, as a share of the residuals' variance."""
+LEAST_SPREAD = 0.1
+ROWS_AT_ONCE = 16_384
+
+
+def hashed(packed: Array | np.ndarray) -> Array | np.ndarray:
+    """32 bits for each fingerprint, from its bytes. Stored models depend on this rule."""
+    factors = np.cumprod(np.full(packed.shape[-1], 2_654_435_761, np.uint32), dtype=np.uint32)
+    return (packed.astype(np.uint32) * factors).sum(-1, dtype=np.uint32)
+
+
+def remember(rows: TrainingRows, bits: int) -> PyTree:
+    """One label for each molecule, task and target, sorted by the molecule's key. `used` adds its axes."""
+    import pandas as pd
+
+    parts = np.array_split(rows.x[:, -bits // 8 :], len(rows.x) // ROWS_AT_ONCE + 1)
+    keys, labels = np.concatenate(list(map(hashed, parts))), pd.DataFrame(rows.y)
+    by_task = labels.groupby(rows.tasks)
+    standard = (labels - by_task.transform("mean")) / (by_task.transform("std", ddof=0) + LEAST_SPREAD)
+    entries = standard.groupby([keys, rows.tasks]).mean().stack()
+    key, task, target = (entries.index.get_level_values(level).to_numpy(np.int64) for level in range(3))
+    values = entries.to_numpy(np.float32) * rows.used[..., task]
+    columns = (task * rows.y.shape[-1] + target) % COLUMNS
+    return {
+        "keys": np.broadcast_to(key.astype(np.uint32), values.shape),
+        "columns": np.broadcast_to(columns.astype(np.int32), values.shape),
+        "values": values,
+    }
+
+
+def profiles(memory: PyTree, bits: Float[Array, "rows bits"]) -> Float[Array, "rows columns"]:
+    """Each of a length below 1, which it nears as its labels grow in number."""
+    keys, columns, values = (jnp.asarray(memory[name]) for name in ("keys", "columns", "values"))
+    wanted = hashed(jnp.packbits(bits > 0.5, axis=-1))
+    places = jnp.searchsorted(keys, wanted)[:, None] + np.arange(MOST_LABELS)
+    found = (places < len(keys)) & (keys[places] == wanted[:, None])
+    spread = jax.vmap(lambda at, own: jnp.zeros(COLUMNS).at[at].add(own))(
+        columns[places], found * values[places]
+    )
+    return spread * jax.lax.rsqrt(1 + (spread**2).sum(-1, keepdims=True))
+
+
+def coefficients(
+    known: Float[Array, "points columns"], learner: Posterior, mask: Bool[Array, " points"]
+) -> Float[Array, " columns"]:
+    """A Bayesian linear regression of one target's left-out residuals, with their variances as its noise."""
+    residuals, variances = learner.left_out()
+    prior = PRIOR_SHARE * (variances * mask).sum() / jnp.maximum(mask.sum(), 1)
+    whitener, white = Posterior.given(prior * product(known, known.T), variances, residuals, mask)
+    return prior * product(product(white, whitener), known)
