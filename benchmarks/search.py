@@ -36,7 +36,7 @@ def validation_errors(config: ConfigDict, factors: Sequence[float] = FACTORS) ->
     steps = math.ceil(SHARE_OF_STEPS * config.train.steps)
     brief = {"train.steps": steps, "train.validate_every": steps, "train.validation_tasks": VALIDATION_TASKS}
     build(Runtime(), config.runtime, "runtime").start()
-    experiment = Experiment(update(config, brief))
+    experiment = Experiment(update(config.copy_and_resolve_references(), brief))
     with tempfile.TemporaryDirectory() as scratch:
         root = Workdir(scratch)
         members = [
@@ -57,7 +57,8 @@ def next_factors(errors: Mapping[str, float | None], rate: float) -> Sequence[fl
     if not errors:
         return FACTORS
     tried = sorted(errors, key=float)
-    best = min(errors.items(), key=lambda item: math.inf if item[1] is None else item[1])[0]
+    finite = {each: error for each in tried if (error := errors[each]) is not None}
+    best = min(finite, key=finite.__getitem__, default=tried[0])
     if len(tried) >= MOST_RATES or best not in (tried[0], tried[-1]):
         return ()
     return (float(best) / rate * (1 / STRIDE if best == tried[0] else STRIDE),)

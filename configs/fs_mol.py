@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config import WITH_A_PROCESS, tuned_config
 
 SETTINGS = {
-    "train.steps": 5_000,
+    "train.steps": 4_000,
     "train.batch_size": 16,
     "train.validate_every": 1_000,
     "train.validation_tasks": 512,

@@ -61,6 +61,18 @@ def test_a_support_set_weighs_the_heads_by_their_evidence(task):
     assert_close(jax.jit(MODEL.weighed)(*task).heads, expected, 1e-3)
 
 
+def test_the_process_has_the_mixtures_moments_in_the_tasks_units(task):
+    params, points = task
+    weighed = jax.jit(MODEL.weighed)(params, points)
+    process = jax.jit(MODEL.process)(params, weighed, points.x)
+    residuals, covariances = map(np.stack, zip(*by_head(params, points), strict=True))
+    weights, scale = np.asarray(weighed.heads, float), float(weighed.units.scale[0, 0])
+    expected = np.tensordot(weights, covariances, 1) + np.cov(residuals.T, aweights=weights, ddof=0)
+    assert_close((points.y[:, 0] - process.mean[0])[:REAL], scale * weights @ residuals, 1e-3)
+    assert_close((process.kernel[0] + np.diag(process.noise[0]))[:REAL, :REAL], scale**2 * expected, 1e-3)
+    assert_close(process.variance[0], process.kernel[0].diagonal(), 1e-3)
+
+
 def test_a_profile_holds_the_standardised_labels_of_the_tasks_that_a_member_trained_on():
     packed = np.array([[3, 7], [200, 0], [3, 7], [9, 9], [3, 7], [1, 1]], np.uint8)
     y, tasks = np.array([[1.0], [3], [8], [2], [8]]), np.array([0, 0, 1, 1, 1])
@@ -101,3 +113,4 @@ def test_a_like_training_task_informs_the_molecules_that_it_has_and_no_others():
     plain = predicted(params | learner.remembered(rows._replace(used=np.zeros(1, bool))))
     assert np.mean((informed - y[16:])[:24] ** 2) < 0.4 * np.mean((plain - y[16:])[:24] ** 2)
     assert_close(informed[24:], plain[24:])
+    assert not any(map(np.any, learner.variants(params)[0]["memory"].values()))

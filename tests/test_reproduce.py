@@ -36,7 +36,9 @@ def test_a_ladder_leads_from_the_papers_config_to_the_default_and_each_rung_chan
 
 
 def test_the_search_tries_each_rate_and_a_run_takes_the_best_that_did_not_diverge(monkeypatch):
-    errors = search.validation_errors(small_config("sine:cnp", {"train.steps": 90}), (1e-6, 1.0))
+    config = small_config("sine:cnp", {"train.steps": 90})
+    errors = search.validation_errors(config, (1e-6, 1.0))
+    assert config.train.steps == 90
     assert errors["0.01"] < errors["1e-08"]
     found = {"quick": {"sine-cnp": errors | {"5": None}}}
     monkeypatch.setattr("benchmarks.runs.read_searches", lambda: found)

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from ebml_jax.data import Source, Splits
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables.table import DEFAULT_MOST_SHOTS
+from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.calibrating import LearningCurve, first_points, survey_every_size
@@ -120,10 +121,13 @@ class Evaluator:
         rows = TrainingRows(np.asarray(train.x), np.asarray(train.y), tasks, train.drawn())
         return remembered(self.method.learner, rows)
 
+    def with_memory(self, params: Params) -> Params:
+        """With the parts of ψ that the learner reads off the training rows, if it has any."""
+        return params._replace(learner=params.learner | self._remembered) if self._remembered else params
+
     def choose(self, trained: Trained, count: int) -> Trained:
         """Of the learner's variants, the simplest, unless validation tasks confirm that another is better."""
-        params = trained.params.learner
-        forms = variants(self.method.learner, params | self._remembered if self._remembered else params)
+        forms = variants(self.method.learner, self.with_memory(trained.params).learner)
         simplest, *others = (trained._replace(params=trained.params._replace(learner=form)) for form in forms)
         if not others:
             return simplest

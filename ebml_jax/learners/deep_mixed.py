@@ -109,7 +109,11 @@ class DeepMixed(DeepKernel):
         if "molecules" in params:
             forms = [form | {"molecule_share": share} for share in TRUSTS[:2] for form in forms[::2]]
             forms.append({"trust": 0.0, "molecule_share": 1.0})
-        return [params | {name: 0 * params[name] + value for name, value in form.items()} for form in forms]
+        chosen = [params | {name: 0 * params[name] + value for name, value in form.items()} for form in forms]
+        for form, own in zip(forms, chosen, strict=True):
+            if "memory" in own and not form["molecule_share"]:  # Labels that go unused are not handed on.
+                own["memory"] = jax.tree.map(lambda part: 0 * part, own["memory"])
+        return chosen
 
     def joint_rows(self, params: PyTree, latent: Array, film: Film | None, trust: Scalar, x: Array) -> Rows:
         """For each target, the mixed model's rows as the network changes them."""
@@ -194,6 +198,7 @@ class DeepMixed(DeepKernel):
         return self.distribution(x, *self.moments(params, state, x))
 
     def predict_left_out(self, params: PyTree, state: TaskState, x: Array, places: Array) -> Distribution:
+        """The support set's own rows are judged without the profiles, whose regression they have fitted."""
         fitted = state.weights
         mean, variance = leave_out(fitted.posteriors, fitted.values.T, places, self.moments(params, state, x))
         blur = jnp.where((places < fitted.blur.shape[1])[:, None], fitted.blur.T[places], 0)

@@ -146,17 +146,24 @@ class MoleculeModel:
         return Weighed(molecules, self.units(support), jax.nn.softmax(in_turn.sum(-1)))
 
     def process(self, params: PyTree, task: Weighed, x: Array) -> Process:
-        """One process, the weighted mean of the heads', in the task's units."""
+        """One process, with the mean and covariance of the mixture of heads, in the task's units."""
+
+        def averaged(part: Array) -> Array:
+            return jnp.tensordot(task.heads, part, 1, precision="highest")
+
         heads = self.each_head(params, self.molecules(params, x), task.support)
-        mean, noise, variance, kernel = (
-            jnp.tensordot(task.heads, part, 1, precision="highest") for part in heads
-        )
+        mean, noise, variance, kernel = map(averaged, heads)
+        own, known = heads.mean - mean, task.support.mean - averaged(task.support.mean)
+        variance, kernel = variance + averaged(own**2), kernel + averaged(own[..., None] * known[:, :, None])
         square = task.units.scale**2
         noise = jnp.maximum(square * noise, self.likelihood.min_std**2)
         return Process(task.units.of_task(mean), noise, square * variance, square[..., None] * kernel)
 
     def loss(self, params: PyTree, key: Key, points: Points) -> Scalar:
-        """The NLL of the later rows given the first few, under the mixture of heads that those few weigh."""
+        """The NLL of the later rows given the first few, under the mixture of heads that those few weigh.
+
+        The units are those of all the rows, since each cut would otherwise need its own factorisation.
+        """
         points = points.take(jnp.argsort(~points.mask, stable=True)[:MOST_ROWS])
         molecules = self.molecules(params, points.x, key)
         in_turn, given_first = self.log_probabilities(params, molecules, points, SUPPORT_SIZES)

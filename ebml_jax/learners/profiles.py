@@ -17,11 +17,12 @@ from ebml_jax.task import PyTree
 
 COLUMNS = 1_024
 """Tasks beyond so many share a profile's columns."""
-MOST_LABELS = 128
-"""Of one molecule, that are read."""
+MOST_TASKS = 128
+"""So many of a molecule's training tasks are read."""
 PRIOR_SHARE = 0.5
 """The prior variance of what a profile explains, as a share of the residuals' variance."""
-LEAST_SPREAD = 0.1
+ADDED_SPREAD = 0.1
+"""To a task's standard deviation, so that a flat task says little."""
 ROWS_AT_ONCE = 16_384
 
 
@@ -32,41 +33,41 @@ def hashed(packed: Array | np.ndarray) -> Array | np.ndarray:
 
 
 def remember(rows: TrainingRows, bits: int) -> PyTree:
-    """One label for each molecule, task and target, sorted by the molecule's key. `used` adds its axes."""
+    """The labels of each molecule in each task, sorted by the molecule's key. `used` adds its axes."""
     import pandas as pd
 
     parts = np.array_split(rows.x[:, -bits // 8 :], len(rows.x) // ROWS_AT_ONCE + 1)
     keys, labels = np.concatenate(list(map(hashed, parts))), pd.DataFrame(rows.y)
     by_task = labels.groupby(rows.tasks)
-    standard = (labels - by_task.transform("mean")) / (by_task.transform("std", ddof=0) + LEAST_SPREAD)
-    entries = standard.groupby([keys, rows.tasks]).mean().stack()
-    key, task, target = (entries.index.get_level_values(level).to_numpy(np.int64) for level in range(3))
-    values = entries.to_numpy(np.float32) * rows.used[..., task]
-    columns = (task * rows.y.shape[-1] + target) % COLUMNS
+    standard = (labels - by_task.transform("mean")) / (by_task.transform("std", ddof=0) + ADDED_SPREAD)
+    entries = standard.groupby([keys, rows.tasks]).mean()
+    key, task = (entries.index.get_level_values(level).to_numpy(np.int64) for level in range(2))
+    used = rows.used[..., task]
     return {
-        "keys": np.broadcast_to(key.astype(np.uint32), values.shape),
-        "columns": np.broadcast_to(columns.astype(np.int32), values.shape),
-        "values": values,
+        "keys": np.broadcast_to(key.astype(np.uint32), used.shape),
+        "tasks": np.broadcast_to(task.astype(np.int32), used.shape),
+        "labels": entries.to_numpy(np.float32) * used[..., None],
     }
 
 
 def profiles(memory: PyTree, bits: Float[Array, "rows bits"]) -> Float[Array, "rows columns"]:
     """Each of a length below 1, which it nears as its labels grow in number."""
-    keys, columns, values = (jnp.asarray(memory[name]) for name in ("keys", "columns", "values"))
-    wanted = hashed(jnp.packbits(bits > 0.5, axis=-1))
-    places = jnp.searchsorted(keys, wanted)[:, None] + np.arange(MOST_LABELS)
+    keys, tasks, labels = (jnp.asarray(memory[name]) for name in ("keys", "tasks", "labels"))
+    wanted, targets = hashed(jnp.packbits(bits > 0.5, axis=-1)), labels.shape[-1]
+    places = jnp.searchsorted(keys, wanted)[:, None] + np.arange(MOST_TASKS)
     found = (places < len(keys)) & (keys[places] == wanted[:, None])
-    spread = jax.vmap(lambda at, own: jnp.zeros(COLUMNS).at[at].add(own))(
-        columns[places], found * values[places]
+    columns = (tasks[places][..., None] * targets + np.arange(targets)) % COLUMNS
+    sums = jax.vmap(lambda at, own: jnp.zeros(COLUMNS).at[at].add(own))(
+        columns, found[..., None] * labels[places]
     )
-    return spread * jax.lax.rsqrt(1 + (spread**2).sum(-1, keepdims=True))
+    return sums * jax.lax.rsqrt(1 + (sums**2).sum(-1, keepdims=True))
 
 
 def coefficients(
-    known: Float[Array, "points columns"], learner: Posterior, mask: Bool[Array, " points"]
+    known: Float[Array, "points columns"], posterior: Posterior, mask: Bool[Array, " points"]
 ) -> Float[Array, " columns"]:
     """A Bayesian linear regression of one target's left-out residuals, with their variances as its noise."""
-    residuals, variances = learner.left_out()
+    residuals, variances = posterior.left_out()
     prior = PRIOR_SHARE * (variances * mask).sum() / jnp.maximum(mask.sum(), 1)
     whitener, white = Posterior.given(prior * product(known, known.T), variances, residuals, mask)
     return prior * product(product(white, whitener), known)

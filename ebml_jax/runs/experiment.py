@@ -198,7 +198,16 @@ class Experiment:
         validate = functools.partial(self.evaluator.validate, count=count)
         choose = functools.partial(self.evaluator.choose, count=count)
         rehearse = self.rehearse if self.rehearses else None
-        return Loop(self.trainer, splits.train, validate, folder.path, splits.stream, choose, rehearse)
+        return Loop(
+            self.trainer,
+            splits.train,
+            validate,
+            folder.path,
+            splits.stream,
+            choose,
+            rehearse,
+            self.evaluator.with_memory,
+        )
 
     def rehearse(self, model: Trained) -> None:
         self.evaluator.rehearse(model)

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from etils import epath
 
+from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.inference.method import Trained
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
@@ -32,11 +34,11 @@ class Logbook:
     def has_checkpoint(self) -> bool:
         return bool(largest_anywhere(bool(on_leader(self._checkpoints.steps)))[0])
 
-    def resume(self, template: TrainState) -> TrainState:
+    def resume(self, template: TrainState, with_memory: Callable[[Params], Params]) -> TrainState:
         found = on_leader(lambda: self._checkpoints.restore(template))
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
         margin = np.zeros(self._trainer.members or (), np.float32)
-        found = found or Checkpoint(blank, Trained(blank.params, margin), [])
+        found = found or Checkpoint(blank, Trained(with_memory(blank.params), margin), [])
         state, model = from_leader((found.state, found.model))
         self.history, self.saved_step = found.history, int(state.step)
         self.best = model if self._settings.keep == "best" else None

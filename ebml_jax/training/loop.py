@@ -81,6 +81,8 @@ class Loop:
     """Picks one of the learner's variants."""
     rehearse: Callable[[Trained], None] | None = None
     """Is given the first model, in another thread, so that evaluation is compiled while training is."""
+    with_memory: Callable[[Params], Params] = lambda params: params
+    """Adds what `choose` does, so that each process knows the shapes of a stored model."""
 
     def __post_init__(self) -> None:
         trainer, self.settings = self.trainer, self.trainer.settings
@@ -130,7 +132,9 @@ class Loop:
     def resume(self, member: Member) -> Course:
         logbook = Logbook(member.folder, self.trainer)
         if logbook.has_checkpoint():
-            state = logbook.resume(jax.eval_shape(self.trainer.init, member.key, self.source))
+            state = logbook.resume(
+                jax.eval_shape(self.trainer.init, member.key, self.source), self.with_memory
+            )
         else:
             state = self.refitted(self.trainer.start(member.key, self.feed.at(0)))
         goes_on = int(state.step) < self.settings.steps and not logbook.stalled()
