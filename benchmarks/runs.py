@@ -194,6 +194,7 @@ QUICK = AS_CONFIGURED | {
         "Samples of four domains at 32 pixels, Flowers for Fungi. The inner loop leaves Conv4 alone.",
         "images",
         {"data.domains": FOUR_DOMAINS},
+        searched=True,
     ),
 }
 PAPER = AS_CONFIGURED | {
@@ -213,7 +214,7 @@ PAPER = AS_CONFIGURED | {
         {"train.steps": 200_000, "runtime.micro_batch": 0},
     ),
     "images": Benchmark("meta_dataset", "Meta-Dataset, with an ImageNet ResNet-18.", "meta_dataset"),
-    "mixed_images": Benchmark("plain_multi", "Plain-Multi.", "plain_multi"),
+    "mixed_images": Benchmark("plain_multi", "Plain-Multi.", "plain_multi", searched=True),
 }
 BUDGETS = {"quick": QUICK, "paper": PAPER}
 

@@ -18,6 +18,8 @@ SETTINGS = {
     "learner.inner.rate": 0.002,
     "learner.head_rate": 0.1,
     **WITH_A_PROCESS,
+    # A few huge molecules are familiar, and their data energies would drown the prior's.
+    "energy.prior_weight": 50.0,
     "eval.tasks": 500,
     "eval.calibration_tasks": 200,
     "eval.samples": 4,

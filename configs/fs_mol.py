@@ -5,11 +5,10 @@ from ml_collections import ConfigDict
 from ebml_jax.config import WITH_A_PROCESS, tuned_config
 
 SETTINGS = {
-    "train.steps": 4_000,
+    "train.steps": 2_500,
     "train.batch_size": 16,
-    "train.validate_every": 1_000,
+    "train.validate_every": 1_250,
     "train.validation_tasks": 512,
-    "train.keep": "best",
     "train.learner.rate": 0.002,
     "train.learner.weight_decay": 0.1,
     "learner.point_hidden": (32, 32),
