@@ -11,7 +11,7 @@ import ebml_jax
 from tests.small import ROOT, only_plots, small_settings
 
 SMALL = {"data.folds": 2, "data.shots": 8, "data.max_shots": 16, "eval.task_energy": False}
-SMALL |= {"eval.adapt": False, "eval.fewer_shots": (), "eval.tasks": 64, "eval.calibration_tasks": 64}
+SMALL |= {"eval.adapt": False, "eval.fewer_shots": (), "eval.calibration_tasks": 32, "train.batch_size": 4}
 SMALL |= dict.fromkeys(("train.steps", "train.validate_every", "train.checkpoint_every"), 60)
 ASSAYS = 500
 """The example keeps about 16 of them."""
