@@ -181,7 +181,7 @@ QUICK = AS_CONFIGURED | {
         "completion",
         "MNIST and KMNIST had only their test files, which gave 8,100 training images each.",
         "digits",
-        {"train.steps": 750, "train.validate_every": 750, "eval.tasks": 500, "eval.samples": 4},
+        {"train.steps": 2_000, "train.validate_every": 2_000, "eval.tasks": 1_000, "eval.samples": 4},
     ),
     "images": Benchmark(
         "images",
