@@ -64,11 +64,18 @@ def next_factors(errors: Mapping[str, float | None], rate: float) -> Sequence[fl
     return (float(best) / rate * (1 / STRIDE if best == tried[0] else STRIDE),)
 
 
+def record(budget: str, run: str, errors: Mapping[str, float | None]) -> None:
+    """Reads the file anew, since a search for another table may have written to it."""
+    searches = read_searches()
+    searches.setdefault(budget, {})[run] = dict(errors)
+    with replacing(SEARCHED) as partial:
+        partial.write_text(json.dumps(searches, indent=1, sort_keys=True) + "\n")
+
+
 def main(arguments: Sequence[str]) -> None:
-    budget, searches = BUDGETS[BUDGET.value], read_searches()
     runs = (run.unvaried for name in chosen_tables(arguments) for run in TABLES[name].runs)
     for run in dict.fromkeys(runs):
-        benchmark, found = budget[run.benchmark], searches.setdefault(BUDGET.value, {})
+        benchmark = BUDGETS[BUDGET.value][run.benchmark]
         if not benchmark.searched:
             continue
         settings = dict(benchmark.settings)
@@ -78,12 +85,11 @@ def main(arguments: Sequence[str]) -> None:
                 continue
             settings["data.path"] = str(path)
         config = update(read_config(f"{benchmark.config}:{run.learner}"), settings)
-        errors = found.setdefault(run.folder_name, {})
+        errors = read_searches().get(BUDGET.value, {}).get(run.folder_name, {})
         while factors := next_factors(errors, config.train.learner.rate):
             errors |= validation_errors(config, factors)
             print(f"{run.folder_name}: {errors}", flush=True)
-            with replacing(SEARCHED) as partial:
-                partial.write_text(json.dumps(searches, indent=1, sort_keys=True) + "\n")
+            record(BUDGET.value, run.folder_name, errors)
 
 
 if __name__ == "__main__":
