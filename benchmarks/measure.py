@@ -1,5 +1,6 @@
 """Times one case. Each has a process of its own, so that its compile time and peak memory are its own."""
 
+import functools
 import os
 import resource
 import sys
@@ -34,8 +35,13 @@ class Stopwatch:
 
             self.work = torch_work(case, self.trainer, self.source)
         self.first_batch_seconds = seconds_per_batch(self.work, 1)
-        self.batches = batches_that_fill(self.work, turn_seconds)
+        self.turn_seconds = turn_seconds
         wait_until_idle()
+
+    @functools.cached_property
+    def batches(self) -> int:
+        """Counted at the first turn, when no other case compiles."""
+        return batches_that_fill(self.work, self.turn_seconds)
 
     def take_turn(self) -> float:
         """Tasks per second."""

@@ -50,6 +50,8 @@ def _caption(machine: Machine, compared: bool) -> Iterator[str]:
         yield f"PyTorch {machine['torch']} ran on {machine['torch_runs_on']}."
         yield "A ratio is against PyTorch's fastest form, in bold, with its range over the rounds."
         yield "Compile time and memory are ebml-jax's, then that form's."
+    if machine["jobs"] > 1:
+        yield f"{machine['jobs']} cases compiled at once, which lengthens each one's time."
     for side in machine["compiled_from_cache"]:
         yield f"{side}'s compile times and memory are with a cache from earlier runs."
 

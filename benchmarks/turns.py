@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.cases import Case
 from benchmarks.processes import Remote, RemoteError
@@ -25,8 +26,23 @@ class Result:
         return statistics.median(self.rates)
 
 
+@contextlib.contextmanager
+def started_ahead(
+    cases: Sequence[Case], start: Callable[[Case], Remote], jobs: int
+) -> Iterator[Callable[[Case], Remote]]:
+    """Starts these cases, `jobs` at once, and waits for all. Gives a `start` that hands them out."""
+    with ThreadPoolExecutor(jobs) as pool:
+        started = {case: pool.submit(start, case) for case in cases}
+    try:
+        yield lambda case: started.pop(case).result() if case in started else start(case)
+    finally:
+        for unused in started.values():
+            if not unused.exception():
+                unused.result().close()
+
+
 def take_turns(cases: Sequence[Case], start: Callable[[Case], Remote], rounds: int) -> list[Result]:
-    """`start` gives a case's `Stopwatch`. Only one works at any time, also while they compile."""
+    """`start` gives a case's `Stopwatch`. Only one works at any time."""
     results = {case: Result(case) for case in cases}
     running: dict[Case, Remote] = {}
 

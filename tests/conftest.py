@@ -7,6 +7,8 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 # Only a profiler would show the modules and source lines that each operation is labelled with.
 os.environ.update(FLAX_PROFILE="false", JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0")
+# Or the first worker would take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest

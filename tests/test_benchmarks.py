@@ -195,7 +195,7 @@ def test_a_ratio_pairs_the_rounds_of_the_fastest_rival():
     comparison = Comparison(result("jax", [30, 20, 10]), rivals)
     assert comparison.ratio == Ratio(median=3, lowest=0.5, highest=4)
     machine = dict.fromkeys(["jax", "jax_runs_on", "torch", "torch_runs_on", "compiled_from_cache"], "")
-    machine |= {"rounds": 3, "matrix_flops_per_second": 1e9}
+    machine |= {"rounds": 3, "jobs": 1, "matrix_flops_per_second": 1e9}
     text = markdown([comparison], machine)
     assert "| MAML | 32 | 20 | 1 | **10** | failed | 3.00× (0.50–4.00) |" in text and "No compiler." in text
     assert as_json([comparison], machine)["cases"][2]["jax_speedup_range"] == [0.5, 4]
@@ -209,6 +209,7 @@ def test_throughput_writes_its_table_and_plot(tmp_path):
         "--torch=",
         "--seconds=0.01",
         "--rounds=2",
+        "--jobs=2",
         f"--output={tmp_path}",
     ]
     assert "| MAML | 2 |" in finish(start([sys.executable, "-m", "benchmarks.throughput", *flags]))

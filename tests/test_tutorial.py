@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -35,7 +36,8 @@ def run_block(language, code, folder):
         return
     # Training is quickest on one device. The rest is set up like this process, which reuses its programs.
     devices = 1 if "--config=table" in code else jax.device_count()
-    variables = environment(devices) | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    alike = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS", "")}
+    variables = environment(devices) | alike
     code = code.replace("--config=table", f"--config=table {SHORTER}")
     shell = ["bash", "-ec", code.replace("ebml-jax", f'"{sys.executable}" -m ebml_jax.main')]
     command = shell if language == "sh" else [sys.executable, "-c", code]
