@@ -117,6 +117,7 @@ ONE_RESOLUTION = {
     "eval.tasks": 1_000,
 }
 ON_DINOV2 = ONE_RESOLUTION | {"data.weights": "facebook/dinov2-small"}
+SAME_SPECTRUM = {"data.same_spectrum": True}
 AS_CONFIGURED = {
     **rungs("sine", {"train.steps": 4_000} | BRIEFLY),
     **rungs("curves", SHORT_CURVES),
@@ -131,8 +132,11 @@ AS_CONFIGURED = {
         "images",
         ON_DINOV2,
     ),
-    "dinov2_coarse": Benchmark(
-        "images", "Nine domains at 14 pixels.", "images", ON_DINOV2 | {"data.resolution": 14}
+    "dinov2_level": Benchmark(
+        "images", "Nine domains at 28 pixels, with one spectrum.", "images", ON_DINOV2 | SAME_SPECTRUM
+    ),
+    "resnet_level": Benchmark(
+        "images", "Nine domains at 28 pixels, with one spectrum.", "images", ONE_RESOLUTION | SAME_SPECTRUM
     ),
     "fs_mol_regression": Benchmark(
         "fs_mol", "The published protocol.", "fs_mol", {"data.target": "activity"}

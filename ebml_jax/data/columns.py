@@ -216,6 +216,7 @@ class Picture:
     as_features: bool
     domains: int
     resolution: int = 0
+    same_spectrum: bool = False
     optional: ClassVar[bool] = False
 
     def encode(self, values: Values) -> Features:

@@ -144,15 +144,12 @@ class Classifier(Saveable):
         return padded
 
     def _encode(self, pictures: Sequence[Any], names: Sequence[str]) -> np.ndarray:
+        size, levelling = self._picture.size, (self._picture.resolution, self._picture.same_spectrum)
+
         def batch(start: int) -> np.ndarray:
             pairs = zip(pictures[start : start + IMAGES_AT_ONCE], names[start:], strict=False)
             return self._extract(
-                np.stack(
-                    [
-                        decode(picture, self._picture.size, name, self._picture.resolution)
-                        for picture, name in pairs
-                    ]
-                )
+                np.stack([decode(picture, size, name, *levelling) for picture, name in pairs])
             )
 
         return np.concatenate([batch(start) for start in range(0, len(pictures), IMAGES_AT_ONCE)])

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ebml_jax.data.images.spectrum import with_natural_spectrum
 from ebml_jax.errors import UserError
 
 NOT_PIXELS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -28,13 +29,16 @@ def is_readable_name(path: str) -> bool:
     return kind in Image.OPEN and kind not in NOT_PIXELS
 
 
-def decode(picture: Any, size: int, name: str, resolution: int = 0) -> UInt8[np.ndarray, "size size 3"]:
+def decode(
+    picture: Any, size: int, name: str, resolution: int = 0, same_spectrum: bool = False
+) -> UInt8[np.ndarray, "size size 3"]:
     """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched.
 
-    With a `resolution`, it first passes through a square of that size.
+    With a `resolution`, it first passes through a square of that size, where it may get the `same_spectrum`.
     """
-    if resolution:
-        return decode(decode(picture, resolution, name), size, name)
+    if resolution or same_spectrum:
+        small = decode(picture, resolution or size, name)
+        return decode(with_natural_spectrum(small) if same_spectrum else small, size, name)
     try:
         if isinstance(picture, str | os.PathLike | bytes):
             Image.init()

@@ -51,8 +51,9 @@ class ImageData(Data):
         queries: Query images of each class in a training task.
         test_queries: The same in a held-out task, if the class has so many.
         size: Images are stretched to squares of this many pixels a side.
-        resolution: Every image first passes through this size, so that sharpness cannot tell domains apart;
-            0 for no such step.
+        resolution: Every image first passes through this size; 0 for no such step.
+        same_spectrum: Every image gets one brightness, contrast and spectrum there, so that sharpness cannot
+            tell domains apart.
         backbone: "pretrained", which is frozen, or "conv4", which is trained with the learner. "resnet18" is
             another name for the first.
         channels: The width of Conv4.
@@ -75,6 +76,7 @@ class ImageData(Data):
     test_queries: Annotated[int, Range(1, 100)] = 10
     size: Annotated[int, Range(16, 512)] = 84
     resolution: Annotated[int, Range(0, 512)] = 0
+    same_spectrum: bool = False
     backbone: Literal["pretrained", "resnet18", "conv4"] = "pretrained"
     channels: Annotated[int, Range(1, 1024)] = 32
     strided: bool = False
@@ -103,13 +105,13 @@ class ImageData(Data):
         plan, warnings = self.plan(), list[str]()
         extractor = None if self.backbone == "conv4" else Extractor(pretrained(self.weights))
         cache = Path(self.cache or platformdirs.user_cache_path("ebml-jax") / "images").expanduser()
-        names = list(plan.catalogs)
+        names, levelling = list(plan.catalogs), (self.resolution, self.same_spectrum)
 
         @functools.cache
         def store(domain: str, held_out: bool) -> Store:
             as_pixels = self.pixels == "all" or (held_out and self.pixels == "held_out")
             encoder = None if as_pixels else extractor
-            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache, self.resolution)
+            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache, *levelling)
 
         stores = {name: store(name, held_out=index >= plan.familiar) for index, name in enumerate(names)}
         if broken := [message for each in stores.values() for message in each.broken]:
@@ -129,10 +131,8 @@ class ImageData(Data):
 
         def with_blur() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for name, catalog in plan.catalogs.items():
-                yield (
-                    store(name, True).rows,
-                    open_store(name, catalog, self.size, Blur(), cache, self.resolution).rows,
-                )
+                blurs = open_store(name, catalog, self.size, Blur(), cache, *levelling)
+                yield store(name, True).rows, blurs.rows
 
         sources = {split: episodes(split) for split in (*parts, "calibration")}
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
@@ -140,7 +140,7 @@ class ImageData(Data):
         content.append(extractor.digest if extractor else "")
         cached, domains = bool(extractor) and self.pixels == "none", plan.familiar
         picture = Picture(
-            "image", self.size, self.backbone, self.channels, self.strided, cached, domains, self.resolution
+            "image", self.size, self.backbone, self.channels, self.strided, cached, domains, *levelling
         )
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(

@@ -24,7 +24,7 @@ IMAGES_AT_ONCE = 256
 Reader = Callable[..., np.ndarray]
 
 
-class Features(Protocol):
+class Describer(Protocol):
     """Turns each image of a batch into `width` numbers. Its `digest` names it in the cache."""
 
     @property
@@ -55,12 +55,13 @@ def open_store(
     name: str,
     catalog: Catalog,
     size: int,
-    extractor: Features | None,
+    extractor: Describer | None,
     cache: Path,
     resolution: int = 0,
+    same_spectrum: bool = False,
 ) -> Store:
     """Holds features if there is an `extractor`, and else pixels. It is built if `cache` lacks it."""
-    sizes = f"{size} {resolution}" if resolution else size
+    sizes = " ".join(str(each) for each in (size, resolution, same_spectrum) if each)
     recipe = f"{VERSION} {sizes} {extractor and extractor.digest} {catalog.signature}"
     stem = hashlib.sha256(recipe.encode(errors="surrogateescape")).hexdigest()[:32]
     data, index = cache / f"{stem}.rows", cache / f"{stem}.json"
@@ -68,9 +69,8 @@ def open_store(
     shape = (extractor.width,) if extractor else (size, size, 3)
     stored = json.loads(index.read_text()) if index.exists() and data.exists() else None
     if stored is None or data.stat().st_size != stored["count"] * dtype.itemsize * np.prod(shape):
-        stored = _build(
-            name, catalog, functools.partial(decode, size=size, resolution=resolution), extractor, data
-        )
+        read = functools.partial(decode, size=size, resolution=resolution, same_spectrum=same_spectrum)
+        stored = _build(name, catalog, read, extractor, data)
         with replacing(index) as partial:
             partial.write_text(json.dumps(stored))
     if not stored["count"]:
@@ -80,7 +80,7 @@ def open_store(
     return Store(rows, classes, stored["broken"], stored["digest"])
 
 
-def _build(name: str, catalog: Catalog, read: Reader, extractor: Features | None, path: Path) -> dict:
+def _build(name: str, catalog: Catalog, read: Reader, extractor: Describer | None, path: Path) -> dict:
     found: list[tuple[str, str, str]] = []
     broken: list[str] = []
     entries = tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2)
