@@ -118,7 +118,7 @@ class MoleculeModel:
         return units.of_model(lower.T), units.of_model(upper.T)
 
     def log_probabilities(
-        self, params: PyTree, molecules: Molecules, points: Points, sizes: np.ndarray
+        self, params: PyTree, molecules: Molecules, points: Points, units: Units, sizes: np.ndarray
     ) -> tuple[Float[Array, "heads rows"], Float[Array, "heads rows sizes"]]:
         """Of each row given all earlier ones, and given the first so many. One factorisation serves all."""
 
@@ -134,7 +134,7 @@ class MoleculeModel:
             each = truncated(shift, std, lower[:, None], upper[:, None])[0]
             return each[:, 0], each[:, 1:]
 
-        processes, ends = self.each_head(params, molecules, molecules), self.ends(points, self.units(points))
+        processes, ends = self.each_head(params, molecules, molecules), self.ends(points, units)
         in_turn, given_first = jax.vmap(lambda head: jax.vmap(of_target)(head, *ends))(processes)
         return in_turn.sum(1) * points.mask, given_first.sum(1)
 
@@ -142,8 +142,9 @@ class MoleculeModel:
         # The evidence of intervals is approximate, and must not depend on how the rows are listed.
         molecules, order = self.molecules(params, support.x), jnp.argsort(support.ranks())
         ordered = Molecules(molecules.mean[..., order], molecules.embedding[:, order], molecules.bits[order])
-        in_turn, _ = self.log_probabilities(params, ordered, support.take(order), SUPPORT_SIZES[:1])
-        return Weighed(molecules, self.units(support), jax.nn.softmax(in_turn.sum(-1)))
+        units, no_cuts = self.units(support), SUPPORT_SIZES[:0]
+        in_turn, _ = self.log_probabilities(params, ordered, support.take(order), units, no_cuts)
+        return Weighed(molecules, units, jax.nn.softmax(in_turn.sum(-1)))
 
     def process(self, params: PyTree, task: Weighed, x: Array) -> Process:
         """One process, with the mean and covariance of the mixture of heads, in the task's units."""
@@ -165,8 +166,8 @@ class MoleculeModel:
         The units are those of all the rows, since each cut would otherwise need its own factorisation.
         """
         points = points.take(jnp.argsort(~points.mask, stable=True)[:MOST_ROWS])
-        molecules = self.molecules(params, points.x, key)
-        in_turn, given_first = self.log_probabilities(params, molecules, points, SUPPORT_SIZES)
+        molecules, units = self.molecules(params, points.x, key), self.units(points)
+        in_turn, given_first = self.log_probabilities(params, molecules, points, units, SUPPORT_SIZES)
         first = jnp.arange(len(points.mask))[:, None] < SUPPORT_SIZES
         log_weights = jax.nn.log_softmax(product(in_turn, 1.0 * first), axis=0)
         mixture = jax.nn.logsumexp(log_weights[:, None] + given_first, axis=0)
