@@ -89,7 +89,6 @@ ON_RESNET = {
     "data.size": 84,
     "train.steps": 400,
     "train.validate_every": 400,
-    "eval.tasks": 1_200,
     "runtime.micro_batch": 8,
 }
 BRIEFLY = {"eval.adapt": False, "eval.samples": 8, "eval.calibration_tasks": 100, "eval.fewer_shots": ()}
@@ -160,9 +159,9 @@ AS_CONFIGURED = {
     ),
     "frozen_images": Benchmark(
         "images",
-        "Samples of ten domains. The FiLM acts on a frozen ResNet-18's cached features.",
+        "Samples of nine domains at 28 pixels. The FiLM acts on a frozen ResNet-18's cached features.",
         "images",
-        ON_RESNET,
+        ON_RESNET | ONE_RESOLUTION,
     ),
     "completion_default": Benchmark("completion", "The config as it is.", "digits"),
 }
@@ -189,9 +188,16 @@ QUICK = AS_CONFIGURED | {
     ),
     "images": Benchmark(
         "images",
-        "Samples of nine domains at 28 pixels, not Meta-Dataset; ResNet-18 with β alone, or Conv4.",
+        "Samples of nine domains at 28 pixels, not Meta-Dataset; ResNet-18 with β alone.",
         "images",
         ONE_RESOLUTION,
+    ),
+    "trained_images": Benchmark(
+        "images",
+        "Samples of nine domains at 28 pixels, not Meta-Dataset; Conv4, trained with the learner.",
+        "images",
+        ONE_RESOLUTION,
+        searched=True,
     ),
     "mixed_images": Benchmark(
         "images",
@@ -218,6 +224,7 @@ PAPER = AS_CONFIGURED | {
         {"train.steps": 200_000, "runtime.micro_batch": 0},
     ),
     "images": Benchmark("meta_dataset", "Meta-Dataset, with an ImageNet ResNet-18.", "meta_dataset"),
+    "trained_images": Benchmark("meta_dataset", "Meta-Dataset.", "meta_dataset", searched=True),
     "mixed_images": Benchmark("plain_multi", "Plain-Multi.", "plain_multi", searched=True),
 }
 BUDGETS = {"quick": QUICK, "paper": PAPER}

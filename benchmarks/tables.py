@@ -46,7 +46,7 @@ def run_of(benchmark: str, learner: str) -> Run:
 
 
 CONDITIONAL = Run("drug", "ebml_deep_kernel", ("energy.data.joint", False))
-TSA, CNAPS = Run("images", "ebml_tsa"), Run("images", "ebml_simple_cnaps")
+TSA, CNAPS = Run("images", "ebml_tsa"), Run("trained_images", "ebml_simple_cnaps")
 
 EBML_1 = {
     ("abml", "std"): ((50.14, 54.8, 97.2), (57.82, 50.31, 74.8)),
