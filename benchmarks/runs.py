@@ -92,6 +92,8 @@ ON_RESNET = {
     "runtime.micro_batch": 8,
 }
 BRIEFLY = {"eval.adapt": False, "eval.samples": 8, "eval.calibration_tasks": 100, "eval.fewer_shots": ()}
+MANY_CURVES = {"eval.tasks": 20_000}
+"""A few cubics rule the mean error, whose interval is ±0.02 on 3,000 tasks."""
 SHORT_CURVES = {"train.steps": 3_000, "eval.tasks": 3_000} | BRIEFLY
 
 
@@ -121,7 +123,7 @@ AS_CONFIGURED = {
     **rungs("sine", {"train.steps": 4_000} | BRIEFLY),
     **rungs("curves", SHORT_CURVES),
     "sine_paper": Benchmark("sine_paper", "The config as it is.", seeds=SEEDS),
-    "curves_paper": Benchmark("curves_paper", "The config as it is.", settings={"eval.tasks": 3_000}),
+    "curves_paper": Benchmark("curves_paper", "The config as it is.", settings=MANY_CURVES),
     "ambiguous": Benchmark(
         "ambiguous", "Quickdraw and Omniglot.", "images", {"data.domains": "quickdraw,omniglot"}, SEEDS
     ),
@@ -144,7 +146,7 @@ AS_CONFIGURED = {
     "sine_default": Benchmark("sine", "The config as it is.", seeds=SEEDS),
     "weather_default": Benchmark("weather", "The config as it is.", "gsod"),
     "multi_sine": Benchmark("multi_sine", "The config as it is."),
-    "curves_default": Benchmark("curves", "The config as it is.", settings={"eval.tasks": 3_000}),
+    "curves_default": Benchmark("curves", "The config as it is.", settings=MANY_CURVES),
     "curves_shift": Benchmark("curves_shift", "The config as it is."),
     "weather_shift": Benchmark("weather_shift", "The config as it is.", "gsod"),
     "drug_default": Benchmark("drug", "ChEMBL's IC50 values split by size, in place of DrugOOD.", "chembl"),

@@ -45,7 +45,7 @@ def run_of(benchmark: str, learner: str) -> Run:
     return Run(benchmark, {"abml": "ebml_abml", "cnp": "ebml_cnp"}.get(learner, learner))
 
 
-CONDITIONAL = Run("drug", "ebml_deep_kernel", ("energy.data.joint", False))
+CONDITIONAL = Run("drug_default", "ebml_deep_kernel", ("energy.data.joint", False))
 TSA, CNAPS = Run("images", "ebml_tsa"), Run("trained_images", "ebml_simple_cnaps")
 
 EBML_1 = {
@@ -211,6 +211,10 @@ SINE_FIGURES = {
     "FPR95 %": "detect/energy_sum/fpr95",
     "ID MSE": "id/mse",
 }
+WRAPPED = {name: Run("shifted_curves", name) for name in ("ebml_maml", "ebml_st_maml")}
+WRAPPED["ebml_st_maml, at the config's rate"] = Run(
+    "shifted_curves", "ebml_st_maml", ("train.learner.rate", 0.01)
+)
 AMBIGUOUS = {"Accuracy %": "id/accuracy", "NLL": "id/nll", "Classifiers covered": "id/classifiers_covered"}
 
 TABLES = {
@@ -378,10 +382,8 @@ TABLES = {
         "EBML around two inner loops, on shifted curves",
         ["ID MSE", "Energy Sum AUROC %", "SNLL AUROC %"],
         {
-            name: cells(
-                Run("shifted_curves", name), ["id/mse", "detect/energy_sum/auroc", "detect/snll/auroc"]
-            )
-            for name in ("ebml_maml", "ebml_st_maml")
+            name: cells(run, ["id/mse", "detect/energy_sum/auroc", "detect/snll/auroc"])
+            for name, run in WRAPPED.items()
         },
     ),
     "calibration": Table(

@@ -15,7 +15,6 @@ from ebml_jax.data import molecules
 from ebml_jax.data.base import Sizes
 from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
-from ebml_jax.data.benchmarks.sinusoids import Sinusoids
 from ebml_jax.data.rows import RowTasks
 from ebml_jax.data.tables import smiles
 from ebml_jax.data.tables.frames import frame_sheet
@@ -23,7 +22,7 @@ from ebml_jax.data.tables.references import nearest_distances
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.method import Method
 from tests.small import assert_close, draw, row, small_config, small_learner
 
 GROUPS = ("O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "[PH](=O)(=O)O")
@@ -107,22 +106,6 @@ def test_many_molecules_are_read_by_several_processes_as_by_one(monkeypatch):
     np.testing.assert_array_equal(smiles.read_molecules(sheet, "smiles", True, True), expected)
 
 
-def test_each_member_trains_on_every_assay_and_the_protocol_takes_their_mean(folder):
-    splits = FSMol(path=str(folder), members=3, shots=4, min_shots=4).load()
-    assert splits.members == 3 and splits.train.drawn().shape == (3, 20) and splits.train.drawn().all()
-    method, task = Method(small_learner("cnp")), row(draw(Sinusoids().load().train, 1), 0)
-    members = Trained(
-        jax.vmap(method.init, (0, None))(jax.random.split(jax.random.key(0)), task), np.zeros(2)
-    )
-    supports = jax.tree.map(lambda part: part[None], task.support)
-    both, first, second = (
-        plain_predictor(method, model, 0)(supports, task.query.x)
-        for model in (members, members.member(0), members.member(1))
-    )
-    assert_close(both, (first + second) / 2)
-    assert not np.allclose(first, second)
-
-
 def test_tasks_are_drawn_by_their_rows_and_never_from_a_members_own_fold():
     rows = np.zeros((100, 1), np.float32)
     sets = np.split(np.arange(100), [10, 40, 60])
@@ -151,6 +134,6 @@ def test_the_molecule_model_learns_what_the_assays_share(folder):
     own, state = params["molecules"], adam.init(params["molecules"])
     for number in range(120):
         own, state = step(own, state, row(tasks, number % 40))
-    alone = Trained(Params(learner.variants(params | {"molecules": own})[-1], {}, {}), 0.0)
+    alone = Params(learner.variants(params | {"molecules": own})[-1], {}, {})
     figures = list(splits.protocols["test"](plain_predictor(Method(learner), alone, layout.bits)))
     assert len(figures) == 4 and means_over_tasks(figures)["id_4_shot/delta_auprc"] > 0.4

@@ -12,15 +12,15 @@ from ebml_jax.data.schema import unpack_bits
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.energy.ebml import Params
 from ebml_jax.evaluation.metrics import mean_metric
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.method import Method
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points
 
 QUERIES_AT_ONCE = 160
 
 
-def plain_predictor(method: Method, trained: Trained, bits: int) -> Predict:
-    """The members' mean answer, with nothing adapted. The support sets share the work on their queries."""
+def plain_predictor(method: Method, params: Params, bits: int) -> Predict:
+    """The learner's answer, with nothing adapted. The support sets share the work on their queries."""
 
     @jax.jit
     def solve(params: Params, supports: Points) -> Solution:
@@ -35,15 +35,15 @@ def plain_predictor(method: Method, trained: Trained, bits: int) -> Predict:
 
         return jax.vmap(one)(solutions, sizes)
 
-    members = jax.device_put([trained.member(number).params for number in range(np.size(trained.margin))])
+    params = jax.device_put(params)
 
-    def of_member(params: Params, supports: Points, x: np.ndarray) -> np.ndarray:
+    def predict(supports: Points, x: np.ndarray) -> np.ndarray:
         solutions, blocks = solve(params, supports), -(-len(x) // QUERIES_AT_ONCE)
         padded = np.resize(x, (blocks, QUERIES_AT_ONCE, x.shape[-1]))
         parts = [expected(params, solutions, supports.mask.sum(-1), block) for block in padded]
         return np.concatenate(parts, axis=1)[:, : len(x)]
 
-    return lambda supports, x: np.mean([of_member(params, supports, x) for params in members], axis=0)
+    return predict
 
 
 def means_over_tasks(figures: Sequence[Figure]) -> dict[str, float]:

@@ -231,7 +231,7 @@ class Experiment:
     def by_protocol(self, model: Trained) -> list[Figure]:
         if (protocol := self.splits.protocols.get(self.config.eval.split)) is None:
             return []
-        return list(protocol(plain_predictor(self.trainer.method, model, self.splits.schema.bits)))
+        return list(protocol(plain_predictor(self.trainer.method, model.params, self.splits.schema.bits)))
 
     def report(
         self, model: Trained, history: History, step: int, folder: Workdir, briefly: bool = False

@@ -34,7 +34,6 @@ class FSMol(Table):
             concentration: always above 0, and somewhere above 100.
         test_shots: The support sizes of the protocol.
         test_seeds: Its draws of each assay at each size.
-        members: Models that train side by side, each on all training assays. The protocol takes their mean.
     """
 
     target: Literal["label", "activity"] = "label"
@@ -47,7 +46,6 @@ class FSMol(Table):
     queries: int = 32
     test_shots: tuple[Annotated[int, Range(2, MOST_SHOTS)], ...] = (16, 32, 64, 128)
     test_seeds: Count = 10
-    members: Annotated[int, Range(1, 64)] = 1
 
     unread_keys = (
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks", "data.smiles"),
@@ -101,18 +99,10 @@ class FSMol(Table):
             return AssayProtocol(assays, self.test_shots, self.test_seeds, self.target == "label")
 
         return dataclasses.replace(
-            with_members(splits, self.members),
+            splits,
             references={name: splits.references[name] for name in REFERENCES},
             protocols={split: protocol(split) for split in ("validation", "test")},
         )
-
-
-def with_members(splits: Splits, count: int) -> Splits:
-    """Folds that are empty in training, since other assays validate. The members take turns at those."""
-    if count == 1:
-        return splits
-    train = splits.train.replace(fold_starts=np.zeros(count + 1, np.int32))
-    return dataclasses.replace(splits, train=train, folds=np.arange(len(splits.group_names)) % count)
 
 
 def read_fold(folder: Path, fold: str) -> "pd.DataFrame":
