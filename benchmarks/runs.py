@@ -165,6 +165,12 @@ AS_CONFIGURED = {
         "images",
         ON_RESNET | ONE_RESOLUTION,
     ),
+    "frozen_level": Benchmark(
+        "images",
+        "Nine domains at 28 pixels, with one spectrum.",
+        "images",
+        ON_RESNET | ONE_RESOLUTION | SAME_SPECTRUM,
+    ),
     "completion_default": Benchmark("completion", "The config as it is.", "digits"),
 }
 QUICK = AS_CONFIGURED | {

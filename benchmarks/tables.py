@@ -397,9 +397,10 @@ TABLES = {
     ),
     "frozen_cnaps": Table(
         "Simple CNAPs on a frozen ResNet-18",
-        DETECTION,
+        [f"{setting} {name}" for setting in ("28 pixels,", "One spectrum,") for name in DETECTION],
         {
             score: detection(Run("frozen_images", CNAPS.learner), score, paper)
+            + detection(Run("frozen_level", CNAPS.learner), score, paper)
             for score, (paper, _) in EBML_2.items()
         },
     ),
