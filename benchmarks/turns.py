@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from benchmarks.cases import Case
 from benchmarks.processes import Remote, RemoteError
@@ -31,13 +31,15 @@ def started_ahead(
     cases: Sequence[Case], start: Callable[[Case], Remote], jobs: int
 ) -> Iterator[Callable[[Case], Remote]]:
     """Starts these cases, `jobs` at once, and waits for all. Gives a `start` that hands them out."""
-    with ThreadPoolExecutor(jobs) as pool:
-        started = {case: pool.submit(start, case) for case in cases}
+    pool = ThreadPoolExecutor(jobs)
+    started = {case: pool.submit(start, case) for case in cases}
     try:
+        wait(started.values())
         yield lambda case: started.pop(case).result() if case in started else start(case)
     finally:
+        pool.shutdown(cancel_futures=True)
         for unused in started.values():
-            if not unused.exception():
+            if not unused.cancelled() and not unused.exception():
                 unused.result().close()
 
 

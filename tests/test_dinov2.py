@@ -73,3 +73,5 @@ def test_one_spectrum_undoes_a_blur_and_a_change_of_contrast(seed):
     assert level.std((1, 2, 3)) == pytest.approx(40, abs=1)
     assert np.corrcoef(*level.reshape(2, -1))[0, 1] > 0.99
     assert np.ptp(decode(np.full((9, 9), 7), 28, "", same_spectrum=True)) == 0
+    with pytest.raises(ValueError, match="One pixel has no spectrum"):
+        Images(resolution=1, same_spectrum=True)

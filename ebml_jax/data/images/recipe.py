@@ -93,6 +93,8 @@ class ImageData(Data):
     def __post_init__(self) -> None:
         if self.augment and self.backbone != "conv4" and self.pixels != "all":
             raise UserError("data.augment needs pixels; set data.backbone=conv4 or data.pixels=all.")
+        if self.same_spectrum and self.resolution == 1:
+            raise UserError("One pixel has no spectrum; raise data.resolution, or unset data.same_spectrum.")
 
     @abc.abstractmethod
     def plan(self) -> Plan: ...
