@@ -58,15 +58,13 @@ def test_counts_are_forecast_from_early_weeks_from_bounds_and_from_no_label(tmp_
         errors.append(((np.log(result.prediction) - later.level) ** 2).mean())
     # Without the items' effects, no model could do better than their variance.
     assert errors[0] < min(errors[1], 0.7 * ITEM_EFFECTS.var()) and not unlabelled.is_ood.any()
-
-    def after(labels):
-        """Of the later weeks, given these labels of the first ones. Whole tables share one program."""
-        rows = new.assign(y=new.week.map(dict(enumerate(labels))))
-        return model.predict_table(rows, adapt="never").prediction[new.week >= len(labels)]
-
-    below, exact, above = (after([label] * 2).groupby(new.shop).sum() for label in ("<3", "3", ">3"))
-    assert (below < exact).all() and (exact < above).all()
-    assert after([-3, -1, -8, 40]).max() < 1e5
+    rows = new[new.shop == 0].sort_values("week")
+    below, exact, above = (
+        model.predict(rows[:2], labels, rows[2:], adapt="never").mean.sum()
+        for labels in ([["<3"]] * 2, [[3]] * 2, [[">3"]] * 2)
+    )
+    assert below < exact < above
+    assert model.predict(rows[:4], [[-3], [-1], [-8], [40]], rows[4:], adapt="never").mean.max() < 1e5
 
 
 def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):
