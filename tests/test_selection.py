@@ -3,12 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Solution, Warp
 from ebml_jax.energy.ebml import Params
 from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.method import Method, Trained
-from ebml_jax.inference.selection import Selection
+from ebml_jax.inference.selection import Selection, cross_validation_masks
 from ebml_jax.task import Points
 from tests.by_hand import KEY, Level, nll
 from tests.small import assert_close, stacked
@@ -84,3 +88,28 @@ def test_the_gate_passes_a_small_p_value_the_smallest_there_can_be_and_an_unknow
         smallest_p_value=np.array([0.01, 0.01, 0.01, 0.1, 0.1, np.nan]),
     )
     assert jax.jit(Selection(gate=0.05).considers)(verdicts).tolist() == [1, 1, 0, 1, 0, 1]
+
+
+def folds_of(likelihood, support):
+    return jax.device_get(jax.jit(cross_validation_masks, static_argnums=(0, 2))(likelihood, support, 3))
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(0, 5), min_size=12, max_size=12).filter(lambda rows: len(set(rows[:9])) > 1))
+def test_copies_of_a_row_share_its_fold_and_the_folds_stay_even(rows):
+    # Rows 0 and 1 differ in an input alone, and rows 0 and 2 in the label alone.
+    x, y = np.float32([[0, 1, 0, 3, 4, 5], [7, 7, 7, 2, 1, 0]]).T, np.float32([1, 1, 2, 3, 4, 5])[:, None]
+    support, real = Points(x[rows], y[rows], np.arange(12) < 9), np.array(rows[:9])
+    fold, masks = folds_of(Likelihood(), support)
+    assert all(len(set(fold[:9][real == row].tolist())) == 1 for row in real)
+    distinct = [len(set(real[fold[:9] == number])) for number in range(3)]
+    assert max(distinct) - min(distinct) <= 1
+    assert ((~masks[:-1]).sum(0)[:9] == 1).all() and (masks[-1] == support.mask).all()
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "labels"), [(Likelihood(), [1] * 6), (Likelihood("bernoulli"), [0, 1] * 3)]
+)
+def test_rows_that_are_all_alike_and_equal_outcomes_are_spread_over_the_folds(likelihood, labels):
+    support = Points(np.zeros((6, 1), np.float32), np.float32(labels)[:, None], np.ones(6, bool))
+    assert np.bincount(folds_of(likelihood, support)[0]).tolist() == [2, 2, 2]

@@ -64,7 +64,7 @@ def learners_margin(evidence: Evidence | None, inputs: int, lost_rows: Array, fo
 
 def own_errors(models: TaskModels, likelihood: Likelihood, support: Points, folds: int) -> Array:
     """The cross-validated errors of the task's mean and of its Gaussian process."""
-    fold, masks = cross_validation_masks(support, folds)
+    fold, masks = cross_validation_masks(likelihood, support, folds)
     both = jax.vmap(lambda mask: models.moments(support._replace(mask=mask), support.x))(masks[:-1])
     means, variances = (part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1) for part in both)
     return jax.vmap(lambda mean, variance: label_error(likelihood, mean, jnp.sqrt(variance), support))(

@@ -99,8 +99,8 @@ class Selection:
         self, method: Method, trained: Trained, support: Points, solve: Callable[[Trained, Points], Solution]
     ) -> Trial:
         """The members take turns at the folds, and then each solves the whole support set."""
-        likelihood, (fold, masks) = method.learner.likelihood, cross_validation_masks(support, self.folds)
-        members = np.size(trained.margin)
+        likelihood, members = method.learner.likelihood, np.size(trained.margin)
+        fold, masks = cross_validation_masks(likelihood, support, self.folds)
 
         def one(number: Any, mask: Array) -> tuple[Solution, Distribution, Scalar]:
             member = trained.member(number)
@@ -123,9 +123,17 @@ class Selection:
         )
 
 
-def cross_validation_masks(support: Points, folds: int) -> tuple[Array, Array]:
-    """Each row's fold, and the masks: mask i leaves fold i out, and the last one nothing."""
-    fold = support.ranks() % folds
+def cross_validation_masks(likelihood: Likelihood, support: Points, folds: int) -> tuple[Array, Array]:
+    """Each row's fold, and the masks: mask i leaves fold i out, and the last one nothing.
+
+    A row entered twice is left out with its copy, or a model that merely recalls rows would win. Equal
+    classes or counts are no sign of a copy.
+    """
+    rows = jnp.arange(len(support.x))
+    originals = support.originals() if likelihood.continuous else rows
+    all_alike = support.sum(originals == rows) < 2
+    originals = jnp.where(all_alike, rows, originals)
+    fold = support._replace(mask=support.mask & (originals == rows)).ranks()[originals] % folds
     return fold, support.mask & (fold != jnp.arange(folds + 1)[:, None])
 
 
