@@ -31,11 +31,8 @@ WIDE = {
     "learner.inner.rate": 0.002,
 }
 LARGE_MODELS = {
+    # ebml-jax takes its inner steps as low-rank factors, and the PyTorch version does not.
     "wide_maml": Model("Wide MAML", "curves:maml", WIDE),
-    # ebml-jax then takes its inner steps as low-rank factors, and the PyTorch version does not.
-    "unclipped_maml": Model(
-        "Wide MAML, no inner clipping", "curves:maml", WIDE | {"learner.inner.clip": 0.0}
-    ),
     "conv4_maml": Model(
         "Conv4 MAML",
         "plain_multi:maml",

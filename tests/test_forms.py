@@ -1,6 +1,7 @@
 """The forms that make a computation faster give the numbers of the plain ones."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.learners import inner_loop
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.networks.convolution import convolve
+from ebml_jax.networks.low_rank import Factors
 from ebml_jax.numerics import backends, linear_systems
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.numerics.products import with_plain_products
-from ebml_jax.training.mesh import place, task_mesh
+from ebml_jax.training.mesh import TASKS, place, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
@@ -111,7 +113,7 @@ def test_a_kernels_gradient_is_rewritten():
 def test_low_rank_inner_steps_give_the_loss_and_gradient_of_whole_ones(name, first_order, monkeypatch):
     monkeypatch.setattr(inner_loop, "NARROWEST_FACTORED", 8)
     inner = InnerLoop(steps=2, rate=0.05, clip=0.0, first_order=first_order)
-    factored = small_learner(name, hidden=(24, 24, 24), inner=inner, head_rate=1.0)
+    factored = small_learner(name, hidden=(64, 64, 64), inner=inner, head_rate=1.0)
     whole = dataclasses.replace(factored, inner=dataclasses.replace(inner, clip=1e30))
     task = random_task(shots=3)
     task = task._replace(support=with_junk(task.support))
@@ -122,6 +124,38 @@ def test_low_rank_inner_steps_give_the_loss_and_gradient_of_whole_ones(name, fir
     )
     assert set(state.weights["changes"]) == {"layer_1", "layer_2"} and norm(state.weights["changes"]) > 0
     assert_close((loss, slope), (expected, expected_slope))
+
+
+def test_clipped_steps_stay_factors_until_clipping_binds_and_are_then_taken_in_full():
+    learner = small_learner("maml", hidden=(96, 96), inner=InnerLoop(steps=1, rate=0.05, clip=1.0))
+    trainer, key = Trainer(Method(learner), Training(batch_size=3), task_mesh(1)), new_key(0)
+    params = trainer.start(key, Lines()).params
+    quick = Trainer(
+        Method(learner.shortcut(params.learner, key, Lines().sample(key))), trainer.settings, trainer.mesh
+    )
+
+    @jax.jit
+    @partial(jax.vmap, in_axes=None, axis_size=1, axis_name=TASKS)
+    def three_ways(params):
+        return [
+            way(key, Lines(), params, None)
+            for way in (trainer.own_gradient, quick.own_gradient, trainer.gradient)
+        ]
+
+    for factor, binds in (0.3, False), (3.0, True):
+        in_full, as_factors, taken = three_ways(
+            jax.tree.map(partial(np.multiply, np.float32(factor)), params)
+        )
+        assert np.isnan(as_factors[1]["learner"]) == binds
+        assert norm(jax.tree.map(np.subtract, taken, in_full)) < 1e-5 * norm(in_full)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000), st.integers(1, 2))
+def test_no_element_exceeds_the_bound_of_its_factors(seed, rank):
+    inputs, outputs = np.random.default_rng(seed).normal(size=(2, rank, 5)).astype(np.float32)
+    largest, bound = np.abs(inputs.T @ outputs).max(), Factors(inputs, outputs).bound()
+    assert largest <= bound * 1.0001 and (rank > 1 or largest == pytest.approx(bound, rel=1e-5))
 
 
 @pytest.mark.parametrize(("width", "micro_batch", "expected"), [(12, 0, 32), (256, 0, 4), (256, 3, 3)])

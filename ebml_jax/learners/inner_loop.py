@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from ebml_jax.distributions import Distribution
 from ebml_jax.networks.low_rank import Change, Factors
 from ebml_jax.numerics.linear_systems import product, solve_definite
-from ebml_jax.settings import Natural, NonNegative, Range
+from ebml_jax.settings import Natural, NonNegative, Range, derived
 from ebml_jax.task import Points, PyTree
 
 LONGEST_UNROLLED = 5
@@ -30,8 +30,7 @@ class InnerLoop:
         steps: Steps during meta-training.
         test_steps: Steps at test time; -1 for as many as in training.
         rate: The step size α.
-        clip: Each element of a gradient is clipped to ±clip; 0 for no clipping, with which layers of 96
-            units or more train faster.
+        clip: Each element of a gradient is clipped to ±clip; 0 for no clipping.
         first_order: Treat the inner gradients as constants in the meta-gradient.
         remat: Recompute each step during the backward pass, so that only its weights are kept.
     """
@@ -42,6 +41,8 @@ class InnerLoop:
     clip: NonNegative = 10.0
     first_order: bool = False
     remat: bool = False
+    optimistic: bool = derived(False)
+    """Keep steps as factors although they are clipped, and give NaN if clipping might have changed one."""
 
     def length(self, training: bool) -> int:
         return self.steps if training or self.test_steps < 0 else self.test_steps
@@ -53,12 +54,12 @@ class InnerLoop:
     def descend_body(self, loss: Callable, weights: PyTree, rows: int) -> PyTree:
         """`descend` in training. The body's wide kernels stay shared, and their steps go under "changes".
 
-        `loss` reads `rows` points. Clipping acts on each element, so it needs the whole gradient.
+        `loss` reads `rows` points. Clipping acts on each element, which rules this out unless `optimistic`.
         """
-        body, narrowest = weights["body"], max(NARROWEST_FACTORED, 2 * rows * self.steps)
+        body, narrowest = weights["body"], max(NARROWEST_FACTORED, 4 * rows * self.steps)
         kernels = {name: body[name]["kernel"] for name in body if name.startswith("layer_")}
         wide = {name: kernel for name, kernel in kernels.items() if min(kernel.shape) >= narrowest}
-        if not wide or self.clip or self.remat or self.steps > LONGEST_UNROLLED:
+        if not wide or (self.clip and not self.optimistic) or self.remat or self.steps > LONGEST_UNROLLED:
             return self.descend(loss, weights, self.steps)
 
         def with_shared(own: PyTree, changes: dict[str, Change]) -> PyTree:
@@ -74,9 +75,14 @@ class InnerLoop:
         for _ in range(self.steps):
             slopes = jax.grad(probed_loss, (0, 1))(own, probes, changes)
             slope, factors = jax.lax.stop_gradient(slopes) if self.first_order else slopes
-            own = optax.tree.add_scale(own, -self.rate, slope)
-            changes = {name: changes[name].after_step(factors[name], self.rate) for name in wide}
+            own = optax.tree.add_scale(own, -self.rate, self.clipped(slope))
+            for name, each in factors.items():
+                rate = jnp.where(each.bound() > self.clip, jnp.nan, self.rate) if self.clip else self.rate
+                changes[name] = changes[name].after_step(each, rate)
         return with_shared(own, changes)
+
+    def clipped(self, slope: PyTree) -> PyTree:
+        return jax.tree.map(lambda part: jnp.clip(part, -self.clip, self.clip), slope) if self.clip else slope
 
     def follow(self, gradient: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
         """`descend` along any vector field, such as SVGD's."""
@@ -87,9 +93,7 @@ class InnerLoop:
             slope = gradient(jax.lax.stop_gradient(weights) if self.first_order else weights)
             if self.first_order:
                 slope = jax.lax.stop_gradient(slope)
-            if self.clip:
-                slope = jax.tree.map(lambda part: jnp.clip(part, -self.clip, self.clip), slope)
-            return jax.tree.map(lambda w, g, rate: w - rate * g, weights, slope, rates)
+            return jax.tree.map(lambda w, g, rate: w - rate * g, weights, self.clipped(slope), rates)
 
         if self.remat:
             step = jax.checkpoint(step)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
-from ebml_jax.learners.inner_loop import InnerLoop, implicit_step
+from ebml_jax.learners.inner_loop import NARROWEST_FACTORED, InnerLoop, implicit_step
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
@@ -137,6 +137,14 @@ class MAML(Learner):
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         state = self.solve(params, key, task.support, None, training=True)
         return fit_loss(self, params, state, task.query), state
+
+    def shortcut(self, params: PyTree, key: Key, task: Task) -> Learner | None:
+        """Clipping seldom binds, and until it does a wide layer's steps can stay factors."""
+        if not self.inner.clip or max(self.hidden) < NARROWEST_FACTORED:
+            return None
+        quick = dataclasses.replace(self, inner=dataclasses.replace(self.inner, optimistic=True))
+        _, state = jax.eval_shape(quick.loss, params, key, task)
+        return quick if "changes" in state.weights else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

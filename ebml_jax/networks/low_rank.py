@@ -24,6 +24,10 @@ class Factors(NamedTuple):
     def zeros(rank: int, kernel: Array) -> "Factors":
         return Factors(*(jnp.zeros((rank, width)) for width in kernel.shape))
 
+    def bound(self) -> Float[Array, ""]:
+        """No element of the matrix is larger, by the Cauchy-Schwarz inequality."""
+        return jnp.sqrt((self.inputs**2).sum(0).max() * (self.outputs**2).sum(0).max())
+
 
 class Change(NamedTuple):
     """What has been added to a kernel."""
@@ -38,7 +42,7 @@ class Change(NamedTuple):
             product += (x @ self.steps.inputs.T) @ self.steps.outputs
         return product if self.probe is None else _probed(product, x, self.probe)
 
-    def after_step(self, slope: Factors, rate: float) -> "Change":
+    def after_step(self, slope: Factors, rate: Array | float) -> "Change":
         step = Factors(slope.inputs, -rate * slope.outputs)
         return Change(jax.tree.map(lambda old, new: jnp.vstack([old, new]), self.steps, step))
 

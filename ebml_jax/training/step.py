@@ -17,6 +17,7 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
+from ebml_jax.learners.base import shortcut
 from ebml_jax.numerics.backends import forms
 from ebml_jax.numerics.compiling import Options, hasty, usual
 from ebml_jax.numerics.keys import from_words
@@ -145,17 +146,33 @@ class Trainer:
         gradient_size = sum(leaf.size for leaf in jax.tree.leaves(params))
         return min(max(max(forms().cache_numbers, gradient_size) // largest, 1), most)
 
-    def gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
-        """Sums `partial_gradient` over this device's micro-batches, then over devices."""
+    def own_gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
+        """Sums `partial_gradient` over this device's micro-batches."""
         rounds = -(-self.share // self.tasks_at_once(key, source, params, chains))
         size = -(-self.share // rounds)
         tasks = jnp.arange(rounds * size).reshape(rounds, size) + jax.lax.axis_index(TASKS) * rounds * size
         part = jax.jit(functools.partial(self.partial_gradient, params, source, key, chains))
         if rounds == 1:
-            total = part(tasks[0])
-        else:
-            zeros = optax.tree.zeros_like(jax.eval_shape(part, tasks[0]))
-            total, _ = jax.lax.scan(lambda total, row: (optax.tree.add(total, part(row)), None), zeros, tasks)
+            return part(tasks[0])
+        zeros = optax.tree.zeros_like(jax.eval_shape(part, tasks[0]))
+        return jax.lax.scan(lambda total, row: (optax.tree.add(total, part(row)), None), zeros, tasks)[0]
+
+    def by_shortcut(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
+        """`own_gradient` by the learner's quicker form, if it has one, and again in full if that fails."""
+        in_full = functools.partial(self.own_gradient, key, source, params, chains)
+        # Without a real branch, as under the members' vmap, both would run every time.
+        if self.members or not forms().branches:
+            return in_full()
+        quick = shortcut(self.method.learner, params.learner, key, jax.eval_shape(source.sample, key))
+        if quick is None:
+            return in_full()
+        trainer = dataclasses.replace(self, method=dataclasses.replace(self.method, learner=quick))
+        gradient, losses, moved = trainer.own_gradient(key, source, params, chains)
+        return jax.lax.cond(jnp.isnan(losses["learner"]), in_full, lambda: (gradient, losses, moved))
+
+    def gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
+        """Sums over the devices."""
+        total = self.by_shortcut(key, source, params, chains)
         if self.mesh.shape[TASKS] == 1:
             return total
         flat, unflatten = ravel_pytree(total)
