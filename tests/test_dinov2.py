@@ -8,7 +8,7 @@ from scipy.ndimage import gaussian_filter
 
 from ebml_jax.data.images import backbone
 from ebml_jax.data.images.blur import Blur
-from ebml_jax.data.images.decoding import decode
+from ebml_jax.data.images.decoding import Decoder, decode
 from ebml_jax.data.images.domains import Images
 from ebml_jax.evaluation.metrics import detection
 from ebml_jax.networks.dinov2 import encode
@@ -68,10 +68,10 @@ def test_one_spectrum_undoes_a_blur_and_a_change_of_contrast(seed):
     field = gaussian_filter(np.random.default_rng(seed).normal(size=(28, 28)), 0.5)
     sharp, soft = (np.uint8(128 + 50 * each) for each in (field / 2, gaussian_filter(field, 0.6)))
     plain = np.stack([decode(each, 28, "") for each in (sharp, soft)])
-    level = np.stack([decode(each, 28, "", same_spectrum=True) for each in (sharp, soft)])
+    level = np.stack([Decoder(28, same_spectrum=True)(each, "") for each in (sharp, soft)])
     assert np.ptp(Blur()(plain)) > 0.15 and np.ptp(Blur()(level)) < 0.03
     assert level.std((1, 2, 3)) == pytest.approx(40, abs=1)
     assert np.corrcoef(*level.reshape(2, -1))[0, 1] > 0.99
-    assert np.ptp(decode(np.full((9, 9), 7), 28, "", same_spectrum=True)) == 0
+    assert np.ptp(Decoder(28, same_spectrum=True)(np.full((9, 9), 7), "")) == 0
     with pytest.raises(ValueError, match="One pixel has no spectrum"):
         Images(resolution=1, same_spectrum=True)

@@ -12,7 +12,7 @@ import numpy as np
 from ebml_jax.data.columns import Picture
 from ebml_jax.data.images.backbone import Extractor
 from ebml_jax.data.images.catalog import image_paths
-from ebml_jax.data.images.decoding import decode, is_readable_name
+from ebml_jax.data.images.decoding import Decoder, is_readable_name
 from ebml_jax.distributions.categorical import class_columns
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
@@ -144,13 +144,11 @@ class Classifier(Saveable):
         return padded
 
     def _encode(self, pictures: Sequence[Any], names: Sequence[str]) -> np.ndarray:
-        size, levelling = self._picture.size, (self._picture.resolution, self._picture.same_spectrum)
+        decode = Decoder(self._picture.size, self._picture.resolution, self._picture.same_spectrum)
 
         def batch(start: int) -> np.ndarray:
             pairs = zip(pictures[start : start + IMAGES_AT_ONCE], names[start:], strict=False)
-            return self._extract(
-                np.stack([decode(picture, size, name, *levelling) for picture, name in pairs])
-            )
+            return self._extract(np.stack([decode(picture, name) for picture, name in pairs]))
 
         return np.concatenate([batch(start) for start in range(0, len(pictures), IMAGES_AT_ONCE)])
 

@@ -3,7 +3,7 @@
 import io
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
@@ -29,16 +29,22 @@ def is_readable_name(path: str) -> bool:
     return kind in Image.OPEN and kind not in NOT_PIXELS
 
 
-def decode(
-    picture: Any, size: int, name: str, resolution: int = 0, same_spectrum: bool = False
-) -> UInt8[np.ndarray, "size size 3"]:
-    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched.
+class Decoder(NamedTuple):
+    """A picture may pass through a square of a smaller `resolution`, and get the `same_spectrum` there."""
 
-    With a `resolution`, it first passes through a square of that size, where it may get the `same_spectrum`.
-    """
-    if resolution or same_spectrum:
-        small = decode(picture, resolution or size, name)
-        return decode(with_natural_spectrum(small) if same_spectrum else small, size, name)
+    size: int
+    resolution: int = 0
+    same_spectrum: bool = False
+
+    def __call__(self, picture: Any, name: str) -> UInt8[np.ndarray, "size size 3"]:
+        if self.resolution or self.same_spectrum:
+            small = decode(picture, self.resolution or self.size, name)
+            picture = with_natural_spectrum(small) if self.same_spectrum else small
+        return decode(picture, self.size, name)
+
+
+def decode(picture: Any, size: int, name: str) -> UInt8[np.ndarray, "size size 3"]:
+    """From a path, bytes, a PIL image or an array. It is turned upright, laid on white and stretched."""
     try:
         if isinstance(picture, str | os.PathLike | bytes):
             Image.init()

@@ -16,6 +16,7 @@ from ebml_jax.data.columns import Numeric, Picture
 from ebml_jax.data.images.backbone import Extractor, pretrained
 from ebml_jax.data.images.blur import Blur, blur_reference
 from ebml_jax.data.images.catalog import Catalog
+from ebml_jax.data.images.decoding import Decoder
 from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
 from ebml_jax.data.images.store import Store, open_store
 from ebml_jax.data.schema import Schema
@@ -107,13 +108,13 @@ class ImageData(Data):
         plan, warnings = self.plan(), list[str]()
         extractor = None if self.backbone == "conv4" else Extractor(pretrained(self.weights))
         cache = Path(self.cache or platformdirs.user_cache_path("ebml-jax") / "images").expanduser()
-        names, levelling = list(plan.catalogs), (self.resolution, self.same_spectrum)
+        names, decoder = list(plan.catalogs), Decoder(self.size, self.resolution, self.same_spectrum)
 
         @functools.cache
         def store(domain: str, held_out: bool) -> Store:
             as_pixels = self.pixels == "all" or (held_out and self.pixels == "held_out")
             encoder = None if as_pixels else extractor
-            return open_store(domain, plan.catalogs[domain], self.size, encoder, cache, *levelling)
+            return open_store(domain, plan.catalogs[domain], decoder, encoder, cache)
 
         stores = {name: store(name, held_out=index >= plan.familiar) for index, name in enumerate(names)}
         if broken := [message for each in stores.values() for message in each.broken]:
@@ -133,16 +134,21 @@ class ImageData(Data):
 
         def with_blur() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for name, catalog in plan.catalogs.items():
-                blurs = open_store(name, catalog, self.size, Blur(), cache, *levelling)
+                blurs = open_store(name, catalog, decoder, Blur(), cache)
                 yield store(name, True).rows, blurs.rows
 
         sources = {split: episodes(split) for split in (*parts, "calibration")}
         whole = len(sources["train"].x) == sum(len(rows) for part in parts["train"] for rows in part.classes)
         content = [stores[name].digest for name in names[: plan.familiar]]
         content.append(extractor.digest if extractor else "")
-        cached, domains = bool(extractor) and self.pixels == "none", plan.familiar
         picture = Picture(
-            "image", self.size, self.backbone, self.channels, self.strided, cached, domains, *levelling
+            "image",
+            backbone=self.backbone,
+            channels=self.channels,
+            strided=self.strided,
+            as_features=bool(extractor) and self.pixels == "none",
+            domains=plan.familiar,
+            **decoder._asdict(),
         )
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(

@@ -1,11 +1,10 @@
 """A domain's images, decoded once into a file of pixels or features that is read from disk as needed."""
 
 import concurrent.futures
-import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,15 +12,13 @@ import numpy as np
 from tqdm import tqdm
 
 from ebml_jax.data.images.catalog import Catalog, Entry
-from ebml_jax.data.images.decoding import decode
+from ebml_jax.data.images.decoding import Decoder
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
 
 VERSION = 2
 """Raise it when decoding or the features change, so that stale files are not reused."""
 IMAGES_AT_ONCE = 256
-
-Reader = Callable[..., np.ndarray]
 
 
 class Describer(Protocol):
@@ -51,25 +48,16 @@ class Store(NamedTuple):
     digest: str
 
 
-def open_store(
-    name: str,
-    catalog: Catalog,
-    size: int,
-    extractor: Describer | None,
-    cache: Path,
-    resolution: int = 0,
-    same_spectrum: bool = False,
-) -> Store:
+def open_store(name: str, catalog: Catalog, read: Decoder, extractor: Describer | None, cache: Path) -> Store:
     """Holds features if there is an `extractor`, and else pixels. It is built if `cache` lacks it."""
-    sizes = " ".join(str(each) for each in (size, resolution, same_spectrum) if each)
+    sizes = " ".join(str(each) for each in read if each)
     recipe = f"{VERSION} {sizes} {extractor and extractor.digest} {catalog.signature}"
     stem = hashlib.sha256(recipe.encode(errors="surrogateescape")).hexdigest()[:32]
     data, index = cache / f"{stem}.rows", cache / f"{stem}.json"
     dtype = np.dtype(np.float16 if extractor else np.uint8)
-    shape = (extractor.width,) if extractor else (size, size, 3)
+    shape = (extractor.width,) if extractor else (read.size, read.size, 3)
     stored = json.loads(index.read_text()) if index.exists() and data.exists() else None
     if stored is None or data.stat().st_size != stored["count"] * dtype.itemsize * np.prod(shape):
-        read = functools.partial(decode, size=size, resolution=resolution, same_spectrum=same_spectrum)
         stored = _build(name, catalog, read, extractor, data)
         with replacing(index) as partial:
             partial.write_text(json.dumps(stored))
@@ -80,7 +68,7 @@ def open_store(
     return Store(rows, classes, stored["broken"], stored["digest"])
 
 
-def _build(name: str, catalog: Catalog, read: Reader, extractor: Describer | None, path: Path) -> dict:
+def _build(name: str, catalog: Catalog, read: Decoder, extractor: Describer | None, path: Path) -> dict:
     found: list[tuple[str, str, str]] = []
     broken: list[str] = []
     entries = tqdm(catalog.entries(), f"Reading {name}", unit=" images", mininterval=2)
@@ -99,13 +87,13 @@ def _build(name: str, catalog: Catalog, read: Reader, extractor: Describer | Non
     return {"count": len(found), "classes": classes, "broken": broken, "digest": digest}
 
 
-def _decoded(entries: Iterator[Entry], read: Reader) -> Iterator[list[tuple[Entry, np.ndarray | UserError]]]:
+def _decoded(entries: Iterator[Entry], read: Decoder) -> Iterator[list[tuple[Entry, np.ndarray | UserError]]]:
     """Batches, of which the next is decoded while the caller works on this one."""
     entries = iter(entries)
 
     def attempt(entry: Entry) -> tuple[Entry, np.ndarray | UserError]:
         try:
-            return entry, read(entry.picture, name=entry.name)
+            return entry, read(entry.picture, entry.name)
         except UserError as error:
             return entry, error
 
