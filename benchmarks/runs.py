@@ -259,12 +259,13 @@ class Run:
     def unvaried(self) -> "Run":
         return Run(self.benchmark, self.learner)
 
+    def searched_errors(self, budget: str) -> dict[str, float | None]:
+        """By rate. An ablation has those of the learner that it is one of."""
+        return read_searches().get(budget, {}).get(self.unvaried.folder_name, {})
+
     def settings(self, benchmark: Benchmark, seed: int) -> dict[str, Any]:
-        """An ablation takes the rate of the learner that it is one of."""
         budget = "quick" if benchmark in QUICK.values() else "paper"
-        tried = (
-            read_searches().get(budget, {}).get(self.unvaried.folder_name, {}) if benchmark.searched else {}
-        )
+        tried = self.searched_errors(budget) if benchmark.searched else {}
         rates = sorted((error, float(rate)) for rate, error in tried.items() if error is not None)
         best = {"train.learner.rate": rates[0][1]} if rates else {}
         return {**benchmark.settings, **best, **dict([self.variant] if self.variant else []), "seed": seed}

@@ -85,7 +85,7 @@ def main(arguments: Sequence[str]) -> None:
                 continue
             settings["data.path"] = str(path)
         config = update(read_config(f"{benchmark.config}:{run.learner}"), settings)
-        errors = read_searches().get(BUDGET.value, {}).get(run.folder_name, {})
+        errors = run.searched_errors(BUDGET.value)
         while factors := next_factors(errors, config.train.learner.rate):
             errors |= validation_errors(config, factors)
             print(f"{run.folder_name}: {errors}", flush=True)

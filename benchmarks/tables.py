@@ -212,7 +212,7 @@ SINE_FIGURES = {
     "ID MSE": "id/mse",
 }
 WRAPPED = {name: Run("shifted_curves", name) for name in ("ebml_maml", "ebml_st_maml")}
-WRAPPED["ebml_st_maml, at the config's rate"] = Run(
+WRAPPED["ebml_st_maml, at a rate of 0.01"] = Run(
     "shifted_curves", "ebml_st_maml", ("train.learner.rate", 0.01)
 )
 AMBIGUOUS = {"Accuracy %": "id/accuracy", "NLL": "id/nll", "Classifiers covered": "id/classifiers_covered"}

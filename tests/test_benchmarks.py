@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import sys
+import threading
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +16,7 @@ from benchmarks.processes import RemoteError
 from benchmarks.ratios import Comparison, Ratio
 from benchmarks.throughput_report import as_json, markdown
 from benchmarks.timed_models import case_config, trainer_and_source
-from benchmarks.turns import Result, take_turns
+from benchmarks.turns import Result, started_ahead, take_turns
 from ebml_jax.config import update
 from ebml_jax.inference.method import Trained
 from ebml_jax.task import Points, Task
@@ -199,6 +201,19 @@ def test_a_ratio_pairs_the_rounds_of_the_fastest_rival():
     text = markdown([comparison], machine)
     assert "| MAML | 32 | 20 | 1 | **10** | failed | 3.00× (0.50–4.00) |" in text and "No compiler." in text
     assert as_json([comparison], machine)["cases"][2]["jax_speedup_range"] == [0.5, 4]
+
+
+def test_cases_start_side_by_side_and_one_that_is_not_asked_for_is_closed():
+    cases, both_starting = [Case("batch", "maml", batch=size) for size in (1, 2)], threading.Barrier(2)
+    remotes = {case: mock.Mock() for case in cases}
+
+    def start(case):
+        both_starting.wait(timeout=60)
+        return remotes[case]
+
+    with started_ahead(cases, start, jobs=2) as ready:
+        assert ready(cases[0]) is remotes[cases[0]]
+    assert [remotes[case].close.called for case in cases] == [False, True]
 
 
 def test_throughput_writes_its_table_and_plot(tmp_path):
