@@ -150,11 +150,12 @@ class ImageData(Data):
             domains=plan.familiar,
             **decoder._asdict(),
         )
+        has_others = len(names) > plan.familiar
         counts = ", ".join(f"{len(sources[s].starts):,} {s.replace('_', ' ')}" for s in parts)
         return Splits(
             **sources,  # type: ignore[arg-type]
             schema=Schema((picture,), tuple(Numeric(f"class {number}") for number in range(self.ways))),
-            references={"blur": blur_reference(with_blur)} if len(names) > domains and tests == 1 else {},
+            references={"blur": blur_reference(with_blur)} if has_others and tests == 1 else {},
             families=tuple(names),
             notes=(f"{self.ways}-way {self.shots}-shot tasks. Classes: {counts}.",),
             warnings=tuple(warnings),
