@@ -75,6 +75,15 @@ class Likelihood:
         """For each target, whether its label grows exponentially with what the learner predicts."""
         return np.zeros(self.targets, bool)
 
+    @property
+    def exact(self) -> bool:
+        """Whether a regression may take every label as it is. If not, it has only `label_ends`."""
+        return True
+
+    def label_ends(self, points: Points) -> tuple[Values, Values]:
+        """The interval in which each label puts the number that a regression predicts."""
+        return points.y, points.y
+
     def distribution(self, outputs: Values) -> Any:
         raise NotImplementedError
 

@@ -122,7 +122,6 @@ class LatentLikelihood(GaussianLikelihood):
 
     @property
     def exact(self) -> bool:
-        """Whether every label gives z itself."""
         return self.continuous and not self.layout.relations
 
     def by_column(self, method: str, *parts: Array) -> Any:
@@ -131,6 +130,9 @@ class LatentLikelihood(GaussianLikelihood):
         own = zip(self.kinds, *(jnp.split(part, ends, axis=-1) for part in parts), strict=True)
         results = [getattr(kind, method)(*arguments) for kind, *arguments in own]
         return jax.tree.map(lambda *columns: jnp.concatenate(columns, axis=-1), *results)
+
+    def label_ends(self, points: Points) -> tuple[Values, Values]:
+        return self.ends(points.y, self.layout.relation(points.x))
 
     def ends(self, y: Values, relation: Array) -> tuple[Values, Values]:
         lower, upper = self.by_column("ends", y)

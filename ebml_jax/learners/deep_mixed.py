@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.distributions.latent import Latent, LatentLikelihood
+from ebml_jax.distributions.latent import Latent
 from ebml_jax.learners.base import Offsets, TaskState, TrainingRows, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
@@ -153,8 +153,8 @@ class DeepMixed(DeepKernel):
         """The values, their blur and the posterior of each target."""
         (mean, noise, _, kernels), likelihood = process, self.likelihood
         values, blur = points.y.T, jnp.zeros_like(noise)
-        if isinstance(likelihood, LatentLikelihood) and not likelihood.exact:
-            lower, upper = likelihood.ends(points.y, likelihood.layout.relation(points.x))
+        if not likelihood.exact:
+            lower, upper = likelihood.label_ends(points)
             ends = lower.T - mean, upper.T - mean
             sites = jax.vmap(propagate, (0, 0, 0, 0, None))(kernels, noise, *ends, points.mask)
             values, blur = jax.lax.stop_gradient((mean + sites[0], sites[1]))

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Likelihood
-from ebml_jax.distributions.latent import LatentLikelihood, truncated
+from ebml_jax.distributions.latent import truncated
 from ebml_jax.learners.gaussian_process import Posterior, Process, tanimoto
 from ebml_jax.learners.propagation import stand_in
 from ebml_jax.networks.mlp import apply, initialize
@@ -112,9 +112,7 @@ class MoleculeModel:
 
     def ends(self, points: Points, units: Units) -> tuple[Array, Array]:
         """(targets, rows): the interval in which each label puts z."""
-        lower = upper = points.y
-        if isinstance(self.likelihood, LatentLikelihood):
-            lower, upper = self.likelihood.ends(points.y, self.layout.relation(points.x))
+        lower, upper = self.likelihood.label_ends(points)
         return units.of_model(lower.T), units.of_model(upper.T)
 
     def log_probabilities(
