@@ -82,8 +82,8 @@ class Points(NamedTuple):
 
     def ranks(self) -> Int[Array, " points"]:
         """A random order of the real points, whichever way they are listed, and then the padding."""
-        sums, order = self._by_content()
-        places = jnp.argsort(order)
+        sums = self.x.reshape(len(self.x), -1).sum(-1, dtype=jnp.float32)
+        places = jnp.argsort(jnp.lexsort((sums, self.y[:, 0], ~self.mask)))
         # The task seeds its own order. Half precision hides the rounding of the sum.
         content = self.mean(jnp.abs(self.y).sum(-1) + jnp.abs(jnp.tanh(sums))).astype(jnp.float16)
         seed = new_key(jax.lax.bitcast_convert_type(content, jnp.uint16).astype(int))
@@ -92,16 +92,14 @@ class Points(NamedTuple):
 
     def originals(self) -> Int[Array, " points"]:
         """For each row, the first one with the same inputs and labels."""
-        _, order = self._by_content()
-        rows = [part.reshape(len(order), -1) for part in self.take(order)]
-        repeats = jnp.stack([(part == jnp.roll(part, 1, axis=0)).all(-1) for part in rows]).all(0)
+        rows = jnp.hstack([part.reshape(len(self.x), -1).astype(jnp.float32) for part in self])
+        # Sorting by a hash of the bits brings copies together. Unlike a sum of floats, it has no rounding.
+        words = jax.lax.bitcast_convert_type(rows, jnp.uint32)
+        factors = np.random.default_rng(0).integers(2**32, size=rows.shape[1], dtype=np.uint32)
+        order = jnp.argsort(((words ^ (words >> 16)) * factors).sum(-1))
+        repeats = (rows[order] == rows[jnp.roll(order, 1)]).all(-1)
         run_starts = jax.lax.cummax(jnp.where(repeats, 0, jnp.arange(len(order))))
         return order[run_starts][jnp.argsort(order)]
-
-    def _by_content(self) -> tuple[Float[Array, " points"], Int[Array, " points"]]:
-        """The sum of each row's inputs, and an order by label and that sum, with the padding last."""
-        sums = self.x.reshape(len(self.x), -1).sum(-1, dtype=jnp.float32)
-        return sums, jnp.lexsort((sums, self.y[:, 0], ~self.mask))
 
     def at_most(self, count: int) -> "Points":
         """`count` of the rows, in their order: all real ones, or a random sample if there are more."""

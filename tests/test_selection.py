@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ebml_jax.distributions import Likelihood
@@ -95,10 +95,11 @@ def folds_of(likelihood, support):
 
 
 @settings(max_examples=10)
+@example([0, 1] * 6)
 @given(st.lists(st.integers(0, 5), min_size=12, max_size=12).filter(lambda rows: len(set(rows[:9])) > 1))
 def test_copies_of_a_row_share_its_fold_and_the_folds_stay_even(rows):
-    # Rows 0 and 1 differ in an input alone, and rows 0 and 2 in the label alone.
-    x, y = np.float32([[0, 1, 0, 3, 4, 5], [7, 7, 7, 2, 1, 0]]).T, np.float32([1, 1, 2, 3, 4, 5])[:, None]
+    # Rows 0 and 1 differ only in the order of their inputs, and rows 0 and 2 only in the label.
+    x, y = np.float32([[0, 1, 0, 3, 4, 5], [1, 0, 1, 2, 1, 0]]).T, np.float32([1, 1, 2, 3, 4, 5])[:, None]
     support, real = Points(x[rows], y[rows], np.arange(12) < 9), np.array(rows[:9])
     fold, masks = folds_of(Likelihood(), support)
     assert all(len(set(fold[:9][real == row].tolist())) == 1 for row in real)
