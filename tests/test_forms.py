@@ -131,7 +131,7 @@ def test_clipped_steps_stay_factors_until_clipping_binds_and_are_then_taken_in_f
     trainer, key = Trainer(Method(learner), Training(batch_size=3), task_mesh(1)), new_key(0)
     params = trainer.start(key, Lines()).params
     quick = Trainer(
-        Method(learner.shortcut(params.learner, key, Lines().sample(key))), trainer.settings, trainer.mesh
+        Method(learner.quicker_form(params.learner, key, Lines().sample(key))), trainer.settings, trainer.mesh
     )
 
     @jax.jit
@@ -154,7 +154,7 @@ def test_clipped_steps_stay_factors_until_clipping_binds_and_are_then_taken_in_f
 @given(st.integers(0, 1000), st.integers(1, 2))
 def test_no_element_exceeds_the_bound_of_its_factors(seed, rank):
     inputs, outputs = np.random.default_rng(seed).normal(size=(2, rank, 5)).astype(np.float32)
-    largest, bound = np.abs(inputs.T @ outputs).max(), Factors(inputs, outputs).bound()
+    largest, bound = np.abs(inputs.T @ outputs).max(), float(Factors(inputs, outputs).bound())
     assert largest <= bound * 1.0001 and (rank > 1 or largest == pytest.approx(bound, rel=1e-5))
 
 

@@ -105,3 +105,14 @@ def test_an_older_learner_gets_a_backbone_unless_it_reads_pixels(registered, cha
         unpadded(np.zeros((2, 16, 16, 3)), np.eye(2)),
     )
     assert set(jax.eval_shape(method.init, KEY, Task(points, points)).learner) == parts
+
+
+def test_a_subclass_of_maml_keeps_whole_adapted_kernels(monkeypatch):
+    class Mine(LEARNERS["maml"]):
+        pass
+
+    monkeypatch.setitem(LEARNERS, "mine", None)
+    ebml_jax.register_learner("mine", Mine)
+    bundled, mine, task = LEARNERS["maml"](hidden=(96, 96)), LEARNERS["mine"](hidden=(96, 96)), random_task()
+    params = jax.eval_shape(bundled.init, KEY, task)
+    assert bundled.quicker_form(params, KEY, task) and not mine.quicker_form(params, KEY, task)

@@ -141,9 +141,9 @@ def remembered(learner: Learner, rows: TrainingRows) -> dict[str, PyTree]:
     return getattr(learner, "remembered", lambda _: {})(rows)
 
 
-def shortcut(learner: Learner, params: PyTree, key: Key, task: Task) -> Learner | None:
-    """A quicker form, whose loss is the same or else NaN, from a learner that has a method of this name."""
-    return getattr(learner, "shortcut", lambda *_: None)(params, key, task)
+def quicker_form(learner: Learner, params: PyTree, key: Key, task: Task) -> Learner | None:
+    """One whose solutions are the same or else NaN, from a learner that has a method of this name."""
+    return getattr(learner, "quicker_form", lambda *_: None)(params, key, task)
 
 
 def embeddings(learner: Learner, params: PyTree, state: TaskState) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import NARROWEST_FACTORED, InnerLoop, implicit_step
+from ebml_jax.learners.released import Released
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
@@ -103,7 +104,8 @@ class MAML(Learner):
         def loss(weights: PyTree) -> Scalar:
             return self.inner_loss({**weights, "film": film}, support)
 
-        if training and rates is None:
+        # A user's subclass may read the adapted kernels, and know nothing of "changes".
+        if training and rates is None and not isinstance(self, Released):
             descended = self.inner.descend_body(loss, weights, len(support.x))
         else:
             descended = self.inner.descend(loss, weights, self.inner.length(training), rates)
@@ -138,7 +140,7 @@ class MAML(Learner):
         state = self.solve(params, key, task.support, None, training=True)
         return fit_loss(self, params, state, task.query), state
 
-    def shortcut(self, params: PyTree, key: Key, task: Task) -> Learner | None:
+    def quicker_form(self, params: PyTree, key: Key, task: Task) -> Learner | None:
         """Clipping seldom binds, and until it does a wide layer's steps can stay factors."""
         if not self.inner.clip or max(self.hidden) < NARROWEST_FACTORED:
             return None

@@ -17,7 +17,7 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
-from ebml_jax.learners.base import shortcut
+from ebml_jax.learners.base import quicker_form
 from ebml_jax.numerics.backends import forms
 from ebml_jax.numerics.compiling import Options, hasty, usual
 from ebml_jax.numerics.keys import from_words
@@ -157,22 +157,24 @@ class Trainer:
         zeros = optax.tree.zeros_like(jax.eval_shape(part, tasks[0]))
         return jax.lax.scan(lambda total, row: (optax.tree.add(total, part(row)), None), zeros, tasks)[0]
 
-    def by_shortcut(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
-        """`own_gradient` by the learner's quicker form, if it has one, and again in full if that fails."""
-        in_full = functools.partial(self.own_gradient, key, source, params, chains)
-        # Without a real branch, as under the members' vmap, both would run every time.
-        if self.members or not forms().branches:
-            return in_full()
-        quick = shortcut(self.method.learner, params.learner, key, jax.eval_shape(source.sample, key))
-        if quick is None:
-            return in_full()
-        trainer = dataclasses.replace(self, method=dataclasses.replace(self.method, learner=quick))
-        gradient, losses, moved = trainer.own_gradient(key, source, params, chains)
-        return jax.lax.cond(jnp.isnan(losses["learner"]), in_full, lambda: (gradient, losses, moved))
+    def quicker(self, key: Key, source: Source, params: Params) -> "Trainer | None":
+        """With the learner's `quicker_form`. Without a real branch, as under a vmap, both forms would run."""
+        if self.brief or self.members or not forms().branches:
+            return None
+        learner = quicker_form(self.method.learner, params.learner, key, jax.eval_shape(source.sample, key))
+        if learner is None:
+            return None
+        return dataclasses.replace(self, method=dataclasses.replace(self.method, learner=learner))
 
     def gradient(self, key: Key, source: Source, params: Params, chains: Chain) -> Sums:
-        """Sums over the devices."""
-        total = self.by_shortcut(key, source, params, chains)
+        """Sums over the devices. One on which the quicker form fails does its share again in full."""
+        in_full = functools.partial(self.own_gradient, key, source, params, chains)
+        if quicker := self.quicker(key, source, params):
+            tried = gradient, losses, _ = quicker.own_gradient(key, source, params, chains)
+            failed = jnp.isnan(ravel_pytree((gradient, losses))[0]).any()
+            total = jax.lax.cond(failed, in_full, lambda: tried)
+        else:
+            total = in_full()
         if self.mesh.shape[TASKS] == 1:
             return total
         flat, unflatten = ravel_pytree(total)

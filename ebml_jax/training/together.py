@@ -49,12 +49,13 @@ class Together:
         return self._advance(own, *place(self.mesh, (source, np.int32(steps))))
 
     def _members_at_once(self, states: TrainState, source: Source) -> int:
-        """One, if the user or the size of a task limits the micro-batch."""
+        """One, if the user or the size of a task limits the micro-batch, or a step needs a real branch."""
         trainer, most = self._trainer, self._trainer.runtime.tasks_at_once()
         first = (0, 0) if trainer.members else 0
         params = jax.tree.map(operator.itemgetter(first), states.params)
         source = source.for_member(jnp.int32(0)) if trainer.members else source
-        if trainer.runtime.micro_batch or trainer.tasks_at_once(new_key(0), source, params) < most:
+        work = new_key(0), source, params
+        if trainer.runtime.micro_batch or trainer.quicker(*work) or trainer.tasks_at_once(*work) < most:
             return 1
         room = max(forms().tasks_of_members // (min(trainer.share, most) * max(trainer.members, 1)), 1)
         # A remainder would be compiled a second time.
