@@ -1,6 +1,6 @@
 """What a user would fit in place of ebml-jax. Each is trained on the training tasks, then meets new ones."""
 
-import warnings
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,44 +8,61 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.grouped_data import Problem, episodes, splits
+from ebml_jax.tables.baselines.mixed_model import Form, Formula, Inputs, MixedModel
 
 TREES = (25, 75, 200)
 
 
 class Peer(NamedTuple):
-    """A mean for any row, and the covariance of a task's intercept and slope over the noise's variance."""
+    """
+    Attributes:
+        mean: The prediction for rows of a task that has no labels.
+        random: The features of which each task has its own coefficients.
+        covariance: That of those coefficients, over the noise's variance.
+    """
 
     mean: Callable[[pd.DataFrame], np.ndarray]
+    random: Callable[[pd.DataFrame], np.ndarray]
     covariance: np.ndarray
 
 
 class Design:
-    """Standardised numbers, and an indicator for each level but the first."""
+    """Standardised numbers, the skewed ones logged, and an indicator for each level but the first."""
 
     def __init__(self, rows: pd.DataFrame, problem: Problem) -> None:
-        self.problem, numbers = problem, self.numbers(rows, problem)
-        self.centre, self.scale = numbers.mean(), numbers.std()
+        self.problem = problem
+        self.main = problem.numbers.index(problem.slope) if problem.slope else None
+        # An amount that may be zero is first raised by the least of its other values.
+        self.shifts = {
+            name: 0 if rows[name].min() > 0 else rows[name][rows[name] > 0].min() for name in problem.skewed
+        }
+        numbers = self.numbers(rows)
+        self.centre, self.scale = numbers.mean(), numbers.std().where(numbers.nunique() > 1, 1)
         self.levels = {name: np.unique(rows[name])[1:] for name in problem.categories}
+        self.crossed = {name: pd.Index(rows[name].unique()) for name in filter(None, [problem.crossed])}
 
-    @staticmethod
-    def numbers(rows: pd.DataFrame, problem: Problem) -> pd.DataFrame:
-        return rows[list(problem.numbers)].assign(**{name: np.log(rows[name]) for name in problem.skewed})
+    def numbers(self, rows: pd.DataFrame) -> pd.DataFrame:
+        logged = {name: np.log(rows[name] + shift) for name, shift in self.shifts.items()}
+        return rows[list(self.problem.numbers)].assign(**logged)
+
+    def inputs(self, rows: pd.DataFrame) -> Inputs:
+        numbers = (self.numbers(rows) - self.centre) / self.scale
+        indicators = (rows[[name]].to_numpy() == levels for name, levels in self.levels.items())
+        places = [levels.get_indexer(rows[name]) for name, levels in self.crossed.items()]
+        return Inputs(np.column_stack([numbers, *indicators]), np.array(places, int).reshape(-1, len(rows)).T)
 
     def fixed(self, rows: pd.DataFrame) -> np.ndarray:
-        numbers = (self.numbers(rows, self.problem) - self.centre) / self.scale
-        indicators = (rows[[name]].to_numpy() == levels for name, levels in self.levels.items())
-        return np.column_stack([np.ones(len(rows)), numbers, *indicators])
+        return Formula(self.main).fixed(self.inputs(rows).dense)
 
     def random(self, rows: pd.DataFrame) -> np.ndarray:
-        slope = [1 + self.problem.numbers.index(self.problem.slope)] if self.problem.slope else []
-        return self.fixed(rows)[:, [0, *slope]]
+        return Formula(self.main).random(self.inputs(rows).dense)
 
     def groups(self, rows: pd.DataFrame) -> np.ndarray:
         return rows[list(filter(None, [self.problem.task, self.problem.crossed]))].to_numpy(str)
 
     def predict(self, peer: Peer, new: pd.DataFrame) -> np.ndarray:
         """The best linear unbiased prediction from each episode's given rows."""
-        mean, random, given = peer.mean(new), self.random(new), new.given.to_numpy()
+        mean, random, given = peer.mean(new), peer.random(new), new.given.to_numpy()
         residuals = new[self.problem.target].to_numpy() - mean
         for rows in new.groupby("episode").indices.values():
             known = rows[given[rows]]
@@ -56,21 +73,17 @@ class Design:
         return mean
 
 
-def mixed_model(design: Design, rows: pd.DataFrame) -> Peer:
-    """statsmodels' by REML. It takes too long for crossed effects, so GPBoost's linear model fits those."""
-    from statsmodels.regression.mixed_linear_model import MixedLM
-
-    y, problem = rows[design.problem.target].to_numpy(float), design.problem
-    if problem.crossed:
-        (model := _grouped_effects(design, rows)).fit(y, design.fixed(rows))
-
-        def mean(new: pd.DataFrame) -> np.ndarray:
-            return model.predict(X_pred=design.fixed(new), group_data_pred=design.groups(new))["mu"]
-
-        return Peer(mean, _covariance(model, design))
-    with warnings.catch_warnings(action="ignore"):
-        fitted = MixedLM(y, design.fixed(rows), rows[problem.task], design.random(rows)).fit()
-    return Peer(lambda new: design.fixed(new) @ fitted.fe_params, np.asarray(fitted.cov_re) / fitted.scale)
+def mixed_model(design: Design, rows: pd.DataFrame, form: Form) -> Peer:
+    """One of the report's own two mixed models, but with the main input and the skewed ones named."""
+    rows = rows.sort_values(design.problem.task, kind="stable")
+    lengths = rows.groupby(design.problem.task, sort=False).size().to_numpy()
+    inputs, y = design.inputs(rows), rows[design.problem.target].to_numpy(float)
+    model = MixedModel.fit(form(inputs.dense, design.main), inputs, y, lengths)
+    return Peer(
+        lambda new: model.population_mean(design.inputs(new)),
+        lambda new: model.formula.random(design.inputs(new).dense),
+        model.variances.own,
+    )
 
 
 def gpboost(design: Design, rows: pd.DataFrame) -> Peer:
@@ -91,7 +104,7 @@ def gpboost(design: Design, rows: pd.DataFrame) -> Peer:
             arguments = {"group_data_pred": design.groups(new), "group_rand_coef_data_pred": slopes}
             return booster.predict(design.fixed(new), **arguments)["response_mean"]
 
-        return Peer(mean, _covariance(model, design))
+        return Peer(mean, design.random, _covariance(model, design))
 
     training, validation = next(splits(rows, design.problem, seed=0))
     tried = episodes(validation, design.problem, forecast=False, draws=3)
@@ -117,7 +130,7 @@ def pooled_boosting(design: Design, rows: pd.DataFrame) -> Peer:
         return model.predict(np.hstack([design.fixed(new), *crossed]))
 
     # The shift is shrunk as a random intercept's would be, with as much variance between tasks as within.
-    return Peer(mean, np.diag([1.0, 0.0][: 1 + bool(problem.slope)]))
+    return Peer(mean, design.random, np.diag([1.0, 0.0][: 1 + bool(problem.slope)]))
 
 
 def _grouped_effects(design: Design, rows: pd.DataFrame) -> Any:
@@ -136,4 +149,8 @@ def _covariance(model: Any, design: Design) -> np.ndarray:
     return np.diag([intercept, *others[: bool(design.problem.slope)]]) / noise
 
 
-PEERS = {"mixed model": mixed_model, "GPBoost": gpboost, "pooled boosting": pooled_boosting}
+MIXED_MODELS = {
+    "linear mixed model": functools.partial(mixed_model, form=Formula.linear),
+    "spline mixed model": functools.partial(mixed_model, form=Formula.spline),
+}
+SLOW_PEERS = {"GPBoost": gpboost, "pooled boosting": pooled_boosting}
