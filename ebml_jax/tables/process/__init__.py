@@ -1,0 +1,6 @@
+"""The hierarchical Gaussian process, which is EBML in closed form. `model` predicts, and `fitting` fits.
+
+    z = m(x) + f(x) + ε
+
+All tasks share the mean m. Each has its own Gaussian process f, and its own scales of f and of the noise ε.
+"""

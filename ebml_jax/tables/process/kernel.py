@@ -1,0 +1,108 @@
+"""The covariance of a task's own function f, and the variance of its noise.
+
+    k(x, x') = g(x)·g(x') + a(x) a(x') exp(−|u − u'|² / 2) + b(x) b(x') exp(−|v − v'|) + Σ c² [same level]
+
+g holds an intercept, slopes, a multiple of the shared mean, and a few learned shapes. u and v are the inputs,
+each over a length of its own. The shapes, log a, log b and the log of the noise are linear in the features.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.layout import Layout
+from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.tables.process.basis import Features, line_blocks
+
+SHAPES = 4
+LEAST_NOISE = 1e-5
+"""As a share of the variance of f. Single precision needs it."""
+ROUNDING = 1e-3
+"""The rough term is smooth below this distance, so that it has a gradient at zero."""
+
+
+class Rows(NamedTuple):
+    """What the prior says of some rows. The last axis of each field is its own, and the rows come before."""
+
+    mean: Array
+    noise: Array
+    """The variance of ε."""
+    linear: Array
+    """g."""
+    smooth: Array
+    """u."""
+    rough: Array
+    """v."""
+    stds: Array
+    """a, b, and c for each category with codes."""
+    levels: Array
+
+    @property
+    def variance(self) -> Array:
+        """k(x, x)."""
+        xp = namespace(self.linear)
+        return xp.einsum("...i,...i", self.linear, self.linear) + xp.einsum("...i,...i", self.stds, self.stds)
+
+
+class Kernel(NamedTuple):
+    """Each field may have leading axes."""
+
+    shapes: Array
+    """(broad features + 1, shapes). The last feature is the shared mean."""
+    modulations: Array
+    """(broad features + 1, 3): how log a, log b and the log of the noise's std vary."""
+    log_stds: Array
+    """(3 + categories with codes,): the usual log of the noise's std, of a, of b, and each log c."""
+    log_slopes: Array
+    """(blocks + 1,): the log std of the intercept, of each input's slopes, and of the mean's multiple."""
+    log_rates: Array
+    """(2, blocks + 1): for u and v, the log of one over each length."""
+
+    def rows(self, layout: Layout, features: Features, mean: Array) -> Rows:
+        """`mean` is the shared one, (rows, 1)."""
+        xp = namespace(self.shapes, mean)
+        members = line_blocks(layout)
+        lines = xp.concatenate([features.broad[..., : len(members)], mean], -1)
+        members = np.append(members, members.max() + 1)
+        inputs = xp.concatenate([features.broad, mean], -1)
+        # A limit keeps the variances sane far from the inputs of training.
+        changes = 3 * xp.tanh(inputs @ self.modulations / 3)
+        stds = xp.exp(self.log_stds[..., None, :3] + changes)
+        of_levels = xp.exp(self.log_stds[..., None, 3:]) * (features.levels >= 0)
+        slopes = lines * xp.exp(self.log_slopes[..., None, members])
+        rates = xp.exp(self.log_rates[..., members[1:]])
+        rows = Rows(
+            mean=mean,
+            noise=stds[..., :1] ** 2,
+            linear=xp.concatenate([inputs @ self.shapes, slopes], -1),
+            smooth=lines[..., 1:] * rates[..., :1, :],
+            rough=lines[..., 1:] * rates[..., 1:, :],
+            stds=xp.concatenate([stds[..., 1:], of_levels.astype(stds.dtype)], -1),
+            levels=xp.broadcast_to(features.levels, of_levels.shape),
+        )
+        return rows._replace(noise=rows.noise + LEAST_NOISE * (rows.variance[..., None] + 1e-2))
+
+
+def covariance(first: Rows, second: Rows) -> Array:
+    """k of each pair of rows."""
+    xp = namespace(first.linear, second.linear)
+
+    def amplitude(term: int) -> Array:
+        return first.stds[..., :, None, term] * second.stds[..., None, :, term]
+
+    total = first.linear @ second.linear.mT
+    total += amplitude(0) * xp.exp(-0.5 * _squared_distances(first.smooth, second.smooth))
+    distances = xp.sqrt(_squared_distances(first.rough, second.rough) + ROUNDING**2)
+    total += amplitude(1) * xp.exp(ROUNDING - distances)
+    for category in range(first.levels.shape[-1]):
+        same = first.levels[..., :, None, category] == second.levels[..., None, :, category]
+        total += amplitude(2 + category) * same
+    return total
+
+
+def _squared_distances(first: Array, second: Array) -> Array:
+    xp = namespace(first, second)
+    if first.dtype == np.float32:  # The faster form below would cancel too many of its digits.
+        return ((first[..., :, None, :] - second[..., None, :, :]) ** 2).sum(-1)
+    norms = [xp.einsum("...i,...i", points, points) for points in (first, second)]
+    return abs(first @ (-2 * second).mT + norms[0][..., :, None] + norms[1][..., None, :])

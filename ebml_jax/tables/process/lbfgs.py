@@ -1,0 +1,42 @@
+"""L-BFGS (Liu and Nocedal, 1989) that keeps its curvature while the objective changes a little."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+MEMORY = 30
+LONGEST_STEP = 1.0
+"""In any one coordinate."""
+
+
+class Minimiser:
+    def __init__(self, start: np.ndarray):
+        self.point = start
+        self.pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=MEMORY)
+
+    def run(self, objective: Callable[[np.ndarray], tuple[float, np.ndarray]], evaluations: int) -> None:
+        value, gradient = objective(self.point)
+        step = self._step(gradient)
+        for _ in range(evaluations):
+            new_value, new_gradient = objective(self.point + step)
+            if not (new_value <= value + 1e-4 * gradient @ step and np.isfinite(new_gradient).all()):
+                step = step / 4
+                continue
+            if step @ (change := new_gradient - gradient) > 1e-12:
+                self.pairs.append((step, change))
+            self.point, value, gradient = self.point + step, new_value, new_gradient
+            step = self._step(gradient)
+
+    def _step(self, gradient: np.ndarray) -> np.ndarray:
+        """The two-loop recursion."""
+        step, shares = -gradient, []
+        for moved, change in reversed(self.pairs):
+            shares.append(moved @ step / (moved @ change))
+            step = step - shares[-1] * change
+        if self.pairs:
+            moved, change = self.pairs[-1]
+            step = step * (moved @ change) / (change @ change)
+        for (moved, change), share in zip(self.pairs, reversed(shares), strict=True):
+            step = step + moved * (share - change @ step / (moved @ change))
+        return step / max(abs(step).max() / LONGEST_STEP, 1)

@@ -1,0 +1,164 @@
+"""The fitted process, as a predictor. NumPy's arrays are answered without JAX."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, get_type_hints
+
+import numpy as np
+
+from ebml_jax.columns.schema import Schema
+from ebml_jax.numerics.arrays import Array, joined, map_fields, namespace, taken
+from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI
+from ebml_jax.tables.predictor import LeftOut, Moments
+from ebml_jax.tables.process import adaptation
+from ebml_jax.tables.process.basis import FARTHEST
+from ebml_jax.tables.process.posterior import Posterior
+from ebml_jax.tables.process.prior import Prior
+from ebml_jax.tables.process.propagation import Evidence, propagate
+from ebml_jax.tables.process.systems import Signal
+from ebml_jax.tables.rows import RowSets
+
+EXACT_ROWS = 256
+"""A longer support set is answered through so many anchors."""
+LARGEST_LABEL = 1e9
+"""In standard deviations. Single precision can hold the squares of such labels over the least noise."""
+AT_ONCE = 2**18
+"""NumPy works on about so many pairs of rows at once, which bounds its memory and suits the cache."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Process:
+    """Each array of `prior` has the leading axes (members, width): every z has a process of its own."""
+
+    schema: Schema
+    prior: Prior
+
+    @property
+    def members(self) -> int:
+        return len(self.prior.mixture.firmness)
+
+    def member(self, number: int) -> "Process":
+        return Process(self.schema, taken(self.prior, np.array([number])))
+
+    def under(self, schema: Schema) -> "Process":
+        """The same parameters, for a schema that differs only in whether it is `bounded`."""
+        return Process(schema, self.prior)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {
+            f"{part}.{name}": array
+            for part, fields in self.prior._asdict().items()
+            for name, array in fields._asdict().items()
+        }
+
+    @staticmethod
+    def from_arrays(schema: Schema, arrays: Mapping[str, np.ndarray]) -> "Process":
+        parts = {
+            part: kind(*(np.asarray(arrays[f"{part}.{name}"]) for name in kind._fields))
+            for part, kind in get_type_hints(Prior).items()
+        }
+        return Process(schema, Prior(**parts))
+
+    def predict(self, support: RowSets, x: Array, adapt: bool = False) -> Moments:
+        mean, std = self._in_parts(functools.partial(_Part.predict, adapt=adapt), support, x)
+        xp = namespace(mean)
+        return Moments(xp.moveaxis(mean, 1, -1)[:, None], xp.moveaxis(std, 1, -1))
+
+    def left_out(self, support: RowSets) -> LeftOut:
+        mean, std, prior, total = self._in_parts(_Part.left_out, support)
+        xp, labels = namespace(mean), self.schema.labels
+        mean, std = xp.moveaxis(mean, 1, -1), xp.moveaxis(std, 1, -1)
+        y = support.y.clip(-LARGEST_LABEL, LARGEST_LABEL).astype(mean.dtype)
+        energies = labels.nll(mean, std, support.x, y) * support.mask
+        total = total.sum(1) + (0 if labels.exact else energies.sum(-1))
+        return LeftOut((y - mean) * support.mask[..., None], std, energies, prior.sum(1), total)
+
+    def _in_parts(self, answer: Callable[..., Any], support: RowSets, *queries: Array) -> tuple[Array, ...]:
+        """The answer's arrays, which have the leading axes (members, width, tasks)."""
+        xp = namespace(*support, *queries)
+        dtype = float if xp is np else xp.result_type(float)
+        if not support.mask.shape[1]:
+            support = map_fields(lambda a: xp.zeros((len(a), 1, *a.shape[2:]), a.dtype), support)
+        x, y, *queries_x = (xp.asarray(array, dtype) for array in (support.x, support.y, *queries))
+        mask = xp.asarray(support.mask, bool)
+        y = xp.where(mask[..., None], y, 0).clip(-LARGEST_LABEL, LARGEST_LABEL)
+        ends = self.schema.labels.ends(y, self.schema.layout.relation(x))
+
+        # Members and z's become one axis of processes.
+        width, count = self.schema.target_width, self.members * self.schema.target_width
+        prior = map_fields(
+            lambda array: xp.asarray(array.reshape(count, *array.shape[2:]), dtype), self.prior
+        )
+        columns = np.arange(count) % width
+        lower, upper = (xp.moveaxis(end, -1, 0) for end in ends)
+        scalable = xp.asarray(self.schema.labels.scalable[columns])
+
+        def of(processes: slice, tasks: slice) -> tuple[Array, ...]:
+            labels = (lower[columns[processes], tasks], upper[columns[processes], tasks])
+            part = _Part(
+                self.schema, taken(prior, processes), scalable[processes], x[tasks], *labels, mask[tasks]
+            )
+            return answer(part, *(array[tasks] for array in queries_x))
+
+        rows = mask.shape[1] + sum(array.shape[1] for array in queries_x)
+        pairs = rows * min(max(mask.shape[1], 32), EXACT_ROWS)
+        fitting = max(AT_ONCE // pairs, 1) if xp is np else count * max(len(mask), 1)
+        results = [
+            joined([of(processes, tasks) for tasks in _slices(len(mask), max(fitting // count, 1))], axis=1)
+            for processes in _slices(count, fitting)
+        ]
+        return map_fields(lambda array: array.reshape(self.members, width, *array.shape[1:]), joined(results))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """Some processes and some support sets. `lower` and `upper` are (processes, tasks, rows)."""
+
+    schema: Schema
+    prior: Prior
+    scalable: Array
+    x: Array
+    lower: Array
+    upper: Array
+    mask: Array
+
+    def rows(self, x: Array, adapt: bool) -> Any:
+        rows = self.prior.rows(self.schema.layout, x)
+        return (
+            adaptation.relaxed(rows, self.schema.layout.split(x)[0].clip(-FARTHEST, FARTHEST))
+            if adapt
+            else rows
+        )
+
+    def observed(self, adapt: bool) -> tuple[Signal, Evidence]:
+        signal = Signal(self.rows(self.x, adapt), self.mask, self.x, EXACT_ROWS, self.schema.layout.time)
+        if self.schema.labels.exact:
+            return signal, Evidence(self.lower, 0 * self.lower)
+        return signal, propagate(signal, self.lower, self.upper)
+
+    def predict(self, x: Array, adapt: bool) -> tuple[Array, Array]:
+        (signal, evidence), queries = self.observed(adapt), self.rows(x, adapt)
+        mixture, units, level = self.prior.mixture, 1, 0
+        if adapt:
+            mixture = adaptation.relaxed_mixture(self.scalable, x.dtype)
+            units, level = adaptation.relaxed_centres(signal.rows, evidence.values, self.mask, self.scalable)
+        posterior = Posterior(signal, evidence, mixture, signal.rows.mean * units + level)
+        mean, variance = posterior.at(queries, queries.mean * units + level)
+        return mean, variance**0.5
+
+    def left_out(self) -> tuple[Array, Array, Array, Array]:
+        signal, evidence = self.observed(adapt=False)
+        posterior = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean)
+        (mean, variance), (prior, total) = posterior.left_out(), posterior.energies()
+        if not self.schema.labels.exact:
+            # The marginal likelihood is of the stand-ins. Each one's term gives way to that of its label.
+            blurred = variance + evidence.blur
+            terms = (evidence.values - mean) ** 2 / blurred / 2 + namespace(mean).log(blurred) / 2
+            total -= ((terms + HALF_LOG_TWO_PI) * self.mask).sum(-1)
+        return mean, variance**0.5, prior, total
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(part * size, (part + 1) * size) for part in range(max(math.ceil(count / size), 1))]

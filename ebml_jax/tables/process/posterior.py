@@ -1,0 +1,91 @@
+"""A task given its labels: a mixture of Student-t processes, weighed by their evidence.
+
+Arrays have the axes (noises, ..., tasks, rows, centres), or length one in the place of some.
+"""
+
+import math
+
+from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.tables.process.kernel import Rows
+from ebml_jax.tables.process.prior import Mixture
+from ebml_jax.tables.process.propagation import Evidence
+from ebml_jax.tables.process.systems import Signal
+
+
+class Posterior:
+    def __init__(self, signal: Signal, evidence: Evidence, mixture: Mixture, centres: Array):
+        """`centres` are the prior means of the rows, (..., tasks, rows, centres)."""
+        self.xp = xp = namespace(centres, evidence.values)
+        self.signal, self.evidence = signal, evidence
+        self.noises = xp.moveaxis(mixture.noises, -1, 0)[..., None, None, None]
+        self.log_weights = xp.moveaxis(mixture.log_weights, -2, 0)[..., None, None, :]
+        self.scales = xp.moveaxis(mixture.scales, -2, 0)[..., None, None, :]
+        self.firmness = mixture.firmness[..., None, None, None]
+        self.count = signal.mask.sum(-1)[..., None, None].astype(centres.dtype)
+
+        self.noise = self.noises * signal.rows.noise + evidence.blur[..., None]
+        self.system = signal.plus(self.noise[..., 0])
+        deviations = (evidence.values[..., None] - centres) * signal.mask[..., None]
+        self.solved = self.system.solve(deviations)
+        self.misfit = abs(xp.einsum("...ij,...ij->...j", deviations, self.solved))[..., None, :]
+        self.log_determinant = self.system.log_determinant[..., None, None]
+
+    def log_joint(self, misfit: Array, log_determinant: Array, count: Array) -> Array:
+        """The log of each kind's weight times its evidence, but for a term that all kinds share."""
+        log, spread = self.xp.log, self.firmness * self.scales
+        of_prior = self.log_weights + (self.firmness / 2 + 1) * log(spread)
+        return of_prior - log_determinant / 2 - ((self.firmness + count) / 2 + 1) * log(spread + misfit)
+
+    def weights(self, log_joint: Array) -> tuple[Array, Array]:
+        """The posterior of the kinds, and the log of what normalises it."""
+        largest = log_joint.max(0).max(-1, keepdims=True)
+        weights = self.xp.exp(log_joint - largest)
+        total = _over_kinds(weights)[..., None]
+        return weights / total, self.xp.log(total) + largest
+
+    def scale(self, misfit: Array, count: Array) -> Array:
+        """The posterior mean of the factor on the covariance."""
+        return (self.firmness * self.scales + misfit) / (self.firmness + count)
+
+    def at(self, queries: Rows, centres: Array) -> tuple[Array, Array]:
+        """The mean and the variance of z."""
+        shifts, removed = self.system.at(queries, self.solved)
+        variance = (queries.variance - removed).clip(0)[..., None] + self.noises * queries.noise
+        weights, _ = self.weights(self.log_joint(self.misfit, self.log_determinant, self.count))
+        return _moments(weights, centres + shifts, variance * self.scale(self.misfit, self.count))
+
+    def left_out(self) -> tuple[Array, Array]:
+        """The mean and the variance of each row's z, given the other rows."""
+        xp, variance = self.xp, 1 / self.system.precisions[..., None]
+        residuals = self.solved * variance
+        misfit, count = (self.misfit - self.solved * residuals).clip(0), (self.count - 1).clip(0)
+        weights, _ = self.weights(self.log_joint(misfit, self.log_determinant - xp.log(variance), count))
+        sharp = xp.maximum(variance - self.evidence.blur[..., None], self.noises * self.signal.rows.noise)
+        residual, variance = _moments(weights, residuals, sharp * self.scale(misfit, count))
+        return self.evidence.values - residual, variance
+
+    def energies(self) -> tuple[Array, Array]:
+        """The prior energy of the task's coefficients, and the negative log marginal likelihood."""
+        weights, log_total = self.weights(self.log_joint(self.misfit, self.log_determinant, self.count))
+        # The misfit is the squared norm of the whitened coefficients, plus that of the whitened noise.
+        of_noise = (self.noise * self.solved**2).sum(-2, keepdims=True)
+        prior = (self.misfit - of_noise).clip(0) / (2 * self.scales) - self.log_weights
+        shape = self.firmness / 2 + 1
+        shared = log_gamma(shape + self.count / 2) - log_gamma(shape) - self.count / 2 * math.log(math.pi)
+        return _over_kinds(weights * prior)[..., 0], -(log_total + shared)[..., 0, 0]
+
+
+def log_gamma(x: Array) -> Array:
+    """Stirling's series, which spares us SciPy's import. Its error is below 1e-6 for x ≥ 1."""
+    log, far = namespace(x).log, x + 3
+    series = (far - 0.5) * log(far) - far + math.log(2 * math.pi) / 2 + 1 / (12 * far) - 1 / (360 * far**3)
+    return series - log(x * (x + 1) * (x + 2))
+
+
+def _over_kinds(values: Array) -> Array:
+    return namespace(values).einsum("...j->...", values.sum(0))
+
+
+def _moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
+    mean = _over_kinds(weights * means)
+    return mean, _over_kinds(weights * (variances + (means - mean[..., None]) ** 2))

@@ -1,0 +1,72 @@
+"""All that is fitted for one z: the shared mean, the kernel, and the mixture over kinds of task."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.layout import Layout
+from ebml_jax.numerics.arrays import Array, map_fields, namespace
+from ebml_jax.tables.process.basis import Basis, Features
+from ebml_jax.tables.process.kernel import Kernel, Rows
+
+
+class SharedMean(NamedTuple):
+    """m = hᵀ·products·h + narrow bumps·details + the effects of the row's levels, for broad features h."""
+
+    products: Array
+    """(broad, broad). The first feature is a one, so the first row holds the main effects."""
+    details: Array
+    """(narrow, 1)."""
+    effects: Array
+    """(levels,): for each category with codes, the effect of an unknown level and then those of its own."""
+    doubts: Array
+    """(levels,): their posterior variances."""
+
+    def of(self, layout: Layout, features: Features) -> Array:
+        """(rows, 1)."""
+        xp = namespace(features.broad)
+        quadratic = xp.einsum("...i,...i", features.broad @ self.products, features.broad)
+        of_levels = self.effects[..., level_places(layout, features.levels)].sum(-1)
+        return (quadratic + of_levels)[..., None] + features.narrow @ self.details
+
+    def doubt(self, layout: Layout, features: Features) -> Array:
+        """(rows, 1): the variance that is left in the effects of each row's levels."""
+        return self.doubts[..., level_places(layout, features.levels)].sum(-1, keepdims=True)
+
+
+class Mixture(NamedTuple):
+    """The kinds of task. Each pairs a multiple of the noise with a centre, and has a scale of its own."""
+
+    noises: Array
+    """(noises,): multiples of the noise's variance."""
+    log_weights: Array
+    """(noises, centres)."""
+    scales: Array
+    """(noises, centres): the mean of the factor on a task's whole covariance."""
+    firmness: Array
+    """(): that factor is inverse gamma, and its prior counts for so many rows."""
+
+
+class Prior(NamedTuple):
+    """Each array may have the same leading axes, for members and for z's."""
+
+    basis: Basis
+    shared: SharedMean
+    kernel: Kernel
+    mixture: Mixture
+
+    def rows(self, layout: Layout, x: Array) -> Rows:
+        """Of sets of rows x, (tasks, rows, inputs)."""
+        features = self.basis.features(layout, x.reshape(-1, x.shape[-1]))
+        return self.rows_of(layout, features, x.shape[:-1])
+
+    def rows_of(self, layout: Layout, features: Features, shape: tuple[int, ...]) -> Rows:
+        rows = self.kernel.rows(layout, features, self.shared.of(layout, features))
+        rows = rows._replace(noise=rows.noise + self.shared.doubt(layout, features))
+        return map_fields(lambda field: field.reshape(*field.shape[:-2], *shape, field.shape[-1]), rows)
+
+
+def level_places(layout: Layout, levels: Array) -> Array:
+    """Where `SharedMean.effects` has each level."""
+    sizes = np.array(layout.levels, np.int32)
+    return np.cumsum(sizes + 1, dtype=np.int32) - sizes + levels.clip(-1, sizes - 1)

@@ -1,0 +1,128 @@
+"""The covariance C = K + diag(noise) of a task's labels, factorised so that it can be solved."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.numerics.arrays import Array, map_fields, namespace, whitening
+from ebml_jax.tables.process.kernel import Rows, covariance
+
+
+class ExactSystem(NamedTuple):
+    rows: Rows
+    mask: Array
+    whitener: Array
+    """W, with C⁻¹ = WᵀW."""
+
+    def solve(self, values: Array) -> Array:
+        """C⁻¹·values, for values (rows, columns) that are zero at padding."""
+        return self.whitener.mT @ (self.whitener @ values)
+
+    @property
+    def precisions(self) -> Array:
+        """The diagonal of C⁻¹."""
+        return namespace(self.whitener).einsum("...ij,...ij->...j", self.whitener, self.whitener)
+
+    @property
+    def log_determinant(self) -> Array:
+        return _log_determinant(self.whitener)
+
+    def at(self, queries: Rows, solved: Array) -> tuple[Array, Array]:
+        """The posterior mean of f for each column that was `solved`, and the variance that labels remove."""
+        cross = covariance(queries, self.rows) * self.mask[..., None, :]
+        return cross @ solved, _squared_norms(cross @ self.whitener.mT)
+
+
+class AnchoredSystem(NamedTuple):
+    """K ≈ FFᵀ + a diagonal, where F is what f at some anchor rows explains (Snelson and Ghahramani, 2006).
+
+    Its cost is linear in the rows. It is exact if every row is an anchor.
+    """
+
+    anchors: Rows
+    projection: Array
+    """From the covariances with the anchors to F."""
+    features: Array
+    """F."""
+    diagonal: Array
+    """D: the noise, and what F leaves of the variance of f."""
+    whitener: Array
+    """Of I + FᵀD⁻¹F."""
+
+    def solve(self, values: Array) -> Array:
+        weighted = self.features.mT @ (values / self.diagonal[..., None])
+        explained = self.features @ (self.whitener.mT @ (self.whitener @ weighted))
+        return (values - explained) / self.diagonal[..., None]
+
+    @property
+    def precisions(self) -> Array:
+        return (1 - _squared_norms(self.features @ self.whitener.mT) / self.diagonal) / self.diagonal
+
+    @property
+    def log_determinant(self) -> Array:
+        return _log_determinant(self.whitener) + namespace(self.diagonal).log(self.diagonal).sum(-1)
+
+    def at(self, queries: Rows, solved: Array) -> tuple[Array, Array]:
+        features = covariance(queries, self.anchors) @ self.projection
+        removed = _squared_norms(features) - _squared_norms(features @ self.whitener.mT)
+        return features @ (self.features.mT @ solved), removed
+
+
+System = ExactSystem | AnchoredSystem
+
+
+class Signal:
+    """K of some sets of rows, ready to be joined with any noise. Sets longer than `most` get anchors."""
+
+    def __init__(self, rows: Rows, mask: Array, x: Array, most: int, time: int | None = None):
+        xp = namespace(rows.linear, mask)
+        self.rows, self.mask, self.exact = rows, mask, mask.shape[-1] <= most
+        if self.exact:
+            self.matrix = covariance(rows, rows) * (mask[..., :, None] & mask[..., None, :])
+            return
+        chosen = (xp.arange(len(mask))[:, None], _anchors(x, mask, most, time))
+        self.anchors = map_fields(lambda field: field[..., *chosen, :], rows)
+        real = mask[chosen]
+        among = covariance(self.anchors, self.anchors) * (real[..., :, None] & real[..., None, :])
+        jitter = xp.finfo(among.dtype).eps ** 0.6 * self.anchors.variance
+        self.projection = (whitening(_with_diagonal(among, jitter, real)) * real[..., None, :]).mT
+        self.features = covariance(rows, self.anchors) @ self.projection * mask[..., None]
+        self.unexplained = (rows.variance - _squared_norms(self.features)).clip(0)
+
+    def plus(self, noise: Array) -> System:
+        """`noise` may have further leading axes."""
+        xp = namespace(noise)
+        if self.exact:
+            return ExactSystem(self.rows, self.mask, whitening(_with_diagonal(self.matrix, noise, self.mask)))
+        diagonal = xp.where(self.mask, noise + self.unexplained, 1)
+        inner = self.features.mT @ (self.features / diagonal[..., None])
+        whitener = whitening(inner + xp.eye(inner.shape[-1], dtype=inner.dtype))
+        return AnchoredSystem(self.anchors, self.projection, self.features, diagonal, whitener)
+
+
+def _anchors(x: Array, mask: Array, count: int, time: int | None) -> Array:
+    """Rows chosen by a hash of their inputs, so that their order does not matter. Repeats come last."""
+    xp = namespace(x, mask)
+    hashes = xp.sin(1e3 * (x.clip(-1e3, 1e3) * xp.sqrt(2.0 + xp.arange(x.shape[-1]))).sum(-1))
+    if time is not None:  # A forecast leans on the latest rows.
+        times = xp.where(mask, x[..., time], -np.inf)
+        hashes -= 2 * (times > xp.sort(times)[..., -(count // 4), None])
+    hashes = xp.where(mask, hashes, 20)
+    order = xp.argsort(hashes)
+    ranked = xp.take_along_axis(hashes, order, -1)
+    repeats = xp.diff(ranked, prepend=ranked[..., :1] - 1) == 0
+    return xp.take_along_axis(order, xp.argsort(ranked + 10 * repeats)[..., :count], -1)
+
+
+def _with_diagonal(matrix: Array, diagonal: Array, mask: Array) -> Array:
+    xp = namespace(matrix, diagonal)
+    return matrix + xp.where(mask, diagonal, 1)[..., None] * xp.eye(mask.shape[-1], dtype=matrix.dtype)
+
+
+def _squared_norms(vectors: Array) -> Array:
+    return namespace(vectors).einsum("...i,...i", vectors, vectors)
+
+
+def _log_determinant(whitener: Array) -> Array:
+    xp = namespace(whitener)
+    return -2 * xp.log(xp.diagonal(whitener, axis1=-2, axis2=-1)).sum(-1)
