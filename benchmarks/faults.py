@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 from absl import app, flags
+from ebml_jax.inference.evidence import PARTS
 
 import ebml_jax
 from benchmarks import fault_data
@@ -21,12 +22,11 @@ from benchmarks.fault_data import ROWS, Tables
 from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, UNTRAINED, Fault, put_in
 from benchmarks.fault_peers import DETECTORS, FORMS, Peers, own_gp
 from benchmarks.runs import DATA_SETS
-from ebml_jax.data.tables.columns import read_inputs
-from ebml_jax.data.tables.frames import frame_sheet
 from ebml_jax.inference.answer import ALPHA
-from ebml_jax.inference.evidence import PARTS
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.serving.batching import Question
+from ebml_jax.tables.reading.columns import read_inputs
+from ebml_jax.tables.reading.frames import frame_sheet
 
 DATA = flags.DEFINE_string("data", "data", "The folder of the data sets.")
 OUTPUT = flags.DEFINE_string("output", "runs/faults", "The folder for the work directories and the tables.")

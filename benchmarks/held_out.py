@@ -20,13 +20,14 @@ from absl import app, flags
 import ebml_jax
 from benchmarks.runs import DATA_SETS, QUICK
 from ebml_jax.data import Source
-from ebml_jax.data.base import names_in
 from ebml_jax.data.rows import RowTasks
-from ebml_jax.data.tables.labelled_rows import task_names
-from ebml_jax.data.tables.reading import read_table
-from ebml_jax.data.tables.table import Table
+from ebml_jax.data.table import Table
+from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.evaluation.evaluator import STREAMS, draw_task
 from ebml_jax.evaluation.metrics import mean_metric
+from ebml_jax.settings import names_in
+from ebml_jax.tables.reading.labelled_rows import task_names
+from ebml_jax.tables.reading.sources import read_table
 from ebml_jax.task import Task
 
 NAMES = ("weather_table", "assays")
@@ -76,7 +77,7 @@ class HeldOut:
         guesses = {f"ebml_deep_mixed, adapt={adapt}": ours(adapt) for adapt in ("auto", "never")}
         guesses |= {name: np.asarray(each(tasks).mean) for name, each in self.splits.references.items()}
         measure = jax.vmap(
-            lambda guess, query: schema.likelihood().metrics(guess, query, schema.target_scale)
+            lambda guess, query: likelihood_for(schema).metrics(guess, query, schema.target_scale)
         )
         errors = {name: measure(guess, tasks.query) for name, guess in guesses.items()}
         return pd.DataFrame(

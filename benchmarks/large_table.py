@@ -41,7 +41,7 @@ def write(path: Path, rows: int) -> None:
 
 def load(path: Path) -> tuple[float, float]:
     """The seconds from the file to tasks that are ready for training, and the peak memory in bytes."""
-    from ebml_jax.data.tables.table import Table
+    from ebml_jax.data.table import Table
 
     began = time.perf_counter()
     Table(path=str(path), task="task", target="y").load()

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from absl import app, flags
+from ebml_jax.tables.references import RIDGES, kernel_regression, nearest_distances, tanimoto
 from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 from scipy import stats
 
 import ebml_jax
 from benchmarks.held_out import with_interval
 from benchmarks.runs import DATA_SETS
-from ebml_jax.data import molecules
-from ebml_jax.data.rows import deal
-from ebml_jax.data.tables.references import RIDGES, kernel_regression, nearest_distances, tanimoto
+from ebml_jax.columns import molecules
 from ebml_jax.evaluation.metrics import detection_metrics
+from ebml_jax.numerics.dealing import deal
 from ebml_jax.task import Points, Task
 
 COLUMNS = {"assay_chembl_id": "assay", "canonical_smiles": "smiles", "pchembl_value": "activity"}

@@ -7,9 +7,9 @@ from ml_collections import ConfigDict
 
 from benchmarks.cases import MODELS, Case
 from benchmarks.random_images import random_images
+from ebml_jax.columns.inputs import Picture
 from ebml_jax.config import build, build_data, build_method, read_config, update
 from ebml_jax.data import Schema, Source
-from ebml_jax.data.columns import Picture
 from ebml_jax.training.mesh import task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training

@@ -3,13 +3,13 @@
 from ml_collections import ConfigDict
 
 from ebml_jax.config import WITH_A_PROCESS, tuned_config
+from ebml_jax.config_keys import AUTOMATIC, FOR_MOLECULES
+from ebml_jax.tables.settings import FOR_ANY_MODEL, FOR_MIXED_MODELS
 
 SETTINGS = {
     # With a few hundred tasks or fewer, a learner would otherwise recall each one.
     "data.input_jitter": 0.05,
     "data.target_jitter": 0.15,
-    "data.far_labels": "leave_out",
-    "data.standardise_molecules": True,
     "train.learner.rate": 0.002,
     "train.steps": 4_000,
     "train.validate_every": 200,
@@ -25,16 +25,11 @@ SETTINGS = {
     "learner.inner.rate": 0.02,
     "learner.head_rate": 0.1,
     **WITH_A_PROCESS,
-    "auto.fallback": True,
-    "eval.task_energy": True,
-    "eval.samples": 8,
-    "eval.fewer_shots": (2, 5),
+    **FOR_ANY_MODEL,
 }
 BY_LEARNER = {
     "deep_mixed": {
-        **dict.fromkeys(("data.validation_share", "data.calibration_share", "data.test_share"), -1.0),
-        "data.target_kind": "auto",
-        "data.rich_inputs": True,
+        **FOR_MIXED_MODELS,
         "data.molecules_by_rows": True,
         "data.min_shots": 0,
         # Its network has a jitter of its own, and its mixed model needs none.
@@ -43,11 +38,12 @@ BY_LEARNER = {
         "train.steps": 0,
         "train.batch_size": 16,
         "train.warmup": 20,
-        "eval.tasks": 500,
-        "eval.fewer_shots": (0, 1, 2, 5),
     }
 }
 
 
-def get_config(learner: str = "ebml_deep_mixed") -> ConfigDict:
-    return tuned_config("table", learner, SETTINGS, BY_LEARNER)
+def get_config(learner: str = AUTOMATIC) -> ConfigDict:
+    """The default is the closed-form model. Its keys for a network count only if the table has molecules."""
+    config = tuned_config("table", FOR_MOLECULES if learner == AUTOMATIC else learner, SETTINGS, BY_LEARNER)
+    config.learner.name = learner
+    return config

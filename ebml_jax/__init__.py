@@ -1,7 +1,6 @@
 """Few-shot learning that detects, and adapts to, out-of-distribution tasks."""
 
 import importlib
-import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,12 +11,13 @@ if TYPE_CHECKING:
     from ebml_jax.runs.loading import load as load
     from ebml_jax.serving.classifier import Classification as Classification
     from ebml_jax.serving.classifier import Classifier as Classifier
-    from ebml_jax.serving.model import Model as Model
-    from ebml_jax.serving.model import Prediction as Prediction
+    from ebml_jax.serving.results import Prediction as Prediction
+    from ebml_jax.tables.model import Model as Model
 
 _HOMES = {
     **dict.fromkeys(("Classification", "Classifier"), "serving.classifier"),
-    **dict.fromkeys(("Model", "Prediction"), "serving.model"),
+    "Model": "tables.model",
+    "Prediction": "serving.results",
     "UserError": "errors",
     "fit": "runs.fitting",
     "load": "runs.loading",
@@ -26,7 +26,6 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 __version__ = "0.1.0"
-_IMPORTED_AT = time.time()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,23 +1,25 @@
 """Configs: `ml_collections` trees whose sections mirror the package's settings classes."""
 
 import dataclasses
-import difflib
 import importlib.util
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from ebml_jax.config_keys import AUTOMATIC, FOR_MOLECULES, flatten, update
+from ebml_jax.config_keys import update_known as update_known
 from ebml_jax.data import DATA, Data, Schema
 from ebml_jax.distributions import Likelihood
+from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
 from ebml_jax.energy.set_prior import FreeSetPrior, SetPrior
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
-from ebml_jax.errors import UserError, as_user_error, require_choice
+from ebml_jax.errors import UserError, require_choice
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.former import FORMER_FORMS
 from ebml_jax.inference.answer import Inference
@@ -42,15 +44,13 @@ FREE_FORMS: dict[type, type] = {
 ENERGY_KEYS = ("train.data_energy", "train.prior_energy", "adapt.data_term", "adapt.prior_weight")
 GAUSSIAN_KEYS = ("likelihood.beta", "likelihood.min_std")
 IMAGE_KEYS = ("learner.adapt_backbone",)
-PLACE_KEYS = ("data.path", "data.cache", "data.weights", "runtime.")
-"""They say where a run works, and leave its results as they are. The data's fingerprint guards the paths."""
 WITH_A_PROCESS = {
     "adapt.steps": 30,
     "adapt.weight_scale": 0.05,
     "adapt.prior_weight": 0.3,
     "adapt.input_scale": 0.0,
 }
-"""For tables: their Gaussian process fits a task already and is costly, and a category has no scale."""
+"""A learner's Gaussian process fits a task already and is costly, and a category has no scale."""
 
 
 def new_config(data: str, learner: str) -> ConfigDict:
@@ -64,6 +64,7 @@ def new_config(data: str, learner: str) -> ConfigDict:
 
 def default_sections(data: str, learner: str) -> dict[str, Any]:
     """The settings object behind each section of a config."""
+    learner = FOR_MOLECULES if learner == AUTOMATIC else learner
     kind = _learner_class(learner)
     return {
         "data": DATA[data](),
@@ -127,44 +128,6 @@ def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every setting under its dotted key, with tuples in place of JSON's lists."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if isinstance(value, Mapping | ConfigDict):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[prefix + name] = _tuples(value)
-    return flat
-
-
-def update(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
-    """Sets dotted keys, such as {"train.steps": 100}, and returns `config`."""
-    known = flatten(config)
-    for key, value in settings.items():
-        require_key(key, known)
-        *sections, name = key.split(".")
-        section = config[".".join(sections)] if sections else config
-        with as_user_error(f"{key} is {value!r}; it must be like its default, {known[key]!r}.", TypeError):
-            section[name] = _tuples(value)
-    return config
-
-
-def update_known(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
-    """`update`, passing over the keys that this config's learner lacks."""
-    known = flatten(config)
-    return update(config, {key: value for key, value in settings.items() if key in known})
-
-
-def require_key(key: str, known: Iterable[str]) -> None:
-    if key not in known:
-        near = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")][:3]
-        near = near or difflib.get_close_matches(key, list(known), n=2)
-        listing = "`ebml-jax show --config=...` lists the keys."
-        hint = f"did you mean {' or '.join(near)}?" if near else listing
-        raise UserError(f"This config has no key {key!r}; {hint}")
-
-
 def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     """The config of a work directory. Keys that were added since it was written keep its mathematics."""
     names = stored["data"]["name"], stored["learner"]["name"]
@@ -207,7 +170,7 @@ def build_method(
     config: ConfigDict, schema: Schema, backbone: Frozen | None = None, tasks: int = 1_000
 ) -> Method:
     kind, picture = _learner_class(config.learner.name), schema.picture
-    likelihood = schema.likelihood(**config.likelihood)
+    likelihood = likelihood_for(schema, **config.likelihood)
     if kind().traits.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
     data = config.data.name
@@ -216,7 +179,9 @@ def build_method(
     layout = None if picture else schema.layout
     if layout and (layout.levels or layout.relations) and "layout" not in derived_names(learner):
         what = "bounds such as >5 among the labels" if layout.relations else "data.rich_inputs"
-        raise UserError(f"{config.learner.name} cannot use {what}; train the learner ebml_deep_mixed.")
+        raise UserError(
+            f"{config.learner.name} cannot use {what}; use the default, or the learner ebml_deep_mixed."
+        )
     learner = given(learner, bits=schema.bits, layout=layout, tasks=tasks)
     # A learner that is told of the fingerprint leaves it out of its own `view`.
     unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
@@ -228,11 +193,7 @@ def build_method(
         return Method(*parts)
     ebml = build(_default_energies(kind), config.energy, "energy")
     prior = given(ebml.prior, domains=picture.domains if picture else 1)
-    return EnergyMethod(
-        *parts,
-        ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled),
-        centred=getattr(build_data(config), "cross_fits", False),
-    )
+    return EnergyMethod(*parts, ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled))
 
 
 def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:
@@ -280,7 +241,3 @@ def _defaults(settings: Any, prefix: str = "", unread: tuple[str, ...] = ()) -> 
         if dataclasses.is_dataclass(value):
             values[name] = _defaults(value, f"{prefix}{name}.", unread)
     return values
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

@@ -1,5 +1,6 @@
 """The fields of settings classes: the values that each allows, and those that are no config keys."""
 
+import csv
 import dataclasses
 import inspect
 import math
@@ -9,6 +10,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_o
 from ebml_jax.errors import require_choice, require_layers, require_range
 
 Settings = TypeVar("Settings")
+
+MOST_POINTS = 65_536
+"""The limit on a task's support points, and on its query points."""
 
 
 class Range(NamedTuple):
@@ -65,3 +69,8 @@ def given(settings: Settings, **facts: Any) -> Settings:
     """`settings` with those of the facts that its class asks for."""
     asked = {name: facts[name] for name in derived_names(settings) & facts.keys()}
     return dataclasses.replace(settings, **asked)  # type: ignore[type-var]
+
+
+def names_in(text: str) -> list[str]:
+    """Names between commas. A name that has a comma goes in double quotes."""
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), []) if name.strip()]

@@ -10,9 +10,9 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ebml_jax.data.tables.table import FEWEST_TASKS
 from ebml_jax.errors import UserError
-from ebml_jax.runs.fitting import fit_unevaluated
+from ebml_jax.runs.fitting import fit
+from ebml_jax.tables.reading.recipe import FEWEST_TASKS
 
 __all__ = ["FewShotClassifier", "FewShotRegressor"]
 
@@ -51,14 +51,14 @@ class _FewShot(BaseEstimator):
             table[self._task] = turns % max(len(table) // PART_ROWS, FEWEST_TASKS)
         seed = self.random_state
         settings = {"seed": int(seed.randint(2**31 - 1) if hasattr(seed, "randint") else seed or 0)}  # type: ignore[union-attr]
-        self.model_ = fit_unevaluated(
+        self.model_ = fit(
             table,
-            self._task,
-            self._targets,
-            time,
-            target_kind,
-            self.learner,
-            settings | {**(self.settings or {})},
+            task=self._task,
+            target=self._targets,
+            time=time,
+            target_kind=target_kind,
+            learner=self.learner,
+            settings=settings | {**(self.settings or {})},
         )
         return self
 
@@ -112,9 +112,9 @@ class FewShotRegressor(RegressorMixin, _FewShot):
             call are one task.
         time: That of a column that orders each task's rows, to forecast its later rows from its earliest.
         target_kind: "number", "positive" or "count"; by default the labels tell.
-        learner: Another learner than the default, such as "ebml_st_maml".
+        learner: A network to train in place of the default, such as "ebml_st_maml".
         adapt: Whether to adapt to the support set: "never", "always", or "auto" where it helps.
-        settings: Other config keys, such as {"train.steps": 2000}.
+        settings: Other config keys, such as {"data.folds": 3}.
         random_state: The seed of training.
 
     Attributes:

@@ -16,43 +16,6 @@ Key = PRNGKeyArray
 PyTree = Any
 Scalar = Float[Array, ""]
 
-MOST_POINTS = 65_536
-"""The limit on a task's support points, and on its query points."""
-
-
-LEVEL_UNIT = 2.0**-20
-"""A level's code is its place, from 1, times this. That keeps it exact, and within the range of inputs."""
-
-
-class Layout(NamedTuple):
-    """An encoded row is its dense features, the codes of its levels, its labels' relations, and then bits."""
-
-    columns: tuple[int, ...]
-    """For each dense feature, the group of features that it belongs to."""
-    numbers: tuple[int, ...]
-    """The dense features that vary smoothly."""
-    levels: tuple[int, ...] = ()
-    """How many levels each category with a code has."""
-    relations: int = 0
-    bits: int = 0
-    time: int | None = None
-    """The dense feature that orders a task's rows."""
-
-    @staticmethod
-    def plain(features: int, bits: int = 0) -> "Layout":
-        return Layout(tuple(range(features)), tuple(range(features)), bits=bits)
-
-    def split(self, x: Any) -> tuple[Any, Any, Any]:
-        """The dense features, each level's place or -1, and the bits."""
-        dense, codes = len(self.columns), len(self.columns) + len(self.levels)
-        levels = (x[..., dense:codes] / LEVEL_UNIT).round().astype(np.int32) - 1
-        return x[..., :dense], levels, x[..., codes + self.relations :]
-
-    def relation(self, x: Any) -> Any:
-        """For each target, 1 where the label is a lower bound and -1 where it is an upper one."""
-        first = len(self.columns) + len(self.levels)
-        return x[..., first : first + self.relations] if self.relations else 0 * x[..., :1]
-
 
 class Points(NamedTuple):
     """Labelled rows. A row whose mask is False is padding: it must be finite, and counts for nothing."""
@@ -121,11 +84,6 @@ class Task(NamedTuple):
     @property
     def points(self) -> Points:
         return self.support.join(self.query)
-
-
-def group_numbers(groups: np.ndarray) -> np.ndarray:
-    """Numbers the values of `Task.group` from 0, with a number of its own for each independent task."""
-    return np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
 
 
 def are_pixels(x: Array) -> bool:

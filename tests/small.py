@@ -179,7 +179,7 @@ def small_arguments(name, workdir, extra=None):
 
 def only_plots(*makers):
     """A context in which a report has these figures alone, for a run whose others another test draws."""
-    return mock.patch("ebml_jax.report.plots.MAKERS", makers)
+    return mock.patch("ebml_jax.report.outputs.MAKERS", makers)
 
 
 def environment(devices=1, plots=True):

@@ -35,7 +35,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(ebml_jax.Model, "predict_table", unadapted)
     monkeypatch.setattr(ebml_jax, "fit", small_fit)
     # No example reads the simple models, which are slow on fingerprints.
-    monkeypatch.setattr("ebml_jax.data.tables.table.table_references", lambda *_: {})
+    monkeypatch.setattr("ebml_jax.data.table.table_references", lambda *_: {})
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.chdir(tmp_path)
     return run_example

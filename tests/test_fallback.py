@@ -3,17 +3,19 @@
 import jax
 import numpy as np
 import pytest
+from ebml_jax.inference.evidence import Usual
+from ebml_jax.inference.reasons import Facts
 from scipy.special import softmax
 
+from ebml_jax.columns.inputs import Categorical, Date, Numeric
+from ebml_jax.columns.layout import Layout
 from ebml_jax.data import Schema
-from ebml_jax.data.columns import Categorical, Date, Numeric
+from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.inference import task_models
-from ebml_jax.inference.evidence import Usual
 from ebml_jax.inference.fallback import learners_margin
-from ebml_jax.inference.reasons import Facts
 from ebml_jax.inference.selection import label_error
 from ebml_jax.inference.task_models import TaskModels, input_relevance
-from ebml_jax.task import Layout, Points
+from ebml_jax.task import Points
 from tests.small import assert_close, random_task, with_junk
 
 MODELS = TaskModels(Layout.plain(2), np.float32([1, 0.2]), np.array([True]))
@@ -67,7 +69,7 @@ def test_a_forecast_keeps_the_learner_against_stronger_evidence():
 def test_a_prediction_beyond_a_bound_has_no_error():
     schema = Schema((Numeric("x", 1.0),), (Numeric("y", 1.0),), bounded=True)
     labels = Points(np.float32([[0, 1], [0, -1], [0, 0]]), np.zeros((3, 1)), np.ones(3, bool))
-    assert label_error(schema.likelihood(), np.full((3, 1), 3.0), np.ones((3, 1)), labels) == 6
+    assert label_error(likelihood_for(schema), np.full((3, 1), 3.0), np.ones((3, 1)), labels) == 6
 
 
 TEMP = Numeric("TEMP", 55.0, 30.0, optional=True, codes=(9999.9,))

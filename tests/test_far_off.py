@@ -7,19 +7,19 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from ebml_jax.serving.exporting import export
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ebml_jax
+from ebml_jax.columns.inputs import Numeric
 from ebml_jax.data import Schema
-from ebml_jax.data.columns import Numeric
-from ebml_jax.data.tables.example import farm
 from ebml_jax.inference.alarm import random_subsets
 from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.learners import Traits
 from ebml_jax.serving.classifier import Classifier
-from ebml_jax.serving.exporting import export
+from ebml_jax.tables.example import farm
 from ebml_jax.task import Points
 from tests.small import assert_close, random_task, with_junk
 

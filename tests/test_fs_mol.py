@@ -8,21 +8,22 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from ebml_jax.tables.references import nearest_distances
 from sklearn.model_selection import StratifiedShuffleSplit
 
+from ebml_jax.columns import molecules
 from ebml_jax.config import build_data
-from ebml_jax.data import molecules
 from ebml_jax.data.base import Sizes
 from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
 from ebml_jax.data.rows import RowTasks
-from ebml_jax.data.tables import smiles
-from ebml_jax.data.tables.frames import frame_sheet
-from ebml_jax.data.tables.references import nearest_distances
+from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.inference.method import Method
+from ebml_jax.tables.reading import smiles
+from ebml_jax.tables.reading.frames import frame_sheet
 from tests.small import assert_close, draw, row, small_config, small_learner
 
 GROUPS = ("O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "[PH](=O)(=O)O")
@@ -119,7 +120,7 @@ def test_the_molecule_model_learns_what_the_assays_share(folder):
     settings = {"data.path": str(folder), "data.test_shots": (4,), "data.test_seeds": 2, "data.queries": 12}
     settings |= dict.fromkeys(("data.shots", "data.min_shots", "data.max_shots"), 4)
     splits = build_data(small_config("fs_mol", settings)).load()
-    layout, likelihood = splits.schema.layout, splits.schema.likelihood()
+    layout, likelihood = splits.schema.layout, likelihood_for(splits.schema)
     learner = small_learner(
         "deep_mixed", likelihood=likelihood, layout=layout, bits=layout.bits, molecule_width=16
     )

@@ -7,9 +7,9 @@ import pytest
 
 import ebml_jax
 from ebml_jax import main
+from ebml_jax.columns.inputs import Categorical, Levels, Molecule, Numeric
+from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data import Schema
-from ebml_jax.data.columns import Categorical, Levels, Molecule, Numeric
-from ebml_jax.data.schema import unpack_bits
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.evaluator import Evaluator
 from ebml_jax.evaluation.importance import donated_rows, features_of_inputs, importances

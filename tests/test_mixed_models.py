@@ -4,14 +4,15 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from ebml_jax.tables.linear_mixed_model import LinearMixedModel
 from scipy import optimize, stats
 
-from ebml_jax.data.tables.linear_mixed_model import LinearMixedModel
-from ebml_jax.data.tables.table import Table
+from ebml_jax.columns.layout import LEVEL_UNIT, Layout
+from ebml_jax.data.table import Table
 from ebml_jax.evaluation.evaluator import draw_task
 from ebml_jax.learners.deep_mixed import SPEED, covariance
 from ebml_jax.learners.mixed_model import MixedModel
-from ebml_jax.task import LEVEL_UNIT, Layout, Points, Task
+from ebml_jax.task import Points, Task
 from tests.small import assert_close, draw, random_task, small_learner
 
 GENERATOR = np.random.default_rng(0)

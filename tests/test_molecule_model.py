@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from ebml_jax.columns.layout import Layout
 from ebml_jax.distributions import Likelihood
 from ebml_jax.learners import profiles
 from ebml_jax.learners.base import TrainingRows
 from ebml_jax.learners.gaussian_process import Posterior
 from ebml_jax.learners.molecule_model import SUPPORT_SIZES, MoleculeModel
-from ebml_jax.task import Layout, Points, Task
+from ebml_jax.task import Points, Task
 from tests.small import assert_close, small_learner
 
 KEY, REAL = jax.random.key(0), 11

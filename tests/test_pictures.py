@@ -12,7 +12,7 @@ from ebml_jax.data.images.backbone import pretrained
 from ebml_jax.data.images.catalog import image_paths
 from ebml_jax.data.images.decoding import decode
 from ebml_jax.errors import UserError
-from ebml_jax.report.plots.canvas import STYLE, finish, panels
+from ebml_jax.report.canvas import STYLE, finish, panels
 from ebml_jax.serving.classifier import _listed
 
 RAMP = np.arange(16, 208, 3, dtype=np.uint8).reshape(8, 8)

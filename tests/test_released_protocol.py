@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import ebml_jax
+from ebml_jax.columns.inputs import Molecule, Numeric, Picture
 from ebml_jax.config import build_method, flatten, new_config
 from ebml_jax.data import Schema
-from ebml_jax.data.columns import Molecule, Numeric, Picture
 from ebml_jax.distributions import Bernoulli, Likelihood
 from ebml_jax.learners import LEARNERS, Learner, Offsets, TaskState
 from ebml_jax.task import Task, unpadded

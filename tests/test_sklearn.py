@@ -9,6 +9,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from ebml_jax.serving.tables import TableOfTasks
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.model_selection import GroupKFold, cross_val_score
@@ -18,9 +19,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import ebml_jax
 from ebml_jax.config import build_data, read_config, update
+from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.errors import UserError
 from ebml_jax.runs import fitting
-from ebml_jax.serving.tables import TableOfTasks
 from ebml_jax.sklearn import FewShotClassifier, FewShotRegressor
 from tests.small import small_settings
 
@@ -54,7 +55,7 @@ class LeastSquares:
 
     def predict_table(self, table, adapt):
         schema, target = self.schema, self.schema.targets[0]
-        rows = TableOfTasks.read(table, schema, schema.likelihood(), self.task, False)
+        rows = TableOfTasks.read(table, schema, likelihood_for(schema), self.task, False)
         z = np.zeros((len(table), schema.target_width))
         for (_, places), (x, y, queries, _) in zip(rows.sets, rows.tasks(), strict=True):
             shift = (schema.encode_targets(y) - self.on_plane(x)).mean(0) if len(x) else 0

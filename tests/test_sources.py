@@ -11,7 +11,8 @@ from sklearn.metrics import roc_auc_score
 from ebml_jax import experiment
 from ebml_jax.data.benchmarks.curves import X_SCALE, Y_SCALE, Curves
 from ebml_jax.data.benchmarks.sinusoids import Sinusoids
-from ebml_jax.data.rows import deal, draw_rows
+from ebml_jax.data.rows import draw_rows
+from ebml_jax.numerics.dealing import deal
 from ebml_jax.report.plots import fits, latents
 from tests.small import draw, only_plots, small_config
 

@@ -6,12 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from ebml_jax.serving.programs import Programs
+from ebml_jax.serving.suggesting import Suggester, _possible_labels
 from scipy.stats import norm
 
 import ebml_jax
 from ebml_jax import main
+from ebml_jax.columns.targets import Classes, YesNo
 from ebml_jax.data import Schema
-from ebml_jax.data.targets import Classes, YesNo
 from ebml_jax.distributions.gaussian import Gaussian
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
@@ -21,8 +23,6 @@ from ebml_jax.inference.far_off import Limits
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.learners import Learner, TaskState
 from ebml_jax.serving.batching import Question
-from ebml_jax.serving.programs import Programs
-from ebml_jax.serving.suggesting import Suggester, _possible_labels
 from tests.small import assert_close
 from tests.test_released_formats import FIXTURES
 

@@ -10,19 +10,20 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-
-from ebml_jax import main
-from ebml_jax.data.columns import Categorical
-from ebml_jax.data.tables import reading, workbooks
-from ebml_jax.data.tables.example import farm
-from ebml_jax.data.tables.numbers import read_numbers
-from ebml_jax.data.tables.reading import read_table
-from ebml_jax.data.tables.table import Table
-from ebml_jax.distributions import Likelihood
-from ebml_jax.errors import UserError
 from ebml_jax.serving.arrays import as_arrays
 from ebml_jax.serving.model import Prediction
 from ebml_jax.serving.tables import TableOfTasks
+
+from ebml_jax import main
+from ebml_jax.columns.inputs import Categorical
+from ebml_jax.data.table import Table
+from ebml_jax.distributions import Likelihood
+from ebml_jax.errors import UserError
+from ebml_jax.tables.example import farm
+from ebml_jax.tables.reading import sources as reading
+from ebml_jax.tables.reading import workbooks
+from ebml_jax.tables.reading.numbers import read_numbers
+from ebml_jax.tables.reading.sources import read_table
 
 GENERATOR = np.random.default_rng(1)
 FARMS = pd.concat([farm(f"F{number}", 6, GENERATOR) for number in range(10)], ignore_index=True)

@@ -7,17 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rdkit import Chem
 
-from ebml_jax.data.columns import Categorical, Cyclic, Date, Molecule, Numeric
-from ebml_jax.data.tables.columns import read_inputs
-from ebml_jax.data.tables.dates import as_date, read_days
-from ebml_jax.data.tables.far_labels import far_labels
-from ebml_jax.data.tables.frames import frame_sheet
-from ebml_jax.data.tables.labels import read_labels
-from ebml_jax.data.tables.numbers import read_numbers
-from ebml_jax.data.tables.reading import read_table
-from ebml_jax.data.tables.sheet import Reading
-from ebml_jax.data.tables.table import Table
+from ebml_jax.columns.inputs import Categorical, Cyclic, Date, Molecule, Numeric
+from ebml_jax.data.table import Table
 from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.columns import read_inputs
+from ebml_jax.tables.reading.dates import as_date, read_days
+from ebml_jax.tables.reading.far_labels import far_labels
+from ebml_jax.tables.reading.frames import frame_sheet
+from ebml_jax.tables.reading.labels import read_labels
+from ebml_jax.tables.reading.numbers import read_numbers
+from ebml_jax.tables.reading.sheet import Reading
+from ebml_jax.tables.reading.sources import read_table
 
 ROWS = pd.DataFrame({"t": np.arange(120) // 12, "y": np.random.default_rng(0).normal(5, 1, 120).round(2)})
 

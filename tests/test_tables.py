@@ -6,28 +6,28 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from ebml_jax.serving.tables import TableOfTasks
+from ebml_jax.tables.references import kernel_regression, tanimoto
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
 
+from ebml_jax.columns.inputs import Numeric
+from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data import Schema
 from ebml_jax.data.benchmarks.drug import PARTS, Drug, split_by_size
-from ebml_jax.data.columns import Numeric
-from ebml_jax.data.schema import unpack_bits
-from ebml_jax.data.tables.columns import missing_codes, read_inputs
-from ebml_jax.data.tables.dates import read_days
-from ebml_jax.data.tables.example import farm
-from ebml_jax.data.tables.frames import frame_sheet
-from ebml_jax.data.tables.labels import read_labels
-from ebml_jax.data.tables.numbers import read_numbers
-from ebml_jax.data.tables.reading import MOST_BYTES, read_table
-from ebml_jax.data.tables.references import kernel_regression, tanimoto
-from ebml_jax.data.tables.table import Table
-from ebml_jax.data.tables.writing import write_table
+from ebml_jax.data.table import Table
 from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
 from ebml_jax.inference.calibration import plan_sizes
-from ebml_jax.serving.tables import TableOfTasks
+from ebml_jax.tables.example import farm
+from ebml_jax.tables.reading.columns import missing_codes, read_inputs
+from ebml_jax.tables.reading.dates import read_days
+from ebml_jax.tables.reading.frames import frame_sheet
+from ebml_jax.tables.reading.labels import read_labels
+from ebml_jax.tables.reading.numbers import read_numbers
+from ebml_jax.tables.reading.sources import MOST_BYTES, read_table
+from ebml_jax.tables.writing import write_table
 from tests.small import assert_close, draw
 
 GENERATOR = np.random.default_rng(0)

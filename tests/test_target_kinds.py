@@ -8,18 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from ebml_jax.columns.inputs import Numeric
+from ebml_jax.columns.targets import MISFIT, Classes, Count, Positive, YesNo
 from ebml_jax.data import Schema
-from ebml_jax.data.columns import Numeric
-from ebml_jax.data.tables.labels import read_labels
-from ebml_jax.data.tables.reading import frame_sheet
-from ebml_jax.data.tables.table import Table
-from ebml_jax.data.targets import MISFIT, Classes, Count, Positive, YesNo
-from ebml_jax.distributions.latent import OPEN_END, truncated
+from ebml_jax.data.table import Table
+from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.measures import Measures
 from ebml_jax.inference.answer import Inference
 from ebml_jax.inference.method import Method
 from ebml_jax.learners.propagation import propagate
+from ebml_jax.numerics.truncation import OPEN_END, truncated
+from ebml_jax.tables.reading.labels import read_labels
+from ebml_jax.tables.reading.sources import frame_sheet
 from ebml_jax.task import unpadded
 from tests.small import assert_close, small_learner
 
@@ -44,7 +45,7 @@ def split(labels, rows=ROWS, **settings):
 
 
 def likelihood_of(target):
-    return Schema((Numeric("x"),), (target,)).likelihood()
+    return likelihood_for(Schema((Numeric("x"),), (target,)))
 
 
 def with_cell(values, row, value):
@@ -93,7 +94,7 @@ def test_an_interval_never_leaves_the_targets_range(target, mean, half_width):
 
 
 def test_a_bound_counts_with_the_mass_beyond_it():
-    likelihood = Schema((Numeric("x"),), (Numeric("y"),), bounded=True).likelihood()
+    likelihood = likelihood_for(Schema((Numeric("x"),), (Numeric("y"),), bounded=True))
     predicted = likelihood.from_moments(np.zeros((3, 1)), np.full((3, 1), 4.0))
     nll = predicted.replace(relation=np.array([[1.0], [-1.0], [0.0]])).nll(np.ones((3, 1)))
     assert_close(np.exp(-nll), np.array([stats.norm.sf(0.5), stats.norm.cdf(0.5), stats.norm.pdf(1, 0, 2)]))
@@ -132,7 +133,7 @@ def test_a_prediction_beyond_a_bound_or_beyond_all_labels_has_no_error():
     splits = split([">1" if z > 1 else f"{z:.3f}" for z in Z])
     schema, inference = (
         splits.schema,
-        Inference(Method(small_learner("cnp", likelihood=splits.schema.likelihood()))),
+        Inference(Method(small_learner("cnp", likelihood=likelihood_for(splits.schema)))),
     )
     x = schema.encode_inputs(np.zeros((3, 1)), np.array([[1.0], [1.0], [0.0]]))
     y, guesses = (schema.encode_targets(np.array(each)[:, None]) for each in ([0.5, 1, 0.5], [0.8, 0.75, 7]))

@@ -6,18 +6,18 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-from ebml_jax.data.columns import Categorical, Date, Levels, Molecule, Numeric
-from ebml_jax.data.schema import Schema, unpack_bits
-from ebml_jax.data.targets import Classes, Count, Positive
 from ebml_jax.energy.tasks import contrast
 from ebml_jax.energy.tasks.corruptions import KINDS, Corruptions
 from ebml_jax.energy.tasks.statistics import LEAST_SPREAD, LeftOut, Statistics
+from ebml_jax.inference.evidence import STEEPNESS, TAIL_CHANCES, Reading, fit_scales, in_tails, surprises
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ebml_jax.columns.inputs import Categorical, Date, Levels, Molecule, Numeric
+from ebml_jax.columns.schema import Schema, unpack_bits
+from ebml_jax.columns.targets import Classes, Count, Positive
 from ebml_jax.inference.alarm import representative
 from ebml_jax.inference.calibration import Calibration
-from ebml_jax.inference.evidence import STEEPNESS, TAIL_CHANCES, Reading, fit_scales, in_tails, surprises
 from ebml_jax.task import Points
 from tests.small import assert_close
 

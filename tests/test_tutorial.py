@@ -15,8 +15,8 @@ import pytest
 
 import ebml_jax
 from ebml_jax import main
-from ebml_jax.data.tables.example import farm
 from ebml_jax.errors import UserError
+from ebml_jax.tables.example import farm
 from tests.small import ROOT, assert_close, environment, small_settings
 
 SHORTER = " ".join(

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from ml_collections import ConfigDict
 
 from ebml_jax.config import build_data, build_inference
-from ebml_jax.data.tables.table import Table
+from ebml_jax.config_keys import AUTOMATIC
+from ebml_jax.data.table import Table
 from ebml_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from ebml_jax.data.tables.summaries import Summary
+    from ebml_jax.tables.reading.summaries import Summary
 
 
 def checked(config: ConfigDict) -> str:
@@ -32,7 +33,8 @@ def checked(config: ConfigDict) -> str:
     if refusal:
         print(text)  # With too few tasks, the columns may show which one was meant.
         raise refusal
-    build_inference(config, schema)  # It refuses a learner that cannot use these columns.
+    if config.learner.name != AUTOMATIC:
+        build_inference(config, schema)  # It refuses a learner that cannot use these columns.
     return text
 
 

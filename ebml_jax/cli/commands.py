@@ -56,9 +56,9 @@ class Call(NamedTuple):
 
     def register(self) -> None:
         """Runs --config, if there is one, only for the learners and data that it registers."""
-        from ebml_jax.config import read_config
-
         if self.options.config:
+            from ebml_jax.config import read_config
+
             read_config(self.options.config)
 
     def model(self) -> Any:
@@ -73,7 +73,7 @@ class Call(NamedTuple):
         return model
 
     def source_and_output(self) -> tuple[Path, Path]:
-        from ebml_jax.data.tables.writing import require_writable
+        from ebml_jax.tables.writing import require_writable
 
         source, output = (Path(path).expanduser() for path in (self.options.input, self.options.output))
         if output.resolve().is_relative_to(source.resolve()):
@@ -87,7 +87,7 @@ class Call(NamedTuple):
 
 def train(call: Call) -> None:
     config = call.config()
-    from ebml_jax.runs import experiment
+    from ebml_jax.runs import starting
 
     name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
     passed = (
@@ -96,7 +96,7 @@ def train(call: Call) -> None:
         else call.overrides
     )
     if call.options.seeds is None and call.options.sweep is None:
-        experiment.train(config, call.options.workdir or Path("runs", name), passed=passed)
+        starting.train(config, call.options.workdir or Path("runs", name), passed=passed)
     else:
         _train_together(call, config, call.options.workdir or f"runs/{name}_members", passed)
 
@@ -133,12 +133,11 @@ def check(call: Call) -> None:
 
 
 def evaluate(call: Call) -> None:
-    from ebml_jax import config
-    from ebml_jax.runs import experiment, workdir
+    from ebml_jax.runs import starting, workdir
 
     call.register()
-    current = config.flatten(workdir.Workdir(call.options.workdir).read().config)
-    experiment.evaluate(call.options.workdir, parse_overrides(call.overrides, current), call.options.output)
+    current = workdir.Workdir(call.options.workdir).stored_settings()
+    starting.evaluate(call.options.workdir, parse_overrides(call.overrides, current), call.options.output)
 
 
 def predict(call: Call) -> None:
@@ -178,7 +177,7 @@ def importance(call: Call) -> None:
 
 
 def _write(table: "pd.DataFrame", output: Path) -> None:
-    from ebml_jax.data.tables.writing import write_table
+    from ebml_jax.tables.writing import write_table
 
     write_table(table, output)
     print(f"Wrote {len(table):,} rows to {output}.")
@@ -201,7 +200,7 @@ def compare(call: Call) -> None:
 
 
 def example(call: Call) -> None:
-    from ebml_jax.data.tables.example import write_example
+    from ebml_jax.tables.example import write_example
 
     print("Wrote {} and {}.".format(*write_example(Path(call.options.output or ".").expanduser())))
 

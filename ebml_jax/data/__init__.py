@@ -1,5 +1,6 @@
 """Sources of tasks, one per file, behind the protocol in `base`."""
 
+from ebml_jax.columns.schema import Schema
 from ebml_jax.data.base import Data, Source, Splits, static
 from ebml_jax.data.benchmarks.completion import Completion
 from ebml_jax.data.benchmarks.curves import Curves
@@ -10,8 +11,7 @@ from ebml_jax.data.benchmarks.weather import Weather
 from ebml_jax.data.images.celeba import CelebA
 from ebml_jax.data.images.domains import Images
 from ebml_jax.data.images.tinted import Tinted
-from ebml_jax.data.schema import Schema
-from ebml_jax.data.tables.table import Table
+from ebml_jax.data.table import Table
 
 __all__ = ["DATA", "Data", "Schema", "Source", "Splits", "register_data", "static"]
 

@@ -1,9 +1,7 @@
 """The protocol that every kind of data follows."""
 
 import abc
-import csv
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -11,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from ebml_jax.data.schema import Schema
+from ebml_jax.columns.schema import Schema
 from ebml_jax.errors import UserError
+from ebml_jax.files import fingerprint
 from ebml_jax.networks.backbone import Frozen
-from ebml_jax.settings import Range
-from ebml_jax.task import MOST_POINTS, Key, Points, Task
+from ebml_jax.settings import MOST_POINTS, Range
+from ebml_jax.task import Key, Points, Task
 
 
 class Guess(NamedTuple):
@@ -42,11 +40,6 @@ Predict = Callable[[Points, np.ndarray], np.ndarray]
 """From several support sets of one task, and its queries, to (sets, queries, targets). Bits stay packed."""
 
 
-def names_in(text: str) -> list[str]:
-    """Names between commas. A name that has a comma goes in double quotes."""
-    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), []) if name.strip()]
-
-
 def static(**options: Any) -> Any:
     """Declares a field of a `Source` that is a setting and not an array."""
     return struct.field(pytree_node=False, **options)
@@ -58,14 +51,6 @@ class Source(struct.PyTreeNode):
     def sample(self, key: Key) -> Task:
         """One task, in the schema's encoded units. It must be traceable, with the same shapes for any key."""
         raise NotImplementedError
-
-    def numbered(self, key: Key, number: ArrayLike) -> Task:
-        """One of a series of held-out tasks."""
-        return self.sample(key)
-
-    def for_member(self, member: ArrayLike) -> "Source":
-        """The tasks that one of several members trains on."""
-        return self
 
 
 class Stream(NamedTuple):
@@ -93,10 +78,7 @@ class Splits:
         stream: Set if `train` holds only a part of the training data.
         backbone: The frozen network that turns images into features.
         identity: Stands in for the fingerprint, where the arrays of `train` would not do.
-        folds: For each value of `Task.group`, the member that does not train on it, and so is tested on it.
-        measurable: The least and the greatest prediction that labels can confirm, if some are bounds.
         size: The training tasks and their rows, where those are finite.
-        small: The data and each task are so small that compiling takes longer than computing.
         classifiers: So many fit a held-out task, and its queries test each in turn, in equal blocks.
         protocols: The benchmark's own test of a model, on the "validation" and on the "test" tasks.
     """
@@ -117,28 +99,13 @@ class Splits:
     stream: Stream | None = None
     backbone: Frozen | None = None
     identity: str = ""
-    folds: np.ndarray | None = None
-    measurable: tuple[np.ndarray, np.ndarray] | None = None
     size: tuple[int, int] = (1_000, 1_000_000)
-    small: bool = False
     classifiers: int = 1
     protocols: Mapping[str, Callable[[Predict], Iterable[Figure]]] = dataclasses.field(default_factory=dict)
 
-    @property
-    def members(self) -> int:
-        """One model is trained for each fold. 0 stands for a single one, with no axis of members."""
-        return 0 if self.folds is None else int(self.folds.max()) + 1
-
     def fingerprint(self) -> str:
         """Changes when the training data do."""
-        if self.identity:
-            return self.identity
-        digest = hashlib.sha256()
-        for array in jax.tree.leaves(self.train):
-            # Half precision hides the last bits, in which two machines' sines may differ.
-            values = np.asarray(array)
-            digest.update((values.astype(np.float16) if values.dtype.kind == "f" else values).tobytes())
-        return digest.hexdigest()[:16]
+        return self.identity or fingerprint(jax.tree.leaves(self.train))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

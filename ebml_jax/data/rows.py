@@ -1,24 +1,16 @@
 """Tasks cut at random from stored sets of rows, such as the days of a weather station."""
 
-import hashlib
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data.base import Sizes, Source, static
-from ebml_jax.data.schema import unpack_bits
+from ebml_jax.tables.rows import TaskRows
 from ebml_jax.task import Key, Points, Task, jittered
-
-HEAVIEST = 1_000
-"""One huge set must not crowd out all others."""
-
-Sets = list[tuple[int, np.ndarray]]
-"""Each task's number, and its rows."""
 
 
 class RowTasks(Source):
@@ -30,9 +22,6 @@ class RowTasks(Source):
         bits: So many features at the end are stored as bytes.
         codes: So many before those are no quantities.
         ordered: The support set is the first rows of its set, and not a random sample.
-        fold_starts: The first set of each fold, and then the number of sets.
-        left_out: The fold that is never drawn.
-        turns: The order in which a series of tasks takes the sets, so that it misses none by chance.
         bounds: From 0, the running sum of the sets' weights in a draw, if those differ.
     """
 
@@ -48,64 +37,31 @@ class RowTasks(Source):
     target_jitter: float = static(default=0.0)
     codes: int = static(default=0)
     ordered: bool = static(default=False)
-    fold_starts: Int[Array | np.ndarray, " folds+1"] | None = None
-    left_out: ArrayLike | None = None
-    turns: Int[Array | np.ndarray, " sets"] | None = None
     bounds: Int[Array | np.ndarray, " sets+1"] | None = None
 
     @staticmethod
     def gather(
-        x: np.ndarray,
-        y: np.ndarray,
-        sets: Sequence[np.ndarray],
-        groups: Sequence[int],
-        sizes: Sizes,
-        times: np.ndarray | None = None,
+        x: np.ndarray, y: np.ndarray, sets: Sequence[np.ndarray], groups: Sequence[int], sizes: Sizes
     ) -> "RowTasks":
-        """Stores the rows that each of `sets` indexes, shuffled for `draw_rows`, or by their `times`."""
-        generator = np.random.default_rng(0)
-        mixed = [generator.permutation(rows) for rows in sets]
-        order = np.concatenate(
-            mixed if times is None else [rows[times[rows].argsort(stable=True)] for rows in mixed]
-        )
-        return RowTasks(
-            x[order], y[order], *extents(sets), np.array(groups, np.int32), sizes, ordered=times is not None
-        )
+        """Stores the rows that each of `sets` indexes, shuffled for `draw_rows`."""
+        return RowTasks(*TaskRows.gather(x, y, list(zip(groups, sets, strict=True)))[:5], sizes)
 
-    def for_member(self, member: ArrayLike) -> "RowTasks":
-        return self if self.fold_starts is None else self.replace(left_out=member)
-
-    def drawn(self) -> np.ndarray:
-        """Whether each set can be drawn, along a leading axis of members if there are folds."""
-        sets = np.arange(len(self.starts))
-        if self.fold_starts is None:
-            return sets >= 0
-        starts = np.asarray(self.fold_starts)[:, None]
-        return (sets < starts[:-1]) | (sets >= starts[1:])
-
-    def by_rows(self) -> "RowTasks":
-        """Draws a set in proportion to its rows, up to `HEAVIEST`."""
-        weights = np.minimum(self.lengths, HEAVIEST)
+    def weighted(self, weights: np.ndarray) -> "RowTasks":
+        """Draws each set in proportion to its weight, a whole number. A set of no weight is never drawn."""
         return self.replace(bounds=np.cumsum([0, *weights], dtype=np.int32))
 
+    def drawn(self) -> np.ndarray:
+        """Whether each set can be drawn."""
+        return np.ones(len(self.starts), bool) if self.bounds is None else np.diff(self.bounds) > 0
+
     def pick(self, key: Key) -> Array:
-        """A ticket among those of the sets that may be drawn, and then the set that holds it."""
-        first, end = (
-            (0, 0) if self.left_out is None else jnp.asarray(self.fold_starts)[self.left_out + jnp.arange(2)]
-        )
-        count: Any = len(self.starts)
-        if self.bounds is not None:
-            first, end, count = (jnp.asarray(self.bounds)[place] for place in (first, end, count))
-        ticket = jax.random.randint(key, (), 0, count - (end - first))
-        ticket = jnp.where(ticket < first, ticket, ticket + end - first)
-        return ticket if self.bounds is None else (self.bounds[1:] <= ticket).sum()
+        if self.bounds is None:
+            return jax.random.randint(key, (), 0, len(self.starts))
+        return (self.bounds[1:] <= jax.random.randint(key, (), 0, self.bounds[-1])).sum()
 
-    def numbered(self, key: Key, number: ArrayLike) -> Task:
-        return self.sample(key, None if self.turns is None else jnp.take(self.turns, number, mode="wrap"))
-
-    def sample(self, key: Key, chosen: Array | None = None) -> Task:
+    def sample(self, key: Key) -> Task:
         set_key, rows_key, size_key, jitter_key = jax.random.split(key, 4)
-        chosen = self.pick(set_key) if chosen is None else chosen
+        chosen = self.pick(set_key)
         start, length, group = (jnp.asarray(row)[chosen] for row in (self.starts, self.lengths, self.groups))
         shots, queries = self.sizes.shots, self.sizes.queries
         room = length - jnp.maximum((self.sizes.spare * length).astype(int), 1)
@@ -157,15 +113,3 @@ def _one_per_stratum(shares: Array, length: Array, wanted: Array | int) -> Array
     width = length // strata + (index < length % strata)
     first = index * (length // strata) + jnp.minimum(index, length % strata)
     return first + jnp.minimum((shares * width).astype(int), width - 1)
-
-
-def shuffled(names: Iterable[str], seed: int) -> list[str]:
-    """The order comes from a hash of each name, so that it does not depend on the order of files or rows."""
-    return sorted(set(names), key=lambda name: hashlib.sha256(f"{seed}/{name}".encode()).digest())
-
-
-def deal(names: Iterable[str], shares: Sequence[float], seed: int) -> list[set[str]]:
-    """Splits names at random: one part for each share, of at least one name, then the rest."""
-    order = shuffled(names, seed)
-    ends = np.cumsum([max(1, round(share * len(order))) for share in shares])
-    return [set(order[start:end]) for start, end in zip([0, *ends], [*ends, len(order)], strict=True)]

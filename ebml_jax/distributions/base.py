@@ -1,7 +1,6 @@
 """The protocol of a likelihood, and what holds for all predictive distributions."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -139,14 +138,6 @@ class Likelihood:
     def require_targets(self, y: np.ndarray) -> None:
         if ((y < 0) | (y > 1)).any():
             raise UserError("y_support must lie in [0, 1] for this model; divide 8-bit pixels by 255.")
-
-    def columns(self, targets: Sequence[str], mean: np.ndarray, *ends: np.ndarray) -> dict[str, np.ndarray]:
-        """Those that a table gains from its rows' predictions and intervals."""
-        return {
-            f"{column}_{name}" if len(targets) > 1 else column: values[:, index]
-            for index, name in enumerate(targets)
-            for column, values in zip(("prediction", "lower", "upper"), (mean, *ends), strict=True)
-        }
 
 
 def scale_gradient(value: Array, factor: Array | float) -> Array:

@@ -53,10 +53,3 @@ class CategoricalLikelihood(Likelihood):
 
     def metrics(self, mean: Values, points: Points, scale: np.ndarray) -> dict[str, Scalar]:
         return {"accuracy": points.mean(mean.argmax(-1) == points.y.argmax(-1))}
-
-
-def class_columns(classes: np.ndarray, probabilities: np.ndarray) -> dict[str, np.ndarray]:
-    """The columns of a table of labels."""
-    likeliest = {"prediction": classes[probabilities.argmax(-1)], "probability": probabilities.max(-1)}
-    named = zip(classes, probabilities.T, strict=True)
-    return likeliest | {f"probability_{name}": column for name, column in named}

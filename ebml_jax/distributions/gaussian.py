@@ -1,7 +1,6 @@
 """Real targets."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ebml_jax.distributions.base import Likelihood, PerPoint, Values
+from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI
 from ebml_jax.task import Key, Points, Scalar
-
-HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Gaussian(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
+from ebml_jax.inference.calibration import Calibration, LearningCurve, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.task import Points, Task
 
@@ -14,14 +14,6 @@ QUERIES = 8
 """Residuals from each task at each size. More tasks add more than more queries would."""
 NARROW = 16
 """Small sizes are measured with less padding, which is worth one more compilation."""
-
-
-class LearningCurve(NamedTuple):
-    """The error at each support size, on the tasks that are large enough for all of them."""
-
-    sizes: np.ndarray
-    errors: np.ndarray
-    tasks: int
 
 
 class Surveyed(NamedTuple):
@@ -34,11 +26,10 @@ class Surveyed(NamedTuple):
 
     @property
     def curve(self) -> LearningCurve:
-        errors = np.average(self.survey.errors, 1, self.weights[-1])
-        return LearningCurve(self.sizes, errors, round(self.weights[-1].sum()))
+        return LearningCurve.of(self.sizes, self.weights, self.survey.errors)
 
-    def calibration(self, step: int, members: np.ndarray | None) -> Calibration:
-        return Calibration.fit(self.sizes, self.weights, self.survey, step, self.limits, members)
+    def calibration(self, step: int) -> Calibration:
+        return Calibration.fit(self.sizes, self.weights, self.survey, step, self.limits)
 
 
 def survey_every_size(survey: Callable[[Task], Survey], tasks: Task, of_images: bool) -> Surveyed:

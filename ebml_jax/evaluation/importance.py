@@ -1,15 +1,15 @@
 """How much each input matters: the rise in the error on held-out tasks when its values are another task's."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from ebml_jax.data.columns import Molecule
-from ebml_jax.data.schema import Schema
+from ebml_jax.columns.inputs import Molecule
+from ebml_jax.columns.schema import Schema
 from ebml_jax.evaluation.metrics import half_width
-from ebml_jax.task import Task, group_numbers
+from ebml_jax.numerics.arrays import taken
+from ebml_jax.numerics.dealing import group_numbers
 
 TASKS_IN_ALL = 640
 FEWEST_TASKS, MOST_TASKS = 64, 160
@@ -23,15 +23,14 @@ class Importance(NamedTuple):
     importance_ci95: float
 
 
-def importances(
-    schema: Schema, tasks: Task, errors: np.ndarray, errors_of: Callable[[Task], np.ndarray]
-) -> list[Importance]:
-    """The largest first. `tasks` are NumPy arrays, and `errors` what `errors_of` gives for them."""
+def importances(schema: Schema, tasks: Any, errors_of: Callable[[Any], np.ndarray]) -> list[Importance]:
+    """The largest first. `tasks` have a support, a query and a group. `errors_of` gives their errors."""
     count = np.clip(TASKS_IN_ALL // len(schema.inputs), FEWEST_TASKS, MOST_TASKS)
-    tasks, errors = jax.tree.map(lambda part: part[:count], (tasks, errors))
+    tasks = taken(tasks, slice(count))
+    errors = errors_of(tasks)
     donated, shots = donated_rows(tasks), tasks.support.x.shape[1]
     found = []
-    for column, features in zip(schema.inputs, features_of_inputs(schema), strict=True):
+    for column, features in zip(schema.inputs, features_of_inputs(schema, donated.shape[-1]), strict=True):
         support, query = tasks.support.x.copy(), tasks.query.x.copy()
         support[..., features], query[..., features] = np.split(donated[..., features], [shots], axis=1)
         changed = tasks._replace(
@@ -41,7 +40,7 @@ def importances(
     return sorted(found, key=lambda each: -each.importance)
 
 
-def donated_rows(tasks: Task) -> np.ndarray:
+def donated_rows(tasks: Any) -> np.ndarray:
     """For each row of a task, a random row of one other task.
 
     With a single donor, an input that is constant within tasks stays so. Shuffling all rows would make it
@@ -56,14 +55,14 @@ def donated_rows(tasks: Task) -> np.ndarray:
     )
 
 
-def features_of_inputs(schema: Schema) -> list[np.ndarray]:
-    """Each input's places in an encoded row whose fingerprint is unpacked."""
+def features_of_inputs(schema: Schema, width: int) -> list[np.ndarray]:
+    """Each input's places in an encoded row of this width, whether or not its fingerprint is packed."""
     ends, layout = np.cumsum(schema.dense_widths), schema.layout
     places = np.split(np.arange(ends[-1]), ends[:-1])
     for code, column in enumerate(schema.with_codes):
         places[column] = np.append(places[column], ends[-1] + code)
     if isinstance(schema.inputs[-1], Molecule):
-        places[-1] = np.append(places[-1], np.arange(-layout.bits, 0))
+        places[-1] = np.append(places[-1], np.arange(ends[-1] + len(layout.levels) + layout.relations, width))
     return places
 
 

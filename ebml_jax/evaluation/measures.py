@@ -1,7 +1,7 @@
 """What is measured on one task, in the data's own units."""
 
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,11 @@ from jaxtyping import Array, Float
 
 from ebml_jax.data import Schema
 from ebml_jax.distributions import Distribution, Likelihood, mixture_nll, mixture_std
-from ebml_jax.energy.tasks.statistics import Profile
 from ebml_jax.evaluation.detectors import confidence_scores
-from ebml_jax.inference.alarm import UNLABELLED_ROWS, Verdict
 from ebml_jax.inference.answer import Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import Survey
-from ebml_jax.inference.evidence import PARTS, weigh
 from ebml_jax.inference.method import EnergyMethod, Method, Trained
-from ebml_jax.learners.base import embeddings
+from ebml_jax.inference.replies import Verdict
 from ebml_jax.task import Key, Points, Scalar, Task
 
 
@@ -48,10 +45,6 @@ class Scored(NamedTuple):
     task: Task
     verdict: Verdict
 
-    @property
-    def group(self) -> Any:
-        return self.task.group
-
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
@@ -59,7 +52,6 @@ class Measures:
 
     inference: Inference
     schema: Schema
-    measurable: tuple[np.ndarray, np.ndarray] | None = None
     classifiers: int = 1
 
     @property
@@ -75,22 +67,17 @@ class Measures:
         return self.method.learner.likelihood
 
     def errors(self, expected: Array, points: Points) -> dict[str, Scalar]:
-        """Those that need only a prediction of each label. One that lies beyond a bound is right."""
-        labels = self.likelihood.known(points)
-        if self.measurable is not None:
-            expected = self.likelihood.within_bounds(jnp.clip(expected, *self.measurable), labels)
-        return self.likelihood.metrics(expected, labels, self.schema.target_scale)
+        """Those that need only a prediction of each label."""
+        return self.likelihood.metrics(expected, self.likelihood.known(points), self.schema.target_scale)
 
     def error(self, expected: Array, points: Points) -> Scalar:
         return self.errors(expected, points)[self.error_name]
 
     def nll(self, encoded_nll: Array, points: Points) -> Scalar:
         change = self.likelihood.log_jacobian(points.y) + np.log(self.schema.target_scale).sum()
-        if self.schema.bounded:  # A bound has a probability, which has no unit.
-            change *= (self.schema.layout.relation(points.x) == 0).all(-1)
         return points.mean(encoded_nll + change)
 
-    def survey(self, trained: Trained, key: Key, task: Task, profile: Profile | None = None) -> Survey:
+    def survey(self, trained: Trained, key: Key, task: Task) -> Survey:
         """What calibration needs of a task."""
         support, query = task[:2]
         total, rows, prior = self.method.energies(trained, key, support)
@@ -98,21 +85,7 @@ class Measures:
         means, std = self.method.moments(trained.params, solution, support.size, query.x)
         error = self.error(self.likelihood.expected(means, std).mean(0), query)
         residuals = self.likelihood.residuals(means.mean(0), std, query)
-        survey = Survey(total, prior, support.mean(rows), residuals, error)
-        if profile is None:
-            return survey
-        left_out = self.method.left_out(trained, key, support)
-        return survey._replace(statistics=self.inference.statistics(profile, support, left_out))
-
-    def alarm_parts(self, trained: Trained, key: Key, sets: Any) -> Array:
-        return weigh(self.inference.statistics, trained.task_energy, sets.readings).parts
-
-    def inputs_alone(self, model: Calibrated, key: Key, task: Task) -> Verdict:
-        """As if no row of the task had a label. Its support rows are those that come first."""
-        most = min(UNLABELLED_ROWS, model.calibration.every_size_up_to)
-        return self.inference.assess_inputs(
-            model, task.support.x[:most], jnp.minimum(task.support.size, most)
-        )
+        return Survey(total, prior, support.mean(rows), residuals, error)
 
     def validation(self, trained: Trained, key: Key, task: Task) -> tuple[dict[str, Scalar], Scalar]:
         """The learner's own errors and the main score, which need no calibration."""
@@ -137,12 +110,10 @@ class Measures:
         """The answer with adapt="never", and all that the report says of the learner's solutions."""
         learner, params, (support, query) = self.method.learner, model.trained.params, task[:2]
         answer = self.inference.answer("never", model, key, support)
-        solution = jax.tree.map(lambda leaf: leaf[0], answer.solutions)
+        solution = answer.solution
 
         def predict(x: Array) -> Distribution:
-            return answer.units.restore_distribution(
-                solution.predict(learner, params, self.inference.queries(answer, x))
-            )
+            return answer.units.restore_distribution(solution.predict(learner, params, answer.span.clip(x)))
 
         predicted = predict(query.x)
         fit = self.fit(model, answer, query)
@@ -161,16 +132,12 @@ class Measures:
             fit.errors["spread"] = query.mean((expected.std(0) * self.schema.target_scale).mean(-1))
         scores, features = self.method.scores(model.trained, key, support), None
         scores["alarm"] = answer.verdict.score
-        if (evidence := answer.verdict.evidence) is not None:
-            scores |= {
-                name: part for name, part in zip(PARTS, evidence.parts, strict=True) if name != "energy_sum"
-            }
         first = jax.tree.map(lambda leaf: leaf[0], self.method.infer(params, key, support).states)
         if learner.likelihood.categorical:
             scores |= confidence_scores(learner, params.learner, first, support)
             features = learner.view(params.learner, first, support.x)
         latent = first.latent.mean(0) if learner.traits.latent_is_set else first.latent
-        vectors = embeddings(learner, params.learner, first)
+        vectors = learner.embeddings(params.learner, first)
         return Measured(fit, answer.verdict, answer.doubtful, scores, latent, vectors, features)
 
     def by_energy(self, trained: Trained, key: Key, task: Task) -> dict[str, Scalar]:

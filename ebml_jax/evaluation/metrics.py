@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebml_jax.task import group_numbers
+from ebml_jax.numerics.dealing import group_numbers
 
 RESAMPLES = 200
 CAUGHT = 0.95
@@ -88,3 +88,10 @@ def detection_metrics(
     for field, value, interval in zip(Detection._fields, values, intervals, strict=True):
         metrics |= {f"{name}/{field}": value, f"{name}/{field}_ci95": float(interval)}
     return metrics
+
+
+def coverage(residuals: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """The share of each task's `residuals`, (tasks, queries, targets), that lie within its `widths`."""
+    inside, known = residuals <= np.asarray(widths)[:, None], ~np.isnan(residuals)
+    # A task whose queries are all bounds counts as the others do on average.
+    return np.where(known.any((1, 2)), inside.sum((1, 2)) / known.sum((1, 2)).clip(1), inside[known].mean())

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data.base import Figure, Predict
-from ebml_jax.data.schema import unpack_bits
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.energy.ebml import Params
 from ebml_jax.evaluation.metrics import mean_metric

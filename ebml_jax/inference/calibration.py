@@ -1,22 +1,18 @@
-"""What held-out tasks say is usual at each support size: conformal p-values, and the widths of intervals."""
+"""What held-out tasks say is usual at each support size: conformal p-values, and the widths of intervals.
 
-import io
+It is read with NumPy's arrays or JAX's, for one task or for several along leading axes.
+"""
+
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax.serialization import to_state_dict
-from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Array, Bool, Float, Int
 
-from ebml_jax.energy.tasks.statistics import Profile
-from ebml_jax.inference.evidence import TaskAlarm, Usual
 from ebml_jax.inference.far_off import Limits
-from ebml_jax.task import PyTree, Scalar, group_numbers
+from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.numerics.dealing import group_numbers
 
 EVERY_SIZE_UP_TO = 64
 SIZE_RATIO = 1.25
@@ -24,11 +20,9 @@ LEVELS = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999])
 """The coverages at which the widths are stored."""
 ENOUGH_GROUPS = 20
 BY_SIZE = ("sizes", "scores", "weights", "usual_prior", "usual_row", "widths")
-OPTIONAL = ("empty_widths", "members", "span", "relevance")
+OPTIONAL = ("empty_widths", "relevance")
 WORST_SUBSETS_SHARE = 0.1
 """The share of α that a large support set spends on its worst subset. The median one has the rest."""
-TIE = 0.005
-"""Small sets of categories often have the very same evidence, which rounding must not tell apart."""
 TAIL = 0.25
 TAIL_SHAPE = 1 / 3
 """The top `TAIL` of the scores are extrapolated as a generalised Pareto tail of this shape. That is far
@@ -47,8 +41,18 @@ class Survey(NamedTuple):
     """|y − mean| / std at a few queries, for each target. NaN for padding."""
     errors: Any = None
     """The headline metric at those queries."""
-    statistics: Any = None
-    """Those of the support set, if there is a task energy."""
+
+
+class LearningCurve(NamedTuple):
+    """The error at each support size, on the tasks that are large enough for all of them."""
+
+    sizes: np.ndarray
+    errors: np.ndarray
+    tasks: int
+
+    @staticmethod
+    def of(sizes: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> "LearningCurve":
+        return LearningCurve(sizes, np.average(errors, 1, weights[-1]), round(weights[-1].sum()))
 
 
 class Calibration(NamedTuple):
@@ -61,25 +65,21 @@ class Calibration(NamedTuple):
         step: The checkpoint that this belongs to; -1 if nothing is calibrated.
         limits: The range of familiar values, at any size.
         empty_widths: The widths for a task without labels.
-        members: The member that scored each task, having never trained on it.
-        span: For each encoded input, the familiar range, where more is known of it than `limits` say.
         relevance: How much each dense input mattered within tasks, for a task's own Gaussian process.
-        alarm: Set if `scores` are those of all the evidence, and not of the method's main score.
     """
 
-    sizes: Int[Array | np.ndarray, " sizes"]
-    scores: Float[Array | np.ndarray, "sizes tasks"]
-    weights: Float[Array | np.ndarray, "sizes tasks"]
-    usual_prior: Float[Array | np.ndarray, " sizes"]
-    usual_row: Float[Array | np.ndarray, " sizes"]
-    widths: Float[Array | np.ndarray, "sizes levels targets"]
-    step: Int[Array | np.ndarray, ""]
+    sizes: Array
+    scores: Array
+    """(sizes, tasks), like `weights`."""
+    weights: Array
+    usual_prior: Array
+    usual_row: Array
+    widths: Array
+    """(sizes, levels, targets)."""
+    step: Array
     limits: Limits
-    empty_widths: Float[Array | np.ndarray, "levels targets"]
-    members: Int[Array | np.ndarray, " tasks"]
-    span: Float[Array | np.ndarray, "2 *inputs"] = np.array([-np.inf, np.inf], np.float32)
-    relevance: Float[Array | np.ndarray, "*features"] = np.ones((), np.float32)
-    alarm: TaskAlarm | None = None
+    empty_widths: Array
+    relevance: Array = np.ones((), np.float32)
 
     @staticmethod
     def fit(
@@ -88,7 +88,6 @@ class Calibration(NamedTuple):
         survey: Survey,
         step: int,
         limits: Limits,
-        members: np.ndarray | None = None,
     ) -> "Calibration":
         """`sizes` may begin with 0."""
 
@@ -117,7 +116,6 @@ class Calibration(NamedTuple):
         return calibration._replace(
             **{name: table[sizes > 0] for name, table in zip(BY_SIZE, rows, strict=True)},
             empty_widths=calibration.empty_widths if sizes[0] else rows[-1][0],
-            members=calibration.members if members is None else members.astype(np.int32),
         )
 
     @staticmethod
@@ -126,28 +124,16 @@ class Calibration(NamedTuple):
         widths = np.array([[NormalDist().inv_cdf(0.5 + level / 2)] * targets for level in LEVELS], np.float32)
         one, unknown = np.ones(1, np.int32), np.full((1, 1), np.nan, np.float32)
         return Calibration(
-            one, unknown, unknown, unknown[0], unknown[0], widths[None], np.array(-1), limits, widths, one - 1
+            one, unknown, unknown, unknown[0], unknown[0], widths[None], np.array(-1), limits, widths
         )
 
     @staticmethod
-    def from_bytes(stored: bytes, limits: Limits) -> tuple["Calibration", PyTree]:
-        """With its task energy, or None. Earlier versions stored less; `limits` stand in if it has none."""
-        arrays = np.load(io.BytesIO(stored), allow_pickle=False)
-        optional = {name: arrays[name] for name in OPTIONAL if name in arrays}
+    def from_arrays(arrays: Mapping[str, np.ndarray], limits: Limits) -> "Calibration":
+        """Earlier versions stored less. `limits` stand in if the arrays have none."""
+        names = [*BY_SIZE, "step", *(name for name in OPTIONAL if name in arrays)]
+        stored: dict[str, Any] = {name: arrays[name] for name in names}
         absent = Calibration.absent(arrays["widths"].shape[-1], Limits(*arrays.get("limits", limits)))
-        calibration = absent._replace(**{name: arrays[name] for name in (*BY_SIZE, "step")}, **optional)
-        if not (nested := unflatten_dict({name: arrays[name] for name in arrays if "/" in name}, "/")):
-            return calibration, None
-        parts = {"profile": Profile(**nested["alarm"]["profile"]), "usual": Usual(**nested["alarm"]["usual"])}
-        return calibration._replace(alarm=TaskAlarm(**nested["alarm"] | parts)), nested["task_energy"]
-
-    def to_bytes(self, task_energy: PyTree = None) -> bytes:
-        """One file holds both, so that the scores are never those of other weights."""
-        arrays, file = self._asdict(), io.BytesIO()
-        if (alarm := arrays.pop("alarm")) is not None:
-            arrays |= flatten_dict(to_state_dict({"alarm": alarm, "task_energy": task_energy}), sep="/")
-        np.savez_compressed(file, **arrays)
-        return file.getvalue()
+        return absent._replace(**stored)
 
     @property
     def every_size_up_to(self) -> int:
@@ -159,66 +145,93 @@ class Calibration(NamedTuple):
         *_, before, last = 0, *itertools.islice(_ladder(), len(self.sizes))
         return before + 1, last
 
-    @property
-    def query_span(self) -> Array:
-        return jnp.clip(self.span, -self.limits.inputs, self.limits.inputs)
-
     def row(self, size: Array) -> Array:
         """That of the largest calibrated size that is not above `size`."""
-        return jnp.maximum((self.sizes <= size).sum() - 1, 0)
+        return ((self.sizes <= namespace(size).asarray(size)[..., None]).sum(-1) - 1).clip(0)
 
     def at(self, size: Array) -> "Calibration":
-        rows: dict[str, Any] = {name: jnp.asarray(getattr(self, name))[self.row(size)] for name in BY_SIZE}
-        own = self._replace(**rows)
-        return own._replace(widths=jnp.where(size == 0, self.empty_widths, own.widths))
+        """The row for each `size`. The methods below are those of such a row."""
+        xp, row = namespace(size, self.sizes), self.row(size)
+        rows: dict[str, Any] = {name: xp.asarray(getattr(self, name))[row] for name in BY_SIZE}
+        rows["widths"] = xp.where(xp.asarray(size == 0)[..., None, None], self.empty_widths, rows["widths"])
+        return self._replace(**rows)
 
-    def p_value(self, score: Scalar | float, share_of_alpha: Scalar | float = 1.0) -> Scalar:
-        """Of a row: (1 + the tasks that score at least as high) / (1 + all tasks). NaN counts as highest.
+    def subsets(self, ranks: Array, size: Array) -> Array:
+        """Cuts a support set into subsets of a calibrated size: (..., subsets, rows), with -1 for padding.
 
-        With a score from each member, a task is compared with the score of the member that scored it.
+        The rows are taken by their `ranks`, in which the padding comes last. The last subset overlaps the
+        one before it.
         """
-        score = jnp.ravel(jnp.asarray(score)).take(self.members, mode="clip")
-        tie = 0 if self.alarm is None else TIE
-        as_high = (self.weights * (self.scores >= score - tie)).sum()
-        return jnp.minimum((1 + as_high / share_of_alpha) / (1 + self.weights.sum()), 1)
+        xp, (fewest, most), rows = namespace(ranks), self.largest_size_bounds, ranks.shape[-1]
+        count, places = max(-(-rows // fewest), 2), np.arange(min(rows, most))
+        part, size = xp.asarray(self.sizes)[self.row(size)][..., None, None], size[..., None, None]
+        starts = part * np.arange(count)[:, None]
+        positions = (xp.minimum(starts, size - part) + places).clip(0, rows - 1)
+        chosen = xp.take_along_axis(xp.argsort(ranks, stable=True)[..., None, :], positions, -1)
+        # In the order given, as a recurrent encoder met the calibration tasks.
+        return xp.sort(xp.where((starts < size) & (places < part), chosen, -1))
+
+    @property
+    def smallest_p_value(self) -> Array:
+        return 1 / (1 + self.weights.sum(-1))
+
+    def p_value(self, score: Array, share_of_alpha: Array = 1.0) -> Array:
+        """(1 + the tasks that score at least as high) / (1 + all tasks).
+
+        The last axis of `score` has one score, or one to compare with each calibration task.
+        """
+        as_high = (self.weights * (self.scores >= score)).sum(-1)
+        return ((1 + as_high / share_of_alpha) / (1 + self.weights.sum(-1))).clip(max=1)
 
     def p_value_of_subsets(
-        self, scores: Float[Array, "subsets *members"], real: Bool[Array, " subsets"]
-    ) -> Scalar:
-        """Of a row, for a task in several subsets: Bonferroni's rule over two tests.
+        self, scores: Array, real: Array, columns: Any = slice(None), tie: float = 0
+    ) -> Array:
+        """For a task in several subsets: Bonferroni's rule over two tests.
 
         The median subset says whether the task as a whole is unfamiliar, and varies less than a calibration
         task. The worst one is corrected for the number of subsets, which takes smaller chances than the
         calibration tasks can count.
+
+        Args:
+            scores: (..., subsets, columns), with a column for each model that has scored the subsets.
+            real: (..., subsets), False for padding.
+            columns: The column that each calibration task is compared with.
+            tie: Scores that lie this close count as equal.
         """
-        count, scores = real.sum(), scores.reshape(len(real), -1)
-        median = jnp.nanmedian(jnp.where(real[:, None], scores, jnp.nan), axis=0)
-        typical = self.p_value(median, jnp.where(count > 1, 1 - WORST_SUBSETS_SHARE, 1))
-        worst = (
-            count * self.chance_above(scores.mean(-1).max(where=real, initial=-jnp.inf)) / WORST_SUBSETS_SHARE
+        xp, count = namespace(scores), real.sum(-1)
+        ascending = xp.sort(xp.where(real[..., None], scores, np.inf), axis=-2)
+        middle = xp.stack([(count - 1).clip(0) // 2, count // 2], -1)[..., None]
+        median = xp.take_along_axis(ascending, middle, -2).mean(-2)
+        typical = self.p_value(median[..., columns] - tie, xp.where(count > 1, 1 - WORST_SUBSETS_SHARE, 1))
+        if xp is np and count.max() < 2:
+            return typical
+        highest = scores.mean(-1).max(-1, where=real, initial=-np.inf)
+        worst = xp.maximum(count * self.chance_above(highest) / WORST_SUBSETS_SHARE, self.smallest_p_value)
+        return xp.minimum(typical, xp.where(count > 1, worst, 1))
+
+    def chance_above(self, score: Array) -> Array:
+        """The share of familiar tasks that score higher, also past the highest that was seen."""
+        xp = namespace(score, self.scores)
+        scores, shares = (
+            xp.nan_to_num(self.scores, nan=-np.inf),
+            self.weights / self.weights.sum(-1)[..., None],
         )
-        return jnp.minimum(typical, jnp.where(count > 1, jnp.maximum(worst, self.p_value(jnp.inf)), 1))
+        descending = xp.argsort(-scores, stable=True)
+        in_tail = (xp.take_along_axis(shares, descending, -1).cumsum(-1) < TAIL).sum(-1, keepdims=True)
+        threshold = xp.take_along_axis(scores, xp.take_along_axis(descending, in_tail, -1), -1)
+        mean_excess = (shares * (scores - threshold).clip(0)).sum(-1) / TAIL
+        scale = xp.maximum((1 - TAIL_SHAPE) * mean_excess, 1e-6)
+        tail = TAIL * (1 + TAIL_SHAPE * (score - threshold[..., 0]).clip(0) / scale) ** (-1 / TAIL_SHAPE)
+        return xp.maximum(tail, (shares * (scores >= score[..., None])).sum(-1))
 
-    def chance_above(self, score: Scalar) -> Scalar:
-        """Of a row: the share of familiar tasks that score higher, also past the highest that was seen."""
-        scores, shares = jnp.nan_to_num(self.scores, nan=-jnp.inf), self.weights / self.weights.sum()
-        descending = jnp.argsort(-scores)
-        threshold = scores[descending[(shares[descending].cumsum() < TAIL).sum()]]
-        mean_excess = (shares * jax.nn.relu(scores - threshold)).sum() / TAIL
-        scale = jnp.maximum((1 - TAIL_SHAPE) * mean_excess, 1e-6)
-        tail = TAIL * (1 + TAIL_SHAPE * jax.nn.relu(score - threshold) / scale) ** (-1 / TAIL_SHAPE)
-        return jnp.maximum(tail, (shares * (scores >= score)).sum())
-
-    def width(self, level: Scalar | float) -> Float[Array, " targets"]:
-        """Of a row."""
-        return jax.vmap(lambda widths: jnp.interp(level, LEVELS, widths), 1)(self.widths)
-
-    @jax.jit
-    def widths_at(self, sizes: Any, level: float) -> Float[Array, "tasks targets"]:
-        return jax.vmap(lambda size: self.at(size).width(level))(sizes)
+    def width(self, level: Array) -> Array:
+        """For each target, the multiple of the standard deviation that covers this share of the labels."""
+        xp, places = namespace(level, self.widths), np.arange(len(LEVELS))
+        nearness = (1 - abs(xp.interp(level, LEVELS, places) - places)).clip(0)
+        return (nearness[:, None] * self.widths).sum(-2)
 
 
-def at_most(p_value: Any, alpha: Array | float) -> Any:
+def at_most(p_value: Any, alpha: Array) -> Any:
     """Single precision may put a p-value of exactly `alpha` just above it."""
     return p_value <= alpha * (1 + 1e-6)
 

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ebml_jax.distributions import Likelihood, mixture_std
-from ebml_jax.inference.evidence import Evidence
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.selection import cross_validation_masks, label_error
 from ebml_jax.inference.task_models import TaskModels
@@ -18,13 +17,11 @@ WRONG = 4.0
 any of those does."""
 AGREEING = 1.5
 """The root mean square of the others' residuals must be below this."""
-FORECAST_MARGIN = 4.0
-"""Cross-validation interpolates, which flatters whatever is fitted to the task alone."""
-FORECAST_STRICTNESS = 12.0
-"""It flatters Eq. 11 too. This divides `auto.tolerance`, so that by default the same margin holds."""
+MARGIN_WITHOUT_OUTLIERS = 2.0
+"""Once wrong rows are left out, the learner answers until it has so many times its own models' error."""
 
 
-def without_outlier(method: Method, member: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
+def without_outlier(method: Method, trained: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
     """The mask of the support set, less one row if that is wrong and the others agree.
 
     A wrong label also sways the task's latent, and so makes its neighbours look wrong. So the task is solved
@@ -34,16 +31,16 @@ def without_outlier(method: Method, member: Trained, key: Key, support: Points) 
 
     def without(row: Array) -> tuple[Scalar, Array]:
         rest = support._replace(mask=support.mask & (rows != row))
-        solution = method.infer(member.params, key, rest)
+        solution = method.infer(trained.params, key, rest)
         places = jnp.where(rows == row, len(rows), rows)
         each = jax.vmap(
-            lambda state: learner.predict_left_out(member.params.learner, state, support.x, places)
+            lambda state: learner.predict_left_out(trained.params.learner, state, support.x, places)
         )
         predicted = each(solution.states)
         residuals = learner.likelihood.residuals(predicted.mean.mean(0), mixture_std(predicted), support)
         return rest.sum(predicted.nll(support.y).mean(0)), jnp.nan_to_num(residuals).max(-1)
 
-    surprises = method.support_nll(member.params, method.infer(member.params, key, support), support)
+    surprises = method.support_nll(trained.params, method.infer(trained.params, key, support), support)
     suspects = jnp.argsort(jnp.where(support.mask, -surprises, jnp.inf))[:SUSPECTS]
     nll, residuals = jax.vmap(without)(suspects)
     best = jnp.nan_to_num(nll, nan=jnp.inf).argmin()
@@ -51,15 +48,6 @@ def without_outlier(method: Method, member: Trained, key: Key, support: Points) 
     wrong = (support.size >= FEWEST_ROWS) & (own > jnp.maximum(WRONG, 2 * others.max()))
     wrong &= (others**2).sum() < AGREEING**2 * (support.size - 1)
     return support.mask & ~(wrong & (rows == suspects[best]))
-
-
-def learners_margin(evidence: Evidence | None, inputs: int, lost_rows: Array, forecasts: bool) -> Scalar:
-    """The learner answers while its cross-validated error is below this multiple of the task's own model's.
-
-    It stays good after most faults in an input, and once wrong rows are left out.
-    """
-    blames_an_input = evidence is not None and evidence.columns.argmax() < inputs
-    return jnp.where(lost_rows | blames_an_input, 2.0, 1.0) * (FORECAST_MARGIN if forecasts else 1)
 
 
 def own_errors(models: TaskModels, likelihood: Likelihood, support: Points, folds: int) -> Array:

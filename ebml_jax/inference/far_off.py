@@ -1,16 +1,15 @@
-"""Tasks with values far outside anything seen in training, on which a network's output means nothing.
+"""Tasks with values far outside anything seen in training, on which a model's output means nothing.
 
-Such a task is flagged without the learner's help, and is brought into range before the learner solves it.
+Such a task is flagged without the model's help, and is brought into range before the model solves it.
+`points` are anything with x, y and a mask, of one task or of several, in NumPy's arrays or JAX's.
 """
 
-from typing import Any, NamedTuple
+import warnings
+from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
 
-from ebml_jax.energy.adaptation import Warp
-from ebml_jax.task import Points, Scalar
+from ebml_jax.numerics.arrays import Array, namespace
 
 NARROWEST_LIMIT = 6.0
 """In encoded units, which are standard deviations."""
@@ -18,6 +17,46 @@ SURELY_FAR = 3.0
 """So many times a limit is far off whatever the task's score. A smaller excess needs the score to agree."""
 SPAN_MARGIN = 1.0
 STD_PER_MAD = 1.4826
+FURTHEST = 1e6
+"""Queries and predictions are clipped to this, in a model's units, so that their squares stay finite."""
+
+AnyPoints = TypeVar("AnyPoints", bound=Any)
+
+
+class Units(NamedTuple):
+    """A task's targets are `shift + scale · y`, where the model is given y. Each is (..., 1, width)."""
+
+    shift: Array
+    scale: Array
+
+
+class Span(NamedTuple):
+    """The range of each encoded input in which a model's answer holds."""
+
+    low: Array
+    high: Array
+
+    @staticmethod
+    def around(x: np.ndarray) -> "Span":
+        return Span(x.min(0) - SPAN_MARGIN, x.max(0) + SPAN_MARGIN)
+
+    def stretched(self, points: Any, limit: Array) -> "Span":
+        """To hold these points' inputs too, with a margin as far as the `limit` allows."""
+        xp, x, mask = namespace(points.x), points.x.astype(np.float32), points.mask
+        real, rows = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), mask.ndim - 1
+        least = x.min(rows, where=real, initial=np.inf, keepdims=True)
+        most = x.max(rows, where=real, initial=-np.inf, keepdims=True)
+        least = xp.maximum(least - SPAN_MARGIN, xp.minimum(least, -limit))
+        most = xp.minimum(most + SPAN_MARGIN, xp.maximum(most, limit))
+        return Span(xp.minimum(self.low, least), xp.maximum(self.high, most))
+
+    def clip(self, x: Array) -> Array:
+        """A model's output means nothing far from its data, so it is asked at the edge instead."""
+        return clipped(namespace(x, self.low).clip(x, *self).astype(x.dtype), FURTHEST)
+
+    def distance(self, x: Array) -> Array:
+        """How far outside the span the furthest input along the last axis lies."""
+        return namespace(x, self.low).maximum(self.low - x, x - self.high).max(-1, initial=0)
 
 
 class Limits(NamedTuple):
@@ -27,74 +66,73 @@ class Limits(NamedTuple):
     targets: Any
 
     @staticmethod
-    def fit(points: Points) -> "Limits":
+    def fit(points: Any) -> "Limits":
         """Twice what 95% of these tasks stay within, so that one wild task does not set them."""
 
         def limit(values: Array) -> np.float32:
-            largest = np.where(points.mask, np.abs(values).reshape(*points.mask.shape, -1).max(-1), 0).max(-1)
+            largest = np.where(points.mask, _largest_of_rows(values, points.mask), 0).max(-1)
             return np.float32(max(2 * np.quantile(largest, 0.95), NARROWEST_LIMIT))
 
         return Limits(limit(points.x), limit(points.y))
 
-    def excess(self, points: Points) -> Float[Array, " points"]:
+    @property
+    def span(self) -> Span:
+        return Span(-self.inputs, self.inputs)
+
+    def excess(self, points: Any) -> Array:
         """Each row's largest value as a multiple of its limit. Up to 1 is in range."""
-        x, y = (jnp.abs(values).reshape(len(values), -1).max(-1) for values in points[:2])
-        return jnp.where(points.mask, jnp.maximum(x / self.inputs, y / self.targets), 0)
+        xp = namespace(points.x, points.y, points.mask, self.inputs)
+        x, y = _largest_of_rows(points.x, points.mask), _largest_of_rows(points.y, points.mask)
+        return xp.where(points.mask, xp.maximum(x / self.inputs, y / self.targets), 0)
 
-    def chebyshev_p_value(self, points: Points) -> Scalar:
+    def chebyshev_p_value(self, points: Any) -> Array:
         """A bound on the chance that a familiar task holds so large a value, whatever its distribution."""
-        standard_deviations = NARROWEST_LIMIT * self.excess(points).max()
-        return jnp.maximum(points.size / standard_deviations**2, 1e-6)
+        standard_deviations = NARROWEST_LIMIT * self.excess(points).max(-1).clip(1e-3, 1e15)
+        return (points.mask.sum(-1) / standard_deviations**2).clip(1e-6)
 
-    def into_range(
-        self, support: Points, far_off: Bool[Array, ""], scalable: np.ndarray
-    ) -> tuple[Points, Warp]:
-        """The support set that the learner is given, and the warp of its targets. Only a far-off one changes.
+    def units(self, support: Any, far_off: Array, scalable: np.ndarray) -> Units:
+        """A far-off target that is mostly large, as in other units, is standardised by its median and MAD."""
+        xp, unmoved = namespace(support.y, far_off), 0 * support.y[..., :1, :]
+        if not scalable.any() or (xp is np and not far_off.any()):
+            return Units(unmoved, 1 + unmoved)
+        y, over_rows = xp.where(support.mask[..., None], support.y, np.nan), {"axis": -2, "keepdims": True}
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A task may have no label.
+            centre = xp.nanmedian(y, **over_rows)
+            spread = xp.maximum(STD_PER_MAD * xp.nanmedian(abs(y - centre), **over_rows), 1)
+            is_large = xp.nanquantile(abs(y), 0.5, method="lower", **over_rows) > self.targets / 2
+        moves = far_off[..., None, None] & scalable & is_large
+        return Units(xp.where(moves, centre, 0), xp.where(moves, spread, 1))
 
-        A target that is mostly large, as in other units, is standardised by its median and MAD. Rows that
-        are then still out of range are left out, or clipped if they are the most.
+    def into_range(self, support: AnyPoints, far_off: Array, units: Units) -> AnyPoints:
+        """The support set that the model is given, in these units. Only a far-off one changes.
+
+        Rows that are still out of range are left out, or clipped if they are the most.
         """
-        warp = Warp.identity(support)
-        if scalable.any():
-            y = jnp.where(support.mask[:, None], support.y, jnp.nan)
-            centre = jnp.nanmedian(y, axis=0)
-            spread = jnp.maximum(STD_PER_MAD * jnp.nanmedian(jnp.abs(y - centre), axis=0), 1)
-            moves = (
-                far_off
-                & scalable
-                & (jnp.nanquantile(jnp.abs(y), 0.5, axis=0, method="lower") > self.targets / 2)
-            )
-            warp = warp._replace(
-                y_shift=jnp.where(moves, centre, 0), y_log_scale=jnp.where(moves, jnp.log(spread), 0)
-            )
-        x, y, mask = support._replace(y=warp.targets(support.y))
-        kept = mask & (self.excess(Points(x, y, mask)) <= 1)
-        mask = jnp.where(far_off & (2 * kept.sum() >= support.size), kept, mask)
-        return Points(clipped(x, self.inputs, far_off), clipped(y, self.targets, far_off), mask), warp
+        xp = namespace(support.y, far_off)
+        x, y, mask = moved = support._replace(y=(support.y - units.shift) / units.scale)
+        kept = mask & (self.excess(moved) <= 1)
+        leaves_out = far_off & (2 * kept.sum(-1) >= mask.sum(-1))
+        x = clipped(x, self.inputs, far_off.reshape(far_off.shape + (1,) * (x.ndim - far_off.ndim)))
+        y = clipped(y, self.targets, far_off[..., None, None])
+        return support._replace(x=x, y=y, mask=xp.where(leaves_out[..., None], kept, mask))
 
 
-def input_span(x: np.ndarray) -> Float[np.ndarray, "2 features"]:
-    """The range of each encoded input in which a query counts as familiar."""
-    return np.stack([x.min(0) - SPAN_MARGIN, x.max(0) + SPAN_MARGIN], dtype=np.float32)
+def ignorance(distance: Array) -> Array:
+    """So far outside its span, a model knows no more than the spread of all targets, which is about 1."""
+    xp = namespace(distance)
+    return xp.where(distance > 0, 1 + xp.log1p(distance.clip(max=FURTHEST)), 0)
 
 
-def stretched(span: Array, points: Points, limit: Any) -> Array:
-    """To hold these points' inputs too, with a margin as far as the `limit` allows."""
-    real = jnp.expand_dims(points.mask, range(1, points.x.ndim))
-    x = points.x.astype(jnp.float32)
-    least, most = x.min(0, where=real, initial=jnp.inf), x.max(0, where=real, initial=-jnp.inf)
-    least, most = (
-        (least - SPAN_MARGIN).clip(jnp.minimum(least, -limit)),
-        (most + SPAN_MARGIN).clip(max=jnp.maximum(most, limit)),
-    )
-    return jnp.stack([jnp.minimum(span[0], least), jnp.maximum(span[1], most)])
-
-
-def beyond(x: Array, span: Array) -> Float[Array, " rows"]:
-    """How far each row's furthest input lies outside the span."""
-    distances = jnp.maximum(span[0] - x, x - span[1]).reshape(len(x), -1)
-    return distances.max(-1, initial=0)
+def half_width(multiple: Array, std: Array, unknown: Array) -> Array:
+    """Of an interval of this `multiple` of `std`, which grows by the model's `ignorance`, if it has any."""
+    xp = namespace(multiple, std, unknown)
+    return xp.maximum(multiple * xp.hypot(std, unknown), unknown)
 
 
 def clipped(values: Array, limit: Any, where: Any = True) -> Array:
-    return jnp.where(where, jnp.clip(values, -limit, limit).astype(values.dtype), values)
+    xp = namespace(values, limit, where)
+    return xp.where(where, xp.clip(values, -limit, limit).astype(values.dtype), values)
+
+
+def _largest_of_rows(values: Array, mask: Array) -> Array:
+    return abs(values).reshape(*mask.shape, -1).max(-1)

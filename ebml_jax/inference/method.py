@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
@@ -16,9 +15,8 @@ from ebml_jax.energy.adaptation import Adaptation, Solution, Warp
 from ebml_jax.energy.ebml import EBML, EnergySum, Params
 from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.energy.prior import Chain
-from ebml_jax.energy.tasks.statistics import LeftOut
 from ebml_jax.learners import Learner
-from ebml_jax.task import Key, Points, PyTree, Scalar, Task, traced_once
+from ebml_jax.task import Key, Points, Scalar, Task, traced_once
 
 Losses = dict[str, Scalar]
 
@@ -29,26 +27,6 @@ class Trained(NamedTuple):
     params: Params
     margin: ArrayLike
     """m of Eq. 11: the mean prior energy of training tasks. An infinite one drops the prior."""
-
-    def member(self, number: Any) -> "Trained":
-        """Of several members, which lie along a leading axis. A single model is its own only member."""
-        return jax.tree.map(lambda leaf: leaf[number], self) if np.ndim(self.margin) else self
-
-    @property
-    def task_energy(self) -> PyTree:
-        """The part of λ that is trained last, since it reads the trained learner's residuals."""
-        return self.params.prior_energy["task"]
-
-    def with_task_energy(self, weights: PyTree) -> "Trained":
-        prior = {**self.params.prior_energy, "task": weights}
-        return self._replace(params=self.params._replace(prior_energy=prior))
-
-    def over_members(self, function: Callable[..., Any], *each: Any) -> Any:
-        """`function(member, *each)` along an axis of members. A single model has none, and counts as one."""
-        if jnp.ndim(self.margin):
-            return jax.vmap(function)(self, *each)
-        result = function(self, *jax.tree.map(lambda leaf: leaf[0], each))
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,13 +115,6 @@ class Method:
         nll = self.support_nll(trained.params, self.infer(trained.params, key, support), support)
         return EnergySum(support.mean(nll), nll, jnp.zeros(()))
 
-    def left_out(self, trained: Trained, key: Key, support: Points) -> LeftOut:
-        predicted = self.infer(trained.params, key, support).predict_support(
-            self.learner, trained.params, support
-        )
-        _, rows, prior = self.energies(trained, key, support)
-        return LeftOut(support.y - predicted.mean.mean(0), mixture_std(predicted), rows, prior)
-
     def scores(self, trained: Trained, key: Key, support: Points) -> dict[str, Scalar]:
         """OOD scores of a task from its support set: the higher, the less familiar."""
         solution = self.infer(trained.params, key, support)
@@ -157,8 +128,6 @@ class EnergyMethod(Method):
     """A learner inside EBML. It is scored by Eq. 9, and adapts by Eq. 11."""
 
     ebml: EBML
-    centred: bool = False
-    """Measure E_λ from the margin. Each member has a level of its own, which this takes out of its scores."""
 
     main_score = "energy_sum"
     loss_names = Params._fields
@@ -214,11 +183,7 @@ class EnergyMethod(Method):
             solution = dataclasses.replace(self, adaptation=refining).adapt(trained, key, support)
         else:
             solution = self.infer(trained.params, key, support)
-        total, data, prior = self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
-        level = (
-            self.ebml.prior_weight * jnp.where(jnp.isfinite(trained.margin), trained.margin, 0) * self.centred
-        )
-        return EnergySum(total - level, data, prior - level)
+        return self.ebml.energy_sum(self.learner, trained.params, solution.states, support)
 
     def scores(self, trained: Trained, key: Key, support: Points) -> dict[str, Scalar]:
         scores = super().scores(trained, key, support)

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution, Likelihood, mixture_std
 from ebml_jax.energy.adaptation import Solution
 from ebml_jax.errors import require_range
-from ebml_jax.inference.alarm import Verdict
-from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.settings import NonNegative, Share
 from ebml_jax.task import Key, Points, Scalar
@@ -29,7 +26,6 @@ class Trial(NamedTuple):
     """The root mean square, in predicted standard deviations, of the residuals of rows that were left out."""
     nll: Scalar
     solution: Solution
-    """One for each member."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,24 +65,17 @@ class Selection:
     def falls_back(self) -> bool:
         return self.fallback and self.folds > 0
 
-    def considers(self, verdict: Verdict) -> Array:
-        """With too few calibration tasks to reach the gate, a score above all of theirs passes it."""
-        gate = jnp.fmax(self.gate, verdict.smallest_p_value)
-        return jnp.isnan(verdict.p_value) | at_most(verdict.p_value, gate)
-
     def choose(self, method: Method, trained: Trained, key: Key, support: Points) -> tuple[Any, Trial]:
         """For a task that passed the gate. Way 0 is not to adapt, and the others are `method.margins`."""
         if self.mode == "always":
-            solutions = trained.over_members(lambda member: method.adapt(member, key, support))
-            return 1, Trial(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), solutions)
+            return 1, Trial(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), method.adapt(trained, key, support))
 
-        def adapt(way: Array, member: Trained, points: Points) -> Solution:
-            margin = jnp.array([*method.margins(member).values()])[way]
-            return method.adapt(member._replace(margin=margin), key, points)
+        def adapted_under(margin: Array) -> Trial:
+            return trial(partial(method.adapt, trained._replace(margin=margin), key))
 
-        trial, ways = partial(self.trial, method, trained, support), jnp.arange(len(method.margins(trained)))
-        plain = trial(lambda member, points: method.solve(member.params, key, points, like_adapted=True))
-        adapted = jax.vmap(lambda way: trial(partial(adapt, way)))(ways)
+        trial = partial(self.trial, method, trained, support)
+        plain = trial(partial(method.solve, trained.params, key, like_adapted=True))
+        adapted = jax.vmap(adapted_under)(jnp.array([*method.margins(trained).values()]))
         can_leave_out = support.size > 1
         gains_enough = plain.nll - adapted.nll.min() > self.min_gain
         errors = jnp.append(self.tolerance * plain.error, adapted.error)
@@ -96,30 +85,26 @@ class Selection:
         return way, chosen._replace(residual=jnp.where(can_leave_out, chosen.residual, 0))
 
     def trial(
-        self, method: Method, trained: Trained, support: Points, solve: Callable[[Trained, Points], Solution]
+        self, method: Method, trained: Trained, support: Points, solve: Callable[[Points], Solution]
     ) -> Trial:
-        """The members take turns at the folds, and then each solves the whole support set."""
-        likelihood, members = method.learner.likelihood, np.size(trained.margin)
+        """Solves the task without each fold, and last with all its rows."""
+        likelihood, params = method.learner.likelihood, trained.params
         fold, masks = cross_validation_masks(likelihood, support, self.folds)
 
-        def one(number: Any, mask: Array) -> tuple[Solution, Distribution, Scalar]:
-            member = trained.member(number)
-            solution = solve(member, support._replace(mask=mask))
-            nll = support.sum(method.support_nll(member.params, solution, support))
-            return solution, solution.predict(method.learner, member.params, support.x), nll
+        def solved(mask: Array) -> tuple[Solution, Distribution, Scalar]:
+            solution = solve(support._replace(mask=mask))
+            nll = support.sum(method.support_nll(params, solution, support))
+            return solution, solution.predict(method.learner, params, support.x), nll
 
-        turns = np.arange(self.folds + members)
-        solutions, predicted, nll = jax.vmap(one)(
-            (turns - self.folds) % members, masks[turns.clip(max=self.folds)]
-        )
+        solutions, predicted, nll = jax.vmap(solved)(masks)
         left_out = jax.tree.map(lambda part: part[fold, :, jnp.arange(len(fold))].swapaxes(0, 1), predicted)
         mean, std = left_out.mean.mean(0), mixture_std(left_out)
         squares = jnp.nan_to_num(likelihood.residuals(mean, std, support) ** 2).mean(-1)
         return Trial(
             error=label_error(likelihood, mean, std, support),
             residual=jnp.sqrt(support.mean(squares)),
-            nll=nll[self.folds :].mean(),
-            solution=jax.tree.map(lambda part: part[self.folds :], solutions),
+            nll=nll[-1],
+            solution=jax.tree.map(lambda part: part[-1], solutions),
         )
 
 

@@ -6,14 +6,10 @@ and the overall scale integrated out. Its member that is all noise is the task's
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from ebml_jax.learners.gaussian_process import Moments, Posterior, squared_distances, tanimoto
-from ebml_jax.numerics.linear_systems import product
-from ebml_jax.task import Layout, Points
+from ebml_jax.columns.layout import Layout
+from ebml_jax.numerics.arrays import Array, masked_mean, namespace, softmax, whitening
 
 MOST_ROWS = 128
 COMPARED_ROWS = 24
@@ -23,11 +19,13 @@ CONSTANT = 10.0
 LEAST_SPREAD = 0.3
 """Inputs are standardised within the task, with this added to their spread."""
 FURTHEST = 4.0
+JITTER = 1e-6
+"""A share of the kernel's trace, which bounds the condition number for single precision."""
 PRIOR_STDS = (1.0, 0.05)
 """The scale starts from one made-up row with this deviation, for a discrete and a continuous target."""
 
 
-def input_relevance(layout: Layout, points: Points) -> Float[np.ndarray, " features"]:
+def input_relevance(layout: Layout, points: Any) -> np.ndarray:
     """For each dense input, how alike the targets are of a task's rows that are alike in it (Moran's I)."""
     x, y, real = (np.asarray(part)[:, :COMPARED_ROWS] for part in (layout.split(points.x)[0], *points[1:]))
     own: Any = {"axis": 1, "where": real[..., None], "keepdims": True}
@@ -49,45 +47,60 @@ class TaskModels(NamedTuple):
     continuous: np.ndarray
     """For each target."""
 
-    def moments(self, support: Points, x: Array) -> Moments:
-        """At x, along a leading axis: by the task's mean, and by its Gaussian process."""
-        kernels, own = self.kernels(support, jnp.vstack([support.x, x]))
-        shares = np.append(np.tile(NOISE_SHARES, len(kernels)), 1)
-        which = np.append(np.arange(len(kernels)).repeat(len(NOISE_SHARES)), 0)
-        rows, level = len(support.x), support.mean(support.y)
-        prior = np.take(PRIOR_STDS, self.continuous) ** 2
+    def moments(self, support: Any, x: Array) -> tuple[Array, Array]:
+        """Means and variances at x, (..., 2, queries, targets): by the task's mean, and by its process.
 
-        def one(kernel: Array, own: Array, noise: Array) -> tuple[Array, Array, Array]:
-            kernel, own = CONSTANT + (1 - noise) * kernel, CONSTANT + (1 - noise) * own
-            whitener = Posterior.given(kernel[:rows], jnp.full(rows, noise), jnp.zeros(rows), support.mask)[0]
-            white, cross = product(whitener, support.y - level), product(kernel[rows:], whitener.T)
-            scale = (prior + (white**2).sum(0)) / jnp.maximum(support.size, 1)
-            log_evidence = support.sum(jnp.log(whitener.diagonal())) - support.size / 2 * jnp.log(scale)
-            left = jax.nn.relu(own[rows:] - (cross**2).sum(-1)) + noise
-            return log_evidence, level + product(cross, white), left[:, None] * scale
+        `support` has x, y and a mask, of one task or of several. Its fingerprints are unpacked.
+        """
+        xp, rows = namespace(support.x, x), support.mask.shape[-1]
+        kernels, own = self.kernels(support, xp.concatenate([support.x, x], -2))
+        kinds = kernels.shape[-3]
+        # Each kernel with each share of noise is one candidate, and the last candidate is all noise.
+        noise = np.append(np.tile(NOISE_SHARES, kinds), 1)[:, None, None]
+        which = np.append(np.arange(kinds).repeat(len(NOISE_SHARES)), 0)
+        kernels = CONSTANT + (1 - noise) * kernels[..., which, :, :]
+        own = CONSTANT + (1 - noise) * own[..., which, :, None]
 
-        log_evidence, means, variances = jax.vmap(one)(kernels[which], own[which], jnp.asarray(shares))
+        real = support.mask[..., None, :, None]
+        among = xp.where(real & real.mT, kernels[..., :rows, :], 0)
+        jitter = JITTER * xp.trace(among, axis1=-2, axis2=-1)[..., None, None]
+        whitener = whitening(among + np.eye(rows) * xp.where(real, noise + jitter, 1)) * real
+        level = masked_mean(support.y, support.mask[..., None], -2)[..., None, None, :]
+        white = whitener @ xp.where(real, support.y[..., None, :, :] - level, 0)
+        cross = (kernels[..., rows:, :] * real.mT) @ whitener.mT
+
+        size = real.sum(-2, keepdims=True)
+        scale = (np.take(PRIOR_STDS, self.continuous) ** 2 + (white**2).sum(-2, keepdims=True)) / size.clip(1)
+        diagonal = xp.diagonal(whitener, axis1=-2, axis2=-1)[..., None]
+        log_evidence = xp.log(xp.where(real, diagonal, 1)).sum(-2, keepdims=True) - size / 2 * xp.log(scale)
+        means = level + cross @ white
+        variances = ((own[..., rows:, :] - (cross**2).sum(-1, keepdims=True)).clip(0) + noise) * scale
+
         # The mean alone is as likely beforehand as all the noise shares of one kernel.
-        log_prior = np.where(shares == 1, np.log(len(NOISE_SHARES)), 0)[:, None]
-        weights = jax.nn.softmax(log_evidence + log_prior, axis=0)[:, None]
-        mean = (weights * means).sum(0)
-        variance = (weights * (variances + (means - mean) ** 2)).sum(0)
-        return jnp.stack([means[-1], mean]), jnp.stack([variances[-1], variance])
+        weights = softmax(log_evidence + np.where(noise == 1, np.log(len(NOISE_SHARES)), 0), axis=-3)
+        mean = (weights * means).sum(-3)
+        variance = (weights * (variances + (means - mean[..., None, :, :]) ** 2)).sum(-3)
+        return xp.stack([means[..., -1, :, :], mean], -3), xp.stack([variances[..., -1, :, :], variance], -3)
 
-    def kernels(self, support: Points, x: Array) -> tuple[Array, Array]:
+    def kernels(self, support: Any, x: Array) -> tuple[Array, Array]:
         """Between x, which begins with the support rows, and those rows; and of each x with itself."""
-        (dense, _, bits), rows = self.layout.split(x), len(support.x)
-        centred = dense - support.mean(dense[:rows])
-        standard = (centred / (jnp.sqrt(support.mean(centred[:rows] ** 2)) + LEAST_SPREAD)).clip(
-            -FURTHEST, FURTHEST
-        )
-        kernels, own = [], []
+        xp, (dense, _, bits), rows = namespace(x), self.layout.split(x), support.mask.shape[-1]
+
+        def over_support(values: Array) -> Array:
+            return masked_mean(values[..., :rows, :], support.mask[..., None], -2)[..., None, :]
+
+        centred = dense - over_support(dense)
+        standard = (centred / (xp.sqrt(over_support(centred**2)) + LEAST_SPREAD)).clip(-FURTHEST, FURTHEST)
+        kernels, own, alike = [], [], np.ones(dense.shape[-1])
         # With the inputs that mattered in training, and with all alike in case others matter here.
-        for weights in self.relevance**2 + 0 * dense[0], jnp.ones(dense.shape[1]):
-            scaled = standard * jnp.sqrt(weights / weights.sum())
-            smooth = jnp.exp(-0.5 * squared_distances(scaled, scaled[:rows]))
-            kernels += [smooth, product(scaled, scaled[:rows].T) + 0.1 * smooth]
-            own += [jnp.ones(len(x)), (scaled**2).sum(-1) + 0.1]
+        for weights in self.relevance**2 * alike, alike:
+            scaled = standard * (weights / weights.sum()) ** 0.5
+            dots, squares = scaled @ scaled[..., :rows, :].mT, (scaled**2).sum(-1)
+            smooth = xp.exp((dots - squares[..., None] / 2 - squares[..., None, :rows] / 2).clip(max=0))
+            kernels += [smooth, dots + 0.1 * smooth]
+            own += [xp.ones_like(squares), squares + 0.1]
         if self.layout.bits:
-            kernels, own = [*kernels, tanimoto(bits, bits[:rows])], [*own, jnp.ones(len(x))]
-        return jnp.stack(kernels), jnp.stack(own)
+            shared, counts = bits @ bits[..., :rows, :].mT, bits.sum(-1)
+            kernels.append(shared / xp.maximum(counts[..., None] + counts[..., None, :rows] - shared, 1e-6))
+            own.append(xp.ones_like(counts))
+        return xp.stack(kernels, -3), xp.stack(own, -2)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ebml_jax.distributions import Distribution, Gaussian, Likelihood, scale_gradient
-from ebml_jax.settings import derived
-from ebml_jax.task import MOST_POINTS, Key, Points, PyTree, Scalar, Task
+from ebml_jax.settings import MOST_POINTS, derived
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
 
 class TaskState(NamedTuple):
@@ -35,13 +35,13 @@ class Offsets(NamedTuple):
 
 
 class TrainingRows(NamedTuple):
-    """All that a table trains on, with fingerprints still packed."""
+    """All the rows of a finite data set, with fingerprints still packed."""
 
     x: Float[np.ndarray, "rows inputs"]
     y: Float[np.ndarray, "rows targets"]
     tasks: Int[np.ndarray, " rows"]
-    used: Bool[np.ndarray, "*members tasks"]
-    """Whether each cross-fitted member, or the only model, trains on each task."""
+    used: Bool[np.ndarray, " tasks"]
+    """Whether the learner trains on each task."""
 
 
 class Traits(NamedTuple):
@@ -106,6 +106,22 @@ class Learner(abc.ABC):
         keys = jax.random.split(key, count if self.stochastic else 1)
         return jax.vmap(lambda key: self.infer(params, key, support, offsets))(keys)
 
+    def variants(self, params: PyTree) -> list[PyTree]:
+        """The forms of ψ among which validation chooses, the simplest first."""
+        return [params]
+
+    def remembered(self, rows: TrainingRows) -> dict[str, PyTree]:
+        """Parts of ψ that are read off the training rows, and not trained."""
+        return {}
+
+    def quicker_form(self, params: PyTree, key: Key, task: Task) -> "Learner | None":
+        """A learner for training whose solutions are the same or else NaN, if there is a quicker one."""
+        return None
+
+    def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:
+        """Named vectors of a task, for the report to map."""
+        return {}
+
     @property
     def stochastic(self) -> bool:
         """Whether `infer` depends on its key."""
@@ -129,26 +145,6 @@ def negative_elbo(
     if balanced and (weight := learner.likelihood.gradient_weight(predicted)) is not None:
         kl = scale_gradient(kl, points.mean(weight))
     return points.mean(learner.likelihood.training_loss(predicted, points.y)) + kl
-
-
-def variants(learner: Learner, params: PyTree) -> list[PyTree]:
-    """The forms of ψ among which validation chooses, the simplest first, if a learner has such a method."""
-    return getattr(learner, "variants", lambda params: [params])(params)
-
-
-def remembered(learner: Learner, rows: TrainingRows) -> dict[str, PyTree]:
-    """Parts of ψ that are read off the training rows, from a learner that has a method of this name."""
-    return getattr(learner, "remembered", lambda _: {})(rows)
-
-
-def quicker_form(learner: Learner, params: PyTree, key: Key, task: Task) -> Learner | None:
-    """One whose solutions are the same or else NaN, from a learner that has a method of this name."""
-    return getattr(learner, "quicker_form", lambda *_: None)(params, key, task)
-
-
-def embeddings(learner: Learner, params: PyTree, state: TaskState) -> dict[str, Array]:
-    """Named vectors of a task for the report to map, from a learner that has a method of this name."""
-    return getattr(learner, "embeddings", lambda *_: {})(params, state)
 
 
 def latent_gaussian(outputs: Float[Array, "*sets statistics"], min_std: float) -> Gaussian:

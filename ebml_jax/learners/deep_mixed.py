@@ -1,16 +1,19 @@
-"""The learner for tables: a mixed model, to which a network adds as much as held-out tasks confirm."""
+"""The learner for molecules: a mixed model, to which a network adds as much as held-out tasks confirm."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from ebml_jax.columns.layout import Layout
 from ebml_jax.distributions import Distribution
 from ebml_jax.distributions.latent import Latent
-from ebml_jax.learners.base import Offsets, TaskState, TrainingRows, Traits, fit_loss
+from ebml_jax.learners.base import Learner, Offsets, TaskState, TrainingRows, Traits, fit_loss
 from ebml_jax.learners.cnp import CNP
 from ebml_jax.learners.deep_kernel import DeepKernel
 from ebml_jax.learners.gaussian_process import Posterior, Process, leave_out, squared_distances, tanimoto
@@ -21,7 +24,7 @@ from ebml_jax.learners.propagation import propagate
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, initialize
 from ebml_jax.numerics.linear_systems import product
 from ebml_jax.settings import NonNegative, Range, derived
-from ebml_jax.task import Key, Layout, Points, PyTree, Scalar, Task, jittered
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task, jittered
 
 SPEED = 30.0
 """The mixed model's parameters are stored divided by this, so that they move faster than the network's."""
@@ -191,7 +194,9 @@ class DeepMixed(DeepKernel):
     def distribution(self, x: Array, mean: Array, variance: Array) -> Distribution:
         predicted = self.likelihood.from_moments(mean, variance)
         if isinstance(predicted, Latent):
-            return predicted.replace(relation=predicted.relation + predicted.likelihood.layout.relation(x))
+            return predicted.replace(
+                relation=predicted.relation + predicted.likelihood.labels.layout.relation(x)
+            )
         return predicted
 
     def predict(self, params: PyTree, state: TaskState, x: Array) -> Distribution:
@@ -235,6 +240,22 @@ class DeepMixed(DeepKernel):
         scales = self.input_jitter, target_jitter
         moved = Points(*jittered(key, x, y, self.without_bits(x).shape[-1], *scales, mask[:, None]), mask)
         return Task(moved.take(slice(shots)), moved.take(slice(shots, None)))
+
+
+def confirmed_parts(learner: Learner, members: Sequence[PyTree]) -> list[str]:
+    """Sentences on which of `variants` validation chose for these parameters; none for another learner."""
+    if not isinstance(learner, DeepMixed):
+        return []
+    keys = {"the network": "trust", "the molecule model": "molecule_share"}
+    weights = {name: np.mean([params.get(key, 0) for params in members]) for name, key in keys.items()}
+    confirmed = [
+        f"Held-out tasks confirmed {name}, which counts with a weight of {weight:.2g}."
+        for name, weight in weights.items()
+        if weight
+    ]
+    return confirmed or [
+        "Held-out tasks did not confirm the network, so the hierarchical model predicts alone."
+    ]
 
 
 def _mixed(params: PyTree) -> PyTree:

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
-from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, embeddings
+from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits
 from ebml_jax.networks.backbone import Backbone
 from ebml_jax.settings import given
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
@@ -69,4 +69,4 @@ class Embedded(Learner):
         return self.inner.loss(params["inner"], key, self.embedded_task(params, task))
 
     def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:
-        return embeddings(self.inner, params["inner"], state)
+        return self.inner.embeddings(params["inner"], state)

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ebml_jax.task import Key, Layout, PyTree, Scalar
+from ebml_jax.columns.layout import Layout
+from ebml_jax.task import Key, PyTree, Scalar
 
 COSINES = np.arange(2, 8)
 """Their half-waves over an input's range. A single one would be much like the line."""

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ebml_jax.columns.layout import Layout
 from ebml_jax.distributions import Likelihood
-from ebml_jax.distributions.latent import truncated
 from ebml_jax.learners.gaussian_process import Posterior, Process, tanimoto
-from ebml_jax.learners.propagation import stand_in
 from ebml_jax.networks.mlp import apply, initialize
 from ebml_jax.networks.molecules import MoleculeNetwork, with_dropout
 from ebml_jax.numerics.linear_systems import product
-from ebml_jax.task import Key, Layout, Points, PyTree, Scalar
+from ebml_jax.numerics.truncation import stand_in, truncated
+from ebml_jax.task import Key, Points, PyTree, Scalar
 
 HEADS, EMBEDDING = 6, 32
 FIRST_WEIGHTS = np.array([0.1, 0.3, 0.5, 0.1, 0.2], np.float32)

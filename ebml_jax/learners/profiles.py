@@ -33,7 +33,7 @@ def hashed(packed: Array | np.ndarray) -> Array | np.ndarray:
 
 
 def remember(rows: TrainingRows, bits: int) -> PyTree:
-    """The labels of each molecule in each task, sorted by the molecule's key. `used` adds its axes."""
+    """The labels of each molecule in each task, sorted by the molecule's key."""
     import pandas as pd
 
     parts = np.array_split(rows.x[:, -bits // 8 :], len(rows.x) // ROWS_AT_ONCE + 1)
@@ -42,10 +42,10 @@ def remember(rows: TrainingRows, bits: int) -> PyTree:
     standard = (labels - by_task.transform("mean")) / (by_task.transform("std", ddof=0) + ADDED_SPREAD)
     entries = standard.groupby([keys, rows.tasks]).mean()
     key, task = (entries.index.get_level_values(level).to_numpy(np.int64) for level in range(2))
-    used = rows.used[..., task]
+    used = rows.used[task]
     return {
-        "keys": np.broadcast_to(key.astype(np.uint32), used.shape),
-        "tasks": np.broadcast_to(task.astype(np.int32), used.shape),
+        "keys": key.astype(np.uint32),
+        "tasks": task.astype(np.int32),
         "labels": entries.to_numpy(np.float32) * used[..., None],
     }
 

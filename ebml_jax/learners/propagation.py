@@ -4,19 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ebml_jax.distributions.latent import truncated
 from ebml_jax.learners.gaussian_process import Moments, Posterior, Values
+from ebml_jax.numerics.truncation import stand_in
 
 SWEEPS = 3
-MOST_BLUR = 100.0
-"""In variances of the prediction. A label that says less than this would lose its digits in float32."""
-
-
-def stand_in(mean: Values, variance: Values, lower: Values, upper: Values) -> Moments:
-    """The value and the blur that turn a prediction into its moments inside the interval."""
-    _, inside_mean, inside_variance = truncated(mean, jnp.sqrt(variance), lower, upper)
-    share = jnp.minimum(inside_variance / variance, MOST_BLUR / (1 + MOST_BLUR))
-    return mean + (inside_mean - mean) / (1 - share), variance * share / (1 - share)
 
 
 def propagate(

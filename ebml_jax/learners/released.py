@@ -10,8 +10,8 @@ from ebml_jax.distributions import Distribution
 from ebml_jax.learners.base import Learner, TaskState, Traits, fit_loss
 from ebml_jax.networks.backbone import Backbone, Frozen
 from ebml_jax.networks.conv4 import Conv4
-from ebml_jax.settings import derived
-from ebml_jax.task import MOST_POINTS, PyTree
+from ebml_jax.settings import MOST_POINTS, derived
+from ebml_jax.task import PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,9 +43,6 @@ class Released(Learner):
 
     def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
         return self.without_bits(x)
-
-    def embeddings(self, params: PyTree, state: TaskState) -> dict[str, Array]:
-        return {}
 
     def predict_each(self, params: PyTree, states: TaskState, x: Array) -> Distribution:
         return jax.vmap(lambda state: self.predict(params, state, x))(states)

@@ -1,21 +1,19 @@
-"""All that a report is made from, and the contents of metrics.json from what was measured on each task."""
+"""All that the report of a trained method is made from."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from ebml_jax.data import Splits
-from ebml_jax.evaluation.calibrating import LearningCurve
+from ebml_jax.distributions import Likelihood
 from ebml_jax.evaluation.evaluator import Results
-from ebml_jax.evaluation.importance import Importance
-from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
-from ebml_jax.inference.calibration import Calibration
+from ebml_jax.evaluation.metrics import detection_metrics, mean_metric
 from ebml_jax.inference.method import Method, Trained
 from ebml_jax.numerics.compiling import hasty
-from ebml_jax.training.checkpoints import History
+from ebml_jax.report.measurements import Measurements, TaskFigures
 
 
 def compiled_for(method: Method) -> Callable[[Callable], Callable]:
@@ -25,49 +23,38 @@ def compiled_for(method: Method) -> Callable[[Callable], Callable]:
     )
 
 
-class Findings(NamedTuple):
-    settings: Mapping[str, Any]
-    """The config, by its dotted keys."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Findings(Measurements):
     splits: Splits
     method: Method
     model: Trained
-    """The first member, if there are several."""
-    calibration: Calibration
-    history: History
     step: int
     results: dict[str, Results]
-    metrics: dict[str, float]
-    curve: LearningCurve
     compiled: Callable[[Callable], Callable]
     """See `compiled_for`."""
-    importances: Sequence[Importance] = ()
-
-    @property
-    def shots(self) -> int:
-        """The largest support set among the ID tasks."""
-        return int(self.results["id"].tasks.support.mask.sum(-1).max())
 
     @property
     def main_results(self) -> dict[str, Results]:
-        """The ID tasks at their full support size, and the OOD tasks if there are any."""
-        return {split: self.results[split] for split in ("id", "ood") if split in self.results}
+        return {split: self.results[split] for split in self.main_figures}
 
 
-def summarise(results: dict[str, Results]) -> dict[str, float]:
-    """Means over the tasks of each split, and how well each score tells the splits apart."""
-    summary: dict[str, float] = {}
-    for split, result in results.items():
-        for name in sorted(result.errors):
-            summary |= mean_metric(f"{split}/{name}", result.errors[name], result.groups)
-            if name == "r2":
-                summary |= median_metric(f"{split}/r2_median", result.errors[name], result.groups)
-    for split in (split for split in results if split.startswith("ood")):
-        size = split.removeprefix("ood")
-        familiar, unfamiliar = results[f"id{size}"], results[split]
-        groups = familiar.groups, unfamiliar.groups
-        for name, scores in familiar.scores.items():
-            summary |= detection_metrics(f"detect{size}/{name}", scores, unfamiliar.scores[name], groups)
-    return summary
+def figures_of(results: Results, splits: Splits, likelihood: Likelihood) -> TaskFigures:
+    (support, query, family, _, classes), fit = results.tasks, results.measured.fit
+    level = np.mean(support.y, axis=(1, 2), where=np.asarray(support.mask)[..., None])
+    figures = TaskFigures(
+        groups=results.groups,
+        families=np.array(splits.families)[family],
+        shots=np.asarray(support.mask).sum(-1),
+        signatures=level if classes is None else np.asarray(classes).sum(-1),
+        p_values=results.measured.verdict.p_value,
+        errors=results.errors,
+        scores=results.scores,
+    )
+    if not likelihood.has_intervals:
+        return figures
+    decode, (_, truth, real) = splits.schema.decode_targets, jax.device_get(likelihood.known(query))
+    pairs = decode(np.asarray(fit.expected)[real]), decode(truth[real])
+    return figures._replace(residuals=np.asarray(fit.residuals), pairs=pairs)
 
 
 def summarise_domains(results: dict[str, Results], names: tuple[str, ...], score: str) -> dict[str, float]:

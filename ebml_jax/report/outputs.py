@@ -1,90 +1,51 @@
-"""What a run leaves for people: metrics.json, tasks.csv, report.html and a summary in the terminal."""
+"""The report of a trained method."""
 
-import math
 from collections.abc import Sequence
 
-import jinja2
-import numpy as np
 import pandas as pd
 
-from ebml_jax import __version__
 from ebml_jax.data.base import Figure
-from ebml_jax.data.tables.writing import as_inert
-from ebml_jax.inference.answer import ALPHA
+from ebml_jax.learners.deep_mixed import confirmed_parts
+from ebml_jax.report import page
+from ebml_jax.report.canvas import drawn
 from ebml_jax.report.findings import Findings
-from ebml_jax.report.plots import draw_all
+from ebml_jax.report.method_plots import domains, fits, latents
+from ebml_jax.report.plots import inputs, overview, trust
 from ebml_jax.report.tables import tables
 from ebml_jax.report.verdict import verdict
-from ebml_jax.task import Task
+from ebml_jax.tables.writing import as_inert
 
-NEWER_COLUMNS = (
-    "classifiers_covered",
-    "alarm",
-    "task_energy",
-    "tails",
-    "patterns",
-    "blur",
-    "nearest_tanimoto",
+MAKERS = (
+    trust.error_by_labels,
+    inputs.input_importance,
+    overview.training_curves,
+    trust.calibration_curves,
+    domains.domain_overview,
+    domains.adaptation_path,
+    overview.score_histograms,
+    overview.roc_curves,
+    fits.energy_landscapes,
+    latents.energy_probes,
+    latents.latent_space,
+    fits.example_fits,
+    fits.sampled_solutions,
+    fits.completed_images,
+    latents.embedding_maps,
 )
-
-
-def json_metrics(findings: Findings) -> dict[str, float | None]:
-    """JSON has no NaN, so a figure that is not finite becomes null."""
-    return {key: value if math.isfinite(value) else None for key, value in findings.metrics.items()}
-
-
-def tasks_csv(findings: Findings) -> str:
-    names, groups = np.array(findings.splits.families), dict(enumerate(findings.splits.group_names))
-    parts = []
-    for split, results in findings.main_results.items():
-        identity = {
-            "split": split,
-            "task": np.arange(len(results.groups)),
-            "family": names[results.tasks.family],
-            "group": [groups.get(group, "" if group < 0 else str(group)) for group in results.groups],
-            "shots": results.tasks.support.mask.sum(-1),
-            "signature": _signatures(results.tasks),
-        }
-        figures = dict(sorted(results.errors.items())) | results.scores
-        parts.append(pd.DataFrame(identity | figures).assign(p_value=results.measured.verdict.p_value))
-    table = pd.concat(parts, ignore_index=True)
-    # Released columns keep their places.
-    table = table[sorted(table, key=lambda name: (name in NEWER_COLUMNS, name.endswith("_mixed_model")))]
-    return as_inert(table).to_csv(index=False, lineterminator="\n")
 
 
 def figures_csv(figures: Sequence[Figure]) -> str:
     return as_inert(pd.DataFrame(figures)).to_csv(index=False, lineterminator="\n")
 
 
-def _signatures(tasks: Task) -> np.ndarray:
-    """A number by which `compare` recognises each task."""
-    level = np.mean(tasks.support.y, axis=(1, 2), where=np.asarray(tasks.support.mask)[..., None])
-    return level if tasks.classes is None else np.asarray(tasks.classes).sum(-1)
-
-
 def text_summary(findings: Findings) -> str:
-    blocks = [" ".join(verdict(findings)), " ".join(_facts(findings))]
-    for table in (table for table in tables(findings) if not table.caption):
-        rows = [table.header, *table.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-        blocks.append("\n".join("   ".join(line).rstrip() for line in lines))
-    return "\n\n".join(filter(None, blocks))
+    return page.text_summary(verdict(findings), _facts(findings), tables(findings))
 
 
 def report_html(findings: Findings) -> str:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("ebml_jax.report", "."), autoescape=True)
-    template, settings = environment.get_template("report.html.jinja"), findings.settings
-    title = f"{settings['learner.name']} on {settings['data.name']}"
+    title = f"{findings.settings['learner.name']} on {findings.settings['data.name']}"
     facts = [*_facts(findings), *findings.splits.notes, *findings.splits.warnings]
-    content = {
-        "verdict": verdict(findings),
-        "facts": facts,
-        "tables": tables(findings),
-        "plots": list(draw_all(findings)),
-    }
-    return template.render(content, title=title, settings=settings, version=__version__)
+    return page.page(title, findings, verdict(findings), facts, tables(findings), drawn(MAKERS, findings))
 
 
 def _facts(findings: Findings) -> list[str]:
@@ -93,17 +54,8 @@ def _facts(findings: Findings) -> list[str]:
     facts = [f"Step {step:,} of {settings['train.steps']:,}; {counts} {settings['eval.split']} tasks."]
     if settings["train.keep"] == "best":
         facts.append("The model is the one that did best on validation tasks.")
-    if findings.splits.members:
-        facts.append(
-            "Each task is predicted by the member that did not train on it. "
-            "The same tasks calibrate, so false alarms and coverage are near their targets by design."
-        )
-    if (count := round(float(findings.calibration.weights[0].sum()))) < 1 / ALPHA - 1:
-        too_few = f"too few to flag any task at α = {ALPHA}, which takes {round(1 / ALPHA) - 1}"
-        facts.append(f"There are only {count} calibration tasks, {too_few}. The intervals are rough too.")
-    if (most := findings.calibration.sizes[-1]) < findings.shots:
-        effect = f"alarms read a task's support rows {most} at a time"
-        facts.append(f"The calibration tasks are small, so {effect}.")
-    if skipped := findings.history and findings.history[-1]["skipped"]:
-        facts.append(f"{skipped:,} updates were not finite and were skipped.")
-    return [*facts, "± gives 95% intervals."]
+    return [
+        *facts,
+        *confirmed_parts(findings.method.learner, [findings.model.params.learner]),
+        *page.caveats(findings),
+    ]

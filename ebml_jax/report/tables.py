@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ebml_jax.evaluation.metrics import Detection
-from ebml_jax.report.alarms import FAULTS, fault_rows, unusual_tasks
-from ebml_jax.report.findings import Findings
+from ebml_jax.report.measurements import Measurements
 from ebml_jax.report.verdict import simple_models
 
 MEANINGS = {
@@ -48,6 +49,7 @@ MEANINGS = {
     "nearest_tanimoto": "Tanimoto distance to the nearest training molecule",
     "classifiers_covered": "How many of the three valid classifiers the sampled solutions cover",
     "mixed_model": "A linear mixed model with a random intercept and one random slope",
+    "spline_mixed_model": "A mixed model with a spline in the main input, and a curve for each task",
     "task_mean": "The mean of the task's support set",
     "ridge": "Ridge regression on the support set alone",
     "gp": "A Gaussian process on the support set alone",
@@ -67,11 +69,8 @@ class Table(NamedTuple):
     """A table with one needs its words, so the terminal leaves it out."""
 
 
-def tables(findings: Findings) -> list[Table]:
-    made = (
-        make(findings)
-        for make in (_protocol, _errors, _sizes, _comparison, _domains, _detection, _unusual, _faults)
-    )
+def tables(measured: Measurements) -> list[Table]:
+    made = (make(measured) for make in (_protocol, _errors, _sizes, _comparison, _domains, _detection))
     return [table for table in made if table and table.rows]
 
 
@@ -92,10 +91,8 @@ def _meaning(name: str) -> str:
     return MEANINGS.get(name) or MEANINGS.get(name.partition("_")[2], REFERENCE)
 
 
-def _protocol(findings: Findings) -> Table | None:
-    if not findings.splits.protocols:
-        return None
-    paper, found = dict(findings.settings["paper"]), findings.metrics
+def _protocol(measured: Measurements) -> Table:
+    paper, found = dict(measured.settings.get("paper", ())), measured.metrics
     keys = [key for key in found if key.endswith(("/delta_auprc", "/r2_os"))]
     rows = [
         [
@@ -110,11 +107,15 @@ def _protocol(findings: Findings) -> Table | None:
     return Table("By the benchmark's own protocol", header, rows, [""] * len(rows))
 
 
-def _errors(findings: Findings) -> Table:
-    paper, found, splits = dict(findings.settings["paper"]), findings.metrics, list(findings.main_results)
-    measured = {key.partition("/")[2] for key in found if key.partition("/")[0] in splits}
-    theirs_only = tuple(f"_{name}" for name in findings.splits.references)
-    own = (name for name in measured if not name.endswith(theirs_only))
+def _errors(measured: Measurements) -> Table:
+    paper, found, splits = (
+        dict(measured.settings.get("paper", ())),
+        measured.metrics,
+        list(measured.main_figures),
+    )
+    all_names = {key.partition("/")[2] for key in found if key.partition("/")[0] in splits}
+    theirs_only = tuple(f"_{name}" for name in measured.references)
+    own = (name for name in all_names if not name.endswith(theirs_only))
     names = sorted(name for name in own if not name.endswith("_ci95"))
     keys = {name: [f"{split}/{name}" for split in splits] for name in names}
     rows = [[name, *(figure(found, key) for key in keys[name])] for name in names]
@@ -125,42 +126,41 @@ def _errors(findings: Findings) -> Table:
     return Table("Prediction", header, rows, list(map(_meaning, names)))
 
 
-def _sizes(findings: Findings) -> Table | None:
-    found, error = findings.metrics, findings.method.learner.likelihood.error_name
-    cuts = [split.removeprefix("id") for split in findings.results if split.startswith("id_")]
+def _sizes(measured: Measurements) -> Table | None:
+    found, error = measured.metrics, measured.error_name
+    cuts = [split.removeprefix("id") for split in measured.figures if split.startswith("id_")]
     if not cuts:
         return None
     names = [name for name in (error, "spread", "coverage", "flagged") if f"id/{name}" in found]
     keys = {name: f"id{{}}/{name}" for name in names}
-    if "ood" in findings.results:
-        keys["AUROC %"] = (
-            f"detect{{}}/{'alarm' if findings.calibration.alarm else findings.method.main_score}/auroc"
-        )
-    sizes = {cut: cut.split("_")[1] for cut in cuts} | {"": str(findings.shots)}
+    if "ood" in measured.figures:
+        keys["AUROC %"] = f"detect{{}}/{measured.main_score}/auroc"
+    sizes = {cut: cut.split("_")[1] for cut in cuts} | {"": str(measured.shots)}
     rows = [[sizes[cut], *(figure(found, key.format(cut)) for key in keys.values())] for cut in sizes]
     return Table("ID tasks with smaller support sets", ["support size", *keys], rows, [""] * len(rows))
 
 
-def _comparison(findings: Findings) -> Table | None:
+def _comparison(measured: Measurements) -> Table | None:
     """The model beside each simple one that predicts."""
     found, error, names = (
-        findings.metrics,
-        findings.method.learner.likelihood.error_name,
-        simple_models(findings),
+        measured.metrics,
+        measured.error_name,
+        simple_models(measured),
     )
     if not names:
         return None
-    keys = [f"{split}/{name}" for split in findings.main_results for name in (error, "r2", "accuracy")]
+    keys = [f"{split}/{name}" for split in measured.main_figures for name in (error, "r2", "accuracy")]
     keys = [key for key in keys if key in found]
-    rows = [[findings.settings["learner.name"], *(figure(found, key) for key in keys)]]
+    rows = [[measured.settings["learner.name"], *(figure(found, key) for key in keys)]]
     rows += [[name, *(figure(found, f"{key}_{name}") for key in keys)] for name in names]
     meanings = ["This model", *(MEANINGS.get(name, REFERENCE) for name in names)]
     return Table("Beside simple models", ["model", *keys], rows, meanings)
 
 
-def _domains(findings: Findings) -> Table:
-    found = findings.metrics
-    names = [name for name in findings.splits.families if f"domain/{name}/accuracy" in found]
+def _domains(measured: Measurements) -> Table:
+    found = measured.metrics
+    names = [name for figures in measured.main_figures.values() for name in np.unique(figures.families)]
+    names = [name for name in dict.fromkeys(names) if f"domain/{name}/accuracy" in found]
     columns = ["accuracy", "accuracy_adapted", "accuracy_gain", "flagged", "auroc"]
     columns = [column for column in columns if any(f"domain/{name}/{column}" in found for name in names)]
     rows = [[name, *(figure(found, f"domain/{name}/{column}") for column in columns)] for name in names]
@@ -169,46 +169,17 @@ def _domains(findings: Findings) -> Table:
     return Table("Domains", header, rows, kinds)
 
 
-def _unusual(findings: Findings) -> Table | None:
-    if findings.settings["data.name"] != "table":
+def _detection(measured: Measurements) -> Table | None:
+    if "ood" not in measured.figures:
         return None
-    found = unusual_tasks(findings)
-    caption = "Each is judged on a few of its rows. One familiar task in twenty is flagged by chance."
-    rows = [[name, f"{p_value:.3f}"] for name, p_value, _ in found]
-    return Table("The most unusual tasks", ["task", "p-value"], rows, [why for *_, why in found], caption)
-
-
-def _faults(findings: Findings) -> Table:
-    rows = fault_rows(findings)
-    header = [
-        "fault",
-        "in a target",
-        "in an input",
-        "in either",
-        "task energy",
-        "tails",
-        "patterns",
-        "Energy Sum",
-    ]
-    caption = (
-        f"The share of test tasks, with up to {findings.shots} labels, that are flagged at α = 0.05 after "
-        "one column is spoiled; then by each part of the alarm alone. Each is good to about 10 points. "
-        "The task energy was trained on these kinds of fault, and may see others less well."
-    )
-    return Table("What the alarm can see", header, rows, [FAULTS[row[0]] for row in rows], caption)
-
-
-def _detection(findings: Findings) -> Table | None:
-    if "ood" not in findings.results:
-        return None
-    paper, scores = dict(findings.settings["paper"]), findings.results["id"].scores
+    paper, scores = dict(measured.settings.get("paper", ())), measured.figures["id"].scores
     names = [name for name in MEANINGS if name in scores] + [name for name in scores if name not in MEANINGS]
     columns = 5 if any(key.startswith("detect/") for key in paper) else 4
 
     def row(name: str) -> list[str]:
         keys = [f"detect/{name}/{field}" for field in Detection._fields]
         theirs = " / ".join(f"{100 * paper[key]:.2f}" for key in keys if key in paper)
-        return [name, *(figure(findings.metrics, key) for key in keys), theirs][:columns]
+        return [name, *(figure(measured.metrics, key) for key in keys), theirs][:columns]
 
     header = ["score", "AUROC %", "AUPR %", "FPR95 %", "paper"][:columns]
     meanings = [MEANINGS.get(name, REFERENCE) for name in names]

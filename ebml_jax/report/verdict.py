@@ -3,11 +3,13 @@
 import numpy as np
 
 from ebml_jax.evaluation.metrics import mean_metric
-from ebml_jax.learners.deep_mixed import DeepMixed
-from ebml_jax.report.findings import Findings
+from ebml_jax.report.measurements import Measurements
 
 FEWEST_TASKS = 5
+MIXED_MODELS = ("mixed_model", "spline_mixed_model")
+"""Beating the linear one alone would flatter the model, so the verdict is against the better."""
 TITLES = {
+    "spline_mixed_model": "a mixed model with a spline",
     "mixed_model": "a linear mixed model",
     "task_mean": "each task's mean",
     "ridge": "ridge regression on each task",
@@ -18,22 +20,22 @@ TITLES = {
 }
 
 
-def simple_models(findings: Findings) -> list[str]:
+def simple_models(measured: Measurements) -> list[str]:
     """Those that predict."""
-    error = findings.method.learner.likelihood.error_name
-    return [name for name in findings.splits.references if f"{error}_{name}" in findings.results["id"].errors]
+    error = measured.error_name
+    return [name for name in measured.references if f"{error}_{name}" in measured.figures["id"].errors]
 
 
-def verdict(findings: Findings) -> list[str]:
+def verdict(measured: Measurements) -> list[str]:
     """Sentences from the paired errors on ID tasks; none if there is no simple model."""
-    if not (names := simple_models(findings)):
+    if not (names := simple_models(measured)):
         return []
-    results, error = findings.results["id"], findings.method.learner.likelihood.error_name
-    ranked = sorted(names, key=lambda name: findings.metrics[f"id/{error}_{name}"])
+    results, error = measured.figures["id"], measured.error_name
+    ranked = sorted(names, key=lambda name: measured.metrics[f"id/{error}_{name}"])
     if len(np.unique(results.groups)) < FEWEST_TASKS and results.groups.min() >= 0:
         return [f"There are too few held-out tasks for a verdict. The best simple model is {ranked[0]}."]
 
-    def against(name: str) -> tuple[int, str]:
+    def against(name: str, role: str) -> tuple[int, str]:
         """Whether the model is clearly better, 1, or worse, -1, and by how much."""
         theirs = results.errors[f"{error}_{name}"]
         gains = (theirs - results.errors[error]) / theirs.mean()
@@ -41,25 +43,16 @@ def verdict(findings: Findings) -> list[str]:
         clear = int(np.sign(gain)) if abs(gain) > interval else 0
         amount = f"{abs(gain):.1%} ± {interval:.1%} {'below' if gain > 0 else 'above'}"
         noise = "more than noise" if clear else "within noise"
-        best = " (the best simple model)" if name == ranked[0] else ""
-        return clear, f"{amount} that of {TITLES.get(name, name)}{best}, which is {noise}"
+        return clear, f"{amount} that of {TITLES.get(name, name)} ({role}), which is {noise}"
 
-    outcome, evidence = against(ranked[0])
+    mixed = [name for name in ranked if name in MIXED_MODELS]
+    yardstick, others = (mixed or ranked)[0], [name for name in ranked if name not in MIXED_MODELS]
+    outcome, evidence = against(
+        yardstick, "the better of two mixed models" if mixed else "the best simple model"
+    )
     headline = {1: "helped", 0: "made no clear difference", -1: "did not help"}[outcome]
-    labels = f"With up to {findings.shots} labels of a new task"
+    labels = f"With up to {measured.shots} labels of a new task"
     sentences = [f"Meta-learning {headline}. {labels}, the model's error is {evidence}."]
-    # The mixed model is always named, and so is the best of the others.
-    if "mixed_model" in ranked and len(ranked) > 1:
-        sentences.append(f"It is {against(ranked[1] if ranked[0] == 'mixed_model' else 'mixed_model')[1]}.")
-    if isinstance(findings.method.learner, DeepMixed):
-        params = findings.model.params.learner
-        weights = {"the network": params["trust"], "the molecule model": params.get("molecule_share", 0)}
-        confirmed = [
-            f"Held-out tasks confirmed {name}, which counts with a weight of {np.mean(weight):g}."
-            for name, weight in weights.items()
-            if np.any(weight)
-        ]
-        sentences += confirmed or [
-            "Held-out tasks did not confirm the network, so the hierarchical model predicts alone."
-        ]
+    if mixed and others:
+        sentences.append(f"It is {against(others[0], 'the best of the other simple models')[1]}.")
     return sentences

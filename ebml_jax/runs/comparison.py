@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ebml_jax.config import PLACE_KEYS
-from ebml_jax.data.tables.writing import write_table
+from ebml_jax.config_keys import PLACE_KEYS
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.files import replacing
-from ebml_jax.report.plots.canvas import ID_COLOUR, STYLE, panels
+from ebml_jax.report.canvas import ID_COLOUR, STYLE, panels
 from ebml_jax.report.tables import figure
 from ebml_jax.runs.workdir import Workdir
+from ebml_jax.tables.writing import write_table
 
 UNIMPORTANT = tuple({*PLACE_KEYS, "seed", "train.checkpoint_every", "paper"} - {"data.weights"})
 """No fingerprint is compared here, and other weights may be another backbone."""

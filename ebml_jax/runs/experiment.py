@@ -3,33 +3,37 @@
 import contextlib
 import copy
 import functools
-import importlib
 import logging
-import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import jax
+import numpy as np
+from etils import epath
 from ml_collections import ConfigDict
 
-from ebml_jax.config import PLACE_KEYS, build, build_data, build_inference, flatten, update
+from ebml_jax.config import build, build_data, build_inference
+from ebml_jax.config_keys import flatten
 from ebml_jax.data import Schema, Splits
 from ebml_jax.data.base import Figure
 from ebml_jax.data.images import backbone
-from ebml_jax.data.tables.table import Table
+from ebml_jax.data.rows import RowTasks
+from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError, require_range
-from ebml_jax.evaluation.calibrating import LearningCurve
 from ebml_jax.evaluation.evaluator import Evaluator, Results
 from ebml_jax.evaluation.importance import Importance, importances
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.files import as_npz
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.method import Trained
+from ebml_jax.learners.base import TrainingRows
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.report.findings import Findings, compiled_for, summarise, summarise_domains
-from ebml_jax.runs.workdir import BACKBONE, CALIBRATION, EVALUATED, IMPORTANCE, PROTOCOL, Description, Workdir
+from ebml_jax.report.findings import Findings, compiled_for, figures_of, summarise_domains
+from ebml_jax.report.measurements import summarise
+from ebml_jax.runs.folder import BACKBONE, CALIBRATION, IMPORTANCE, PROTOCOL
+from ebml_jax.runs.options import Place, with_absolute_paths
+from ebml_jax.runs.workdir import Description, Workdir
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
 from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
@@ -37,12 +41,6 @@ from ebml_jax.training.runtime import Runtime, restoring_precision
 from ebml_jax.training.settings import Training, steps_for
 from ebml_jax.training.step import Trainer
 
-TEST_TIME_KEYS = (
-    *("eval.", "adapt.", "auto.", "data.pixels", "data.test_queries", "data.ood_domains"),
-    *("energy.prior_weight", "energy.refine_steps", "learner.inner.test_steps"),
-)
-
-Folder = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
@@ -50,50 +48,35 @@ _log = logging.getLogger(__name__)
 @quick_tracing()
 def train(
     config: ConfigDict,
-    workdir: Folder,
+    workdir: Place,
     load_data: Callable[[], Splits] | None = None,
     *,
-    rows: Any = None,
     passed: Collection[str] = (),
 ) -> dict[str, float]:
     """Trains or resumes the run in `workdir`, evaluates it and writes its report. Returns the metrics.
 
-    `load_data` gives data that are not in files, in place of those that the config names, and `rows` a table.
+    `load_data` gives data that are not in files, in place of those that the config names.
     `passed` are keys that the user has set, whether or not to their defaults.
     """
     folder = Workdir(workdir)
-    with claimed([(config, folder)], load_data, rows, passed) as (experiment,):
-        state, model, history = experiment.loop(folder).run(new_key(experiment.config.seed))
+    with claimed([(config, folder)], load_data, passed) as (experiment,):
+        state, model, history = experiment.loop(folder.path).run(new_key(experiment.config.seed))
         return experiment.report(model, history, int(state.step), folder)
-
-
-@restoring_precision()
-@quick_tracing()
-def train_unevaluated(config: ConfigDict, workdir: Folder, rows: Any) -> None:
-    """Trains on a table and calibrates, which is all that predicting needs."""
-    folder = Workdir(workdir)
-    with claimed([(config, folder)], rows=rows) as (experiment,):
-        experiment.rehearses = False
-        state, model, _ = experiment.loop(folder).run(new_key(experiment.config.seed))
-        experiment.calibrate(model, int(state.step), folder)
 
 
 @contextlib.contextmanager
 def claimed(
     runs: Sequence[tuple[ConfigDict, Workdir]],
     load_data: Callable[[], Splits] | None = None,
-    rows: Any = None,
     passed: Collection[str] = (),
 ) -> Iterator[list["Experiment"]]:
     """The runs, while their folders describe them and are locked. They share data and programs."""
     build(Runtime(), runs[0][0].runtime, "runtime").start()
-    runs = [(_with_absolute_data_path(folder.resumed(config, passed)), folder) for config, folder in runs]
+    runs = [(with_absolute_paths(folder.resumed(config, passed)), folder) for config, folder in runs]
     for config, folder in runs:
         require_range("", 0, 2**31 - 1, seed=config.seed)
         on_leader(functools.partial(folder.require_same_run, config))
     _align(runs, passed)
-    if rows is not None:
-        load_data = functools.partial(build(Table(), runs[0][0].data, "data").split, rows)
     first = Experiment(runs[0][0], load_data)
     experiments, splits = [first.under(config) for config, _ in runs], first.splits
     fingerprint = splits.fingerprint()
@@ -128,36 +111,14 @@ def _align(runs: Sequence[tuple[ConfigDict, Workdir]], passed: Collection[str]) 
 
 @restoring_precision()
 @quick_tracing()
-def evaluate(
-    workdir: Folder, overrides: Mapping[str, Any] | None = None, output: Folder | None = None
-) -> dict[str, float]:
-    """Evaluates the last checkpoint of `workdir`, and writes the results there or to `output`."""
-    folder, overrides = Workdir(workdir), overrides or {}
-    stored, destination = folder.read(), Workdir(workdir if output is None else output)
-    in_place = destination.path == folder.path
-    # How the run was spread over machines says nothing about this call.
-    stored.config.runtime.update(vars(Runtime(stored.config.runtime.micro_batch)))
-    before = flatten(stored.config)
-    config = _with_absolute_data_path(update(stored.config, overrides))
-    for key, value in ((key, value) for key, value in flatten(config).items() if value != before[key]):
-        if not key.startswith(PLACE_KEYS + TEST_TIME_KEYS):
-            changeable = ", ".join(TEST_TIME_KEYS)
-            raise UserError(f"{key} was fixed by training; eval can change only: {changeable}.")
-        if key == "data.pixels" and "all" in (value, before[key]):
-            raise UserError("eval can change data.pixels only between none and held_out.")
-        if in_place and not key.startswith(PLACE_KEYS):
-            raise UserError(f"Changing {key} changes the results; add --output with another folder.")
-    if not in_place and (destination.path / "config.json").exists():
-        raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
+def evaluate(folder: Workdir, config: ConfigDict, destination: Workdir) -> dict[str, float]:
+    """Evaluates the last checkpoint of `folder` under `config`, and writes the results to `destination`."""
     build(Runtime(), config.runtime, "runtime").start()
     model, history, step = Checkpoints(folder.path / "checkpoints").restore_model()
     experiment = Experiment(config)
     folder.require_same_data(experiment.splits.fingerprint())
     with on_leader(destination.lock) or contextlib.nullcontext():
-        metrics = experiment.report(model, history, step, destination)
-        if not in_place:
-            on_leader(lambda: destination.write_json(EVALUATED, config.to_dict()))
-        return metrics
+        return experiment.report(model, history, step, destination)
 
 
 class Experiment:
@@ -168,6 +129,8 @@ class Experiment:
         runtime = build(Runtime(), config.runtime, "runtime")
         build(Training(), config.train, "train")
         evaluation = build(Evaluation(), config.eval, "eval")
+        if evaluation.task_energy and config.data.name != "table":
+            raise UserError("eval.task_energy is for the config `table`; leave it false for other data.")
         build_inference(config, Schema.plain(1, 1))  # A bad setting is refused before the data are read.
         self.config, self.splits = config, (load_data or build_data(config).load)()
         if is_leader():
@@ -175,15 +138,10 @@ class Experiment:
                 _log.info("%s", note)
             for warning in self.splits.warnings:
                 _log.warning("Warning: %s", warning)
-        (tasks, rows), members = self.splits.size, self.splits.members
+        (tasks, rows), mesh = self.splits.size, task_mesh()
         config.train.steps = config.train.steps or steps_for(rows)
-        training = build(Training(), config.train, "train")
-        # Programs that span devices must not start from two threads, so a rehearsal needs a mesh of one.
-        self.rehearses = self.splits.small and jax.process_count() == 1
-        mesh = task_mesh(1) if self.rehearses else task_mesh()
-        tasks -= tasks // members if members else 0
         inference = build_inference(config, self.splits.schema, self.splits.backbone, tasks)
-        self.trainer = Trainer(inference.method, training, mesh, runtime, members, self.splits.small)
+        self.trainer = Trainer(inference.method, build(Training(), config.train, "train"), mesh, runtime)
         self.evaluator = Evaluator(inference, self.splits, evaluation, mesh, runtime.tasks_at_once())
         self._compiled = compiled_for(inference.method)
 
@@ -193,40 +151,38 @@ class Experiment:
         other.config, config.train.steps = config, self.config.train.steps
         return other
 
-    def loop(self, folder: Workdir) -> Loop:
-        splits, count = self.splits, self.trainer.settings.validation_tasks
-        validate = functools.partial(self.evaluator.validate, count=count)
-        choose = functools.partial(self.evaluator.choose, count=count)
-        rehearse = self.rehearse if self.rehearses else None
-        return Loop(
-            self.trainer,
-            splits.train,
-            validate,
-            folder.path,
-            splits.stream,
-            choose,
-            rehearse,
-            self.evaluator.with_memory,
-        )
+    def on(self, splits: Splits) -> "Experiment":
+        """The same config and programs, for other tasks of the same shapes."""
+        other = copy.copy(self)
+        other.splits, other.evaluator = splits, self.evaluator.on(splits)
+        return other
 
-    def rehearse(self, model: Trained) -> None:
-        self.evaluator.rehearse(model)
-        importlib.import_module("ebml_jax.report.outputs")
+    def loop(self, folder: epath.Path) -> Loop:
+        train, count = self.splits.train, self.trainer.settings.validation_tasks
+        validate, memory = functools.partial(self.evaluator.validate, count=count), self.memory()
 
-    def calibrate(
-        self, model: Trained, step: int, folder: Workdir
-    ) -> tuple[Calibrated, LearningCurve, dict[str, float]]:
-        calibrated, curve, faults = self.evaluator.calibrate(model, step)
-        on_leader(lambda: folder.write(CALIBRATION, calibrated.to_bytes()))
-        return calibrated, curve, faults
+        def with_memory(params: Params) -> Params:
+            return params._replace(learner=params.learner | memory) if memory else params
+
+        def choose(model: Trained) -> Trained:
+            return self.evaluator.choose(model._replace(params=with_memory(model.params)), count)
+
+        return Loop(self.trainer, train, validate, folder, self.splits.stream, choose, with_memory)
+
+    def memory(self) -> dict[str, Any]:
+        """The parts of ψ that the learner reads off the training rows, if the data are finite."""
+        if not isinstance(train := self.splits.train, RowTasks):
+            return {}
+        tasks = np.repeat(np.arange(len(train.lengths)), train.lengths)
+        rows = TrainingRows(np.asarray(train.x), np.asarray(train.y), tasks, train.drawn())
+        return self.trainer.method.learner.remembered(rows)
 
     def importances(self, model: Calibrated, held_out: Results) -> list[Importance]:
-        schema, name = self.splits.schema, self.evaluator.measures.error_name
-        if schema.picture or name == "accuracy":
+        if self.splits.schema.picture or self.evaluator.measures.error_name == "accuracy":
             return []
-
-        errors_of = functools.partial(self.evaluator.plain_errors, model)
-        return importances(schema, held_out.tasks, held_out.errors[name], errors_of)
+        return importances(
+            self.splits.schema, held_out.tasks, functools.partial(self.evaluator.plain_errors, model)
+        )
 
     def by_protocol(self, model: Trained) -> list[Figure]:
         if (protocol := self.splits.protocols.get(self.config.eval.split)) is None:
@@ -240,33 +196,41 @@ class Experiment:
 
         if is_leader() and not briefly:
             _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split)
-        calibrated, curve, faults = self.calibrate(model, step, folder)
-        calibration, results = calibrated.calibration, self.evaluator.evaluate(calibrated)
+        method, splits, likelihood = self.trainer.method, self.splits, self.trainer.method.learner.likelihood
+        calibrated, curve = self.evaluator.calibrate(model, step)
+        on_leader(lambda: folder.write(CALIBRATION, as_npz(calibrated.calibration._asdict())))
+        results = self.evaluator.evaluate(calibrated)
         inputs = self.importances(calibrated, results["id"])
-        metrics, method, splits = summarise(results) | faults, self.trainer.method, self.splits
-        if method.learner.likelihood.categorical:
+        by_split = {split: figures_of(each, splits, likelihood) for split, each in results.items()}
+        metrics = summarise(by_split)
+        if likelihood.categorical:
             metrics |= summarise_domains(results, splits.families, method.main_score)
         figures = self.by_protocol(model)
         metrics |= means_over_tasks(figures)
-        settings, model = flatten(self.config), model.member(0) if splits.members else model
         findings = Findings(
-            settings,
-            splits,
-            method,
-            model,
-            calibration,
-            history,
-            step,
-            results,
-            metrics,
-            curve,
-            self._compiled,
-            inputs,
+            settings=flatten(self.config),
+            schema=splits.schema,
+            figures=by_split,
+            metrics=metrics,
+            error_name=likelihood.error_name,
+            main_score=method.main_score,
+            calibration=calibrated.calibration,
+            curve=curve,
+            references=tuple(splits.references),
+            group_names=splits.group_names,
+            importances=inputs,
+            history=history,
+            splits=splits,
+            method=method,
+            model=model,
+            step=step,
+            results=results,
+            compiled=self._compiled,
         )
 
         def write() -> None:
-            folder.write_json("metrics.json", outputs.json_metrics(findings))
-            folder.write("tasks.csv", outputs.tasks_csv(findings))
+            folder.write_json("metrics.json", findings.json_metrics())
+            folder.write("tasks.csv", findings.tasks_csv())
             if figures:
                 folder.write(PROTOCOL, outputs.figures_csv(figures))
             if inputs:
@@ -278,14 +242,3 @@ class Experiment:
 
         on_leader(write)
         return metrics
-
-
-def _with_absolute_data_path(config: ConfigDict) -> ConfigDict:
-    """So that `eval` finds the data from any folder."""
-    config = config.copy_and_resolve_references()
-    for key in ("path", "cache", "weights"):
-        path = Path(config.data.get(key, "")).expanduser()
-        # Weights that are not a file are the name of a model.
-        if config.data.get(key) and (key != "weights" or path.exists()):
-            config.data[key] = str(path.absolute())
-    return config

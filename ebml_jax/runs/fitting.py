@@ -1,17 +1,16 @@
 """From a table to a model in one call."""
 
-import contextlib
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from ebml_jax.config import read_config, update
-from ebml_jax.data.tables.reading import Rows
-from ebml_jax.runs import experiment
-from ebml_jax.runs.loading import open_model
-from ebml_jax.runs.workdir import Workdir
-from ebml_jax.serving.model import Model
+from ebml_jax.config_keys import flatten, update
+from ebml_jax.runs import table_runs
+from ebml_jax.runs.folder import Folder
+from ebml_jax.runs.loading import load
+from ebml_jax.tables.model import Model
+from ebml_jax.tables.reading.sources import Rows
+from ebml_jax.tables.settings import closed_form_config
 
 
 def fit(
@@ -26,43 +25,33 @@ def fit(
     learner: str = "",
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Trains, calibrates and evaluates a model on a table of many tasks, with the config `table`.
+    """Fits and calibrates a model on a table of many tasks, with the config `table`.
 
     Args:
         table: A DataFrame, a CSV, TSV or Parquet file, or a folder of such files.
         task: The column that names each row's task. Leave it out if each file is one task.
         target: The column to predict, or a list of them.
         workdir: Where the model and its report are kept, and from where the same call resumes. With None,
-            they are kept in the model alone, until `save` is called.
+            nothing is written or drawn until `save` is called.
         inputs: The columns to predict from; by default all the others.
         time: A column that orders each task's rows, to forecast its later rows from its earliest.
         target_kind: "number", "positive", "count" or "class"; by default the labels tell.
-        learner: Another learner than the default, such as "ebml_st_maml".
-        settings: Other config keys, such as {"train.steps": 2000}.
+        learner: A network to train in place of the default, such as "ebml_st_maml".
+        settings: Other config keys, such as {"data.ignore": "notes"}.
     """
     from_file = isinstance(table, str | os.PathLike)
     own = _keys(task, target, inputs, time, target_kind, settings)
-    config = update(read_config(f"table:{learner}"), {"data.path": str(table) if from_file else ""} | own)
-    passed = [*own, "learner.name"] if learner else list(own)
-    with tempfile.TemporaryDirectory() if workdir is None else contextlib.nullcontext(workdir) as folder:
-        experiment.train(config, folder, rows=None if from_file else table, passed=passed)
-        return cast(Model, open_model(Workdir(folder)))
+    config = closed_form_config()
+    if learner or own.keys() - flatten(config).keys():
+        from ebml_jax.config import read_config  # The networks' libraries take seconds to import.
 
-
-def fit_unevaluated(
-    frame: Rows,
-    task: str,
-    target: Sequence[str],
-    time: str,
-    target_kind: str,
-    learner: str,
-    settings: Mapping[str, Any],
-) -> Model:
-    """`fit` without metrics, importances and a report, for a caller who scores the model."""
-    config = update(read_config(f"table:{learner}"), _keys(task, target, (), time, target_kind, settings))
-    with tempfile.TemporaryDirectory() as folder:
-        experiment.train_unevaluated(config, folder, frame)
-        return cast(Model, open_model(Workdir(folder)))
+        config = read_config(f"table:{learner}")
+    update(config, {"data.path": str(table) if from_file else ""} | own)
+    rows, passed = None if from_file else table, [*own, "learner.name"] if learner else list(own)
+    if workdir is None:
+        return table_runs.in_memory(config, rows, passed)
+    table_runs.run(config, Folder(workdir), rows, passed)
+    return cast(Model, load(workdir))
 
 
 def _keys(

@@ -10,8 +10,11 @@ from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.runs.experiment import Experiment, Folder, claimed
-from ebml_jax.runs.workdir import MEMBERS, Workdir
+from ebml_jax.runs import table_runs
+from ebml_jax.runs.experiment import Experiment, claimed
+from ebml_jax.runs.folder import MEMBERS
+from ebml_jax.runs.options import Place
+from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.loop import Member
 from ebml_jax.training.mesh import on_leader
 from ebml_jax.training.runtime import Runtime, restoring_precision
@@ -35,7 +38,7 @@ class SomeDiverged(UserError):
 @quick_tracing()
 def train_together(
     config: ConfigDict,
-    workdir: Folder,
+    workdir: Place,
     seeds: Sequence[int] = (),
     sweep: Sweep | None = None,
     *,
@@ -52,11 +55,14 @@ def train_together(
     folders = {name: Workdir(root.path / name) for name in changes}
     runs = [(update(config.copy_and_resolve_references(), changes[name]), folders[name]) for name in changes]
     passed = [*passed, "seed", *(sweep[:1] if sweep else ())]
+    if config.data.name == "table":  # A table's runs take turns, since each has members of its own.
+        on_leader(lambda: root.write_json(MEMBERS, list(folders)))
+        return {name: table_runs.run(*run, passed=passed) for name, run in zip(folders, runs, strict=True)}
     metrics, failures = {}, {}
     with claimed(runs, passed=passed) as experiments:
         on_leader(lambda: root.write_json(MEMBERS, list(folders)))
         members = list(map(_member, experiments, folders.values()))
-        outcomes = experiments[0].loop(root).run_members(members)
+        outcomes = experiments[0].loop(root.path).run_members(members)
         for name, experiment, outcome in zip(folders, experiments, outcomes, strict=True):
             if isinstance(outcome, UserError):
                 failures[name] = outcome

@@ -1,1 +1,1 @@
-"""The models that users hold: batches of ragged tasks, tables in and out, and the export."""
+"""What all the models that users hold share, and the classifier of images."""

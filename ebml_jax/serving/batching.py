@@ -1,7 +1,7 @@
-"""Answers tasks of any sizes with a few compiled programs and bounded memory."""
+"""Answers tasks of any sizes by a trained method, with a few compiled programs and bounded memory."""
 
+import copy
 import functools
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -11,14 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from ebml_jax.data.schema import unpack_bits
-from ebml_jax.errors import require_choice, require_range, require_share
-from ebml_jax.inference.alarm import Verdict, representative
-from ebml_jax.inference.answer import LEVEL, MODES, Answer, Calibrated, Forecast, Inference
-from ebml_jax.inference.by_energy import EnergyForecast, energy_forecast
-from ebml_jax.inference.calibration import at_most
+from ebml_jax.columns.schema import unpack_bits
+from ebml_jax.inference.answer import Answer, Calibrated, Inference
+from ebml_jax.inference.by_energy import energy_forecast
+from ebml_jax.inference.replies import LEVEL, MODES, EnergyForecast, Forecast, Question, Reply
+from ebml_jax.numerics.arrays import padded, taken
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.serving.programs import Programs
 from ebml_jax.task import Points
 from ebml_jax.training.runtime import float32_products
 
@@ -27,37 +25,21 @@ NUMBERS_AT_ONCE = 2**20
 """A batch of tasks holds about this many input numbers, or this many pairs of support points."""
 MOST_TASKS_AT_ONCE = {"never": 64, "always": 64, "auto": 4}
 QUERIES_AT_ONCE = 64
-FEW_NUMBERS = 2_000
-
-_log = logging.getLogger(__name__)
 
 
-class Question(NamedTuple):
-    """One task in encoded units. `subsets` are those of `alarm.assess`, if random ones will not do."""
-
-    x: np.ndarray
-    y: np.ndarray
-    queries: np.ndarray
-    subsets: np.ndarray | None = None
-
-
-Reply = tuple[Answer, Forecast]
-"""In NumPy arrays, and without the answer's solutions."""
-
-
-class Reading(NamedTuple):
+class Readout(NamedTuple):
     """How queries are read from an answer, and the level or the values that this takes."""
 
     program: Callable[..., Any]
     asked: ArrayLike
 
 
-class Answerer:
+class MethodAnswerer:
     """All tasks share one key, so an answer does not depend on the other tasks or on its place among them."""
 
-    def __init__(self, inference: Inference, model: Calibrated, programs: Programs) -> None:
+    def __init__(self, inference: Inference, model: Calibrated) -> None:
         bits = inference.schema.bits
-        self.inference, self.model = inference, jax.device_put(model)
+        self.inference, self.model, self.seed = inference, jax.device_put(model), 0
 
         def answer(adapt: str, model: Calibrated, seed: Array, support: Points, subsets: Array) -> Answer:
             support = support._replace(x=unpack_bits(support.x, bits))
@@ -71,74 +53,63 @@ class Answerer:
             own = jax.tree.map(lambda part: part[owners], answers)
             return jax.vmap(forecast, (None, 0, 0, None))(model, own, unpack_bits(x, bits), asked)
 
-        self._answer = {
-            (adapt, in_haste): programs.jit(functools.partial(answer, adapt), f"answer {adapt}", in_haste)
-            for adapt in MODES
-            for in_haste in (False, True)
-        }
-        self._forecast = programs.jit(functools.partial(in_blocks, inference.forecast), "forecast")
-        by_energy = functools.partial(energy_forecast, inference)
-        self._by_energy = programs.jit(functools.partial(in_blocks, by_energy), "by energy")
-        self._assess_inputs = programs.jit(inference.assess_inputs, "assess inputs", in_haste=True)
+        self._answer = {adapt: jax.jit(functools.partial(answer, adapt)) for adapt in MODES}
+        self._forecast = jax.jit(functools.partial(in_blocks, inference.forecast))
+        self._by_energy = jax.jit(functools.partial(in_blocks, functools.partial(energy_forecast, inference)))
+
+    def seeded(self, seed: int) -> "MethodAnswerer":
+        other = copy.copy(self)
+        other.seed = seed
+        return other
 
     @float32_products()
-    def __call__(
-        self, questions: Sequence[Question], adapt: str, alpha: float, seed: int, level: float = LEVEL
-    ) -> list[Reply]:
-        require_share("alpha", alpha)
-        replies = self._each_reply(questions, adapt, seed, Reading(self._forecast, np.float32(level)))
-        if self.model.calibration.alarm is not None:
-            for number, question in enumerate(questions):
-                if not len(question.x) and len(question.queries):
-                    answer, forecast = replies[number]
-                    replies[number] = answer._replace(verdict=self._of_inputs(question.queries)), forecast
-        _warn_of_few_tasks([answer.verdict for answer, _ in replies.values()], alpha)
-        return [replies[number] for number in range(len(questions))]
+    def __call__(self, questions: Sequence[Question], adapt: str, level: float = LEVEL) -> list[Reply]:
+        return self._each_reply(questions, adapt, Readout(self._forecast, np.float32(level)))
 
     @float32_products()
     def by_energy(
-        self, questions: Sequence[Question], adapt: str, seed: int, values: np.ndarray
+        self, questions: Sequence[Question], adapt: str, values: np.ndarray
     ) -> list[EnergyForecast]:
-        replies = self._each_reply(questions, adapt, seed, Reading(self._by_energy, values))
-        return [cast(EnergyForecast, replies[number][1]) for number in range(len(questions))]
+        replies = self._each_reply(questions, adapt, Readout(self._by_energy, values))
+        return [cast(EnergyForecast, reply.forecast) for reply in replies]
 
-    def _each_reply(
-        self, questions: Sequence[Question], adapt: str, seed: int, reading: Reading
-    ) -> dict[int, Reply]:
-        require_choice("adapt", adapt, MODES)
-        require_range("", 0, 2**31 - 1, seed=seed)
-        ask = functools.partial(self._replies, seed, reading)
+    def traced(self, task: Question, mask: Array, adapt: str, level: float) -> Reply:
+        """The same answer for one padded task as a program of JAX, with any number of queries."""
+        inference, bits = self.inference, self.inference.schema.bits
+        answer = inference.answer(
+            adapt, self.model, new_key(self.seed), Points(unpack_bits(task.x, bits), task.y, mask)
+        )
+
+        def at_query(x: Array) -> Forecast:
+            return taken(inference.forecast(self.model, answer, x[None], level), np.s_[..., 0, :])
+
+        # One query at a time, so that no learner meets a symbolic size.
+        return Reply(
+            answer.verdict,
+            answer.adaptation,
+            jax.vmap(at_query, out_axes=-2)(unpack_bits(task.queries, bits)),
+        )
+
+    def _each_reply(self, questions: Sequence[Question], adapt: str, readout: Readout) -> list[Reply]:
+        ask, selection = functools.partial(self._replies, readout), self.inference.selection
         always = {number: each for number, each in enumerate(questions) if adapt == "always" and len(each.x)}
         others = {number: each for number, each in enumerate(questions) if number not in always}
         replies = ask(always, "always") | ask(others, "never")
         if adapt == "auto":
-            doubtful = {
-                number: questions[number] for number, (answer, _) in replies.items() if answer.doubtful
-            }
-            replies |= ask(doubtful, self.inference.selection.mode)
-        return replies
-
-    def _of_inputs(self, x: np.ndarray) -> Verdict:
-        rows, size = representative(x, self.model.calibration, self.inference.schema)
-        return jax.device_get(self._assess_inputs(self.model, rows, np.int32(size)))
-
-    def _replies(
-        self, seed: int, reading: Reading, questions: dict[int, Question], adapt: str
-    ) -> dict[int, Reply]:
-        replies, numbers_in_all = {}, sum(question.x.size for question in questions.values())
-        # Adapting several members takes far longer to compile than to run on a few small tasks.
-        brief = adapt != "never" and np.ndim(self.model.trained.margin) and numbers_in_all < FEW_NUMBERS
-        for numbers, support, subsets in self._batches(questions, MOST_TASKS_AT_ONCE[adapt]):
-            answers = self._answer[adapt, bool(brief)](self.model, np.int32(seed), support, subsets)
-            forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], reading)
-            leaves, structure = jax.tree.flatten(
-                jax.device_get(answers._replace(solutions=None, span=None, support=None))
+            passing = (number for number, reply in replies.items() if reply.verdict.passes(selection.gate))
+            replies |= ask(
+                {number: questions[number] for number in passing if len(questions[number].x)}, selection.mode
             )
+        return [replies[number] for number in range(len(questions))]
+
+    def _replies(self, readout: Readout, questions: dict[int, Question], adapt: str) -> dict[int, Reply]:
+        replies = {}
+        for numbers, support, subsets in self._batches(questions, MOST_TASKS_AT_ONCE[adapt]):
+            answers = self._answer[adapt](self.model, np.int32(self.seed), support, subsets)
+            forecasts = self._forecasts(answers, [questions[number].queries for number in numbers], readout)
+            verdicts, adaptations = jax.device_get((answers.verdict, answers.adaptation))
             for row, number in enumerate(numbers):
-                replies[number] = (
-                    jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]),
-                    forecasts[row],
-                )
+                replies[number] = Reply(taken(verdicts, row), adaptations[row], forecasts[row])
         return replies
 
     def _batches(
@@ -162,7 +133,7 @@ class Answerer:
                 subsets = jax.tree.map(lambda *parts: np.stack(parts), *(task.subsets for task in tasks))
                 yield members[start : start + size], support, subsets
 
-    def _forecasts(self, answers: Answer, queries: list[np.ndarray], reading: Reading) -> list[Forecast]:
+    def _forecasts(self, answers: Answer, queries: list[np.ndarray], readout: Readout) -> list[Forecast]:
         """Cuts the queries into equal blocks, so that their number needs no new compilation."""
         blocks = [
             (owner, padded(x[start : start + QUERIES_AT_ONCE], QUERIES_AT_ONCE))
@@ -172,7 +143,7 @@ class Answerer:
         parts, size = [list[Forecast]() for _ in queries], len(answers.size)
         for start in range(0, len(blocks), size):
             owners, x = map(np.stack, zip(*_filled(blocks[start : start + size], size), strict=True))
-            batch = jax.device_get(reading.program(self.model, answers, owners, x, reading.asked))
+            batch = jax.device_get(readout.program(self.model, answers, owners, x, readout.asked))
             for row, (owner, _) in enumerate(blocks[start : start + size]):
                 parts[owner].append(batch._make(field[row] for field in batch))
         return [
@@ -193,24 +164,3 @@ def bucket(count: int, smallest: int = 1) -> int:
 
 def _filled(items: list, count: int) -> list:
     return items + items[-1:] * (count - len(items))
-
-
-def padded(rows: np.ndarray, count: int) -> np.ndarray:
-    padded = np.zeros((count, *rows.shape[1:]), rows.dtype)
-    padded[: len(rows)] = rows
-    return padded
-
-
-def _warn_of_few_tasks(verdicts: Sequence[Verdict], alpha: float) -> None:
-    smallest = max(float(verdict.smallest_p_value) for verdict in verdicts)
-    if smallest > 0 and not at_most(smallest, alpha):  # NaN, without calibration, is neither.
-        _log.warning(
-            "Warning: too few calibration tasks for alpha = %g, so only far-off values raise an alarm. "
-            "There are %d, and it takes %d; train on more tasks, or choose an alpha of at least %.3f.",
-            *(
-                alpha,
-                round(1 / smallest - 1),
-                math.ceil(1 / alpha - 1 - 1e-9),
-                math.ceil(1000 * smallest) / 1000,
-            ),
-        )

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebml_jax.data.columns import Picture
+from ebml_jax.columns.inputs import Picture
+from ebml_jax.columns.labels import class_columns
 from ebml_jax.data.images.backbone import Extractor
 from ebml_jax.data.images.catalog import image_paths
 from ebml_jax.data.images.decoding import Decoder, is_readable_name
-from ebml_jax.distributions.categorical import class_columns
 from ebml_jax.errors import UserError
-from ebml_jax.inference.answer import ALPHA, Calibrated, Inference
+from ebml_jax.inference.answer import Calibrated, Inference
+from ebml_jax.inference.replies import ALPHA, Question
 from ebml_jax.networks.backbone import Frozen
-from ebml_jax.serving.batching import Answerer, Question, bucket
-from ebml_jax.serving.model import Result, result_fields
-from ebml_jax.serving.programs import Programs
+from ebml_jax.serving.batching import MethodAnswerer, bucket
+from ebml_jax.serving.results import Result, require_options, result_fields, warn_of_few_tasks
 from ebml_jax.serving.saving import Origin, Saveable
-from ebml_jax.task import MOST_POINTS
+from ebml_jax.settings import MOST_POINTS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,9 +73,8 @@ class Classifier(Saveable):
         picture: Picture,
         backbone: Frozen | None,
         origin: Origin,
-        programs: Programs,
     ) -> None:
-        self._answer, self._origin = Answerer(inference, model, programs), origin
+        self._answer, self._origin = MethodAnswerer(inference, model), origin
         self._picture, self._method = picture, inference.method
         self._extract = Extractor(backbone) if backbone and picture.as_features else np.asarray
         self._most_scored = int(model.calibration.sizes[-1])
@@ -100,6 +99,7 @@ class Classifier(Saveable):
             alpha: The share of familiar tasks that may be flagged.
             seed: Decides a stochastic learner's solutions, and how many images are grouped for the p-value.
         """
+        require_options(adapt, alpha, seed=seed)
         examples, example_names = _listed(support, "support", MOST_SUPPORT_IMAGES)
         pictures, names = _listed(queries, "queries", MOST_POINTS)
         classes, numbers = np.unique(_labels(support, examples, labels), return_inverse=True)
@@ -114,15 +114,16 @@ class Classifier(Saveable):
         y = np.eye(max(ways, len(classes)), dtype=np.float32)[numbers]
         subsets = self._subsets(numbers, ways, seed)
         question = Question(self._encode(examples, example_names), y, self._encode(pictures, names), subsets)
-        ((answer, forecast),) = self._answer([question], adapt, alpha, seed)
-        probabilities = np.mean(forecast.samples, 0)[:, : len(classes)]
+        (reply,) = self._answer.seeded(seed)([question], adapt)
+        warn_of_few_tasks([reply], alpha)
+        probabilities = np.mean(reply.forecast.samples, 0)[:, : len(classes)]
         return Classification(
             classes=classes,
             queries=np.array(names),
             labels=classes[probabilities.argmax(-1)],
             probabilities=probabilities / probabilities.sum(-1, keepdims=True),
             support=np.array(example_names),
-            **result_fields(answer, len(examples), alpha),
+            **result_fields(reply, len(examples), alpha),
         )
 
     def _subsets(self, numbers: np.ndarray, ways: int, seed: int) -> np.ndarray:

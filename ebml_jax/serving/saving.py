@@ -1,15 +1,14 @@
 """Saving and pickling, for the models that users hold."""
 
+import operator
 import os
 from typing import Any, Protocol
 
 
 class Origin(Protocol):
-    """The work directory of a model, as it was when the model was opened."""
+    """The work directory of a model, as it was when the model was opened. Unpickled, it can `open` it."""
 
     def save(self, workdir: str | os.PathLike[str]) -> None: ...
-
-    def open(self) -> Any: ...
 
     def importance(self) -> list[dict[str, Any]]: ...
 
@@ -23,4 +22,4 @@ class Saveable:
 
     def __reduce__(self) -> tuple:
         # A pickle holds the files, and so lasts through upgrades as they do.
-        return type(self._origin).open, (self._origin,)
+        return operator.methodcaller("open"), (self._origin,)

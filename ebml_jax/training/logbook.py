@@ -37,7 +37,7 @@ class Logbook:
     def resume(self, template: TrainState, with_memory: Callable[[Params], Params]) -> TrainState:
         found = on_leader(lambda: self._checkpoints.restore(template))
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
-        margin = np.zeros(self._trainer.members or (), np.float32)
+        margin = np.zeros((), np.float32)
         found = found or Checkpoint(blank, Trained(with_memory(blank.params), margin), [])
         state, model = from_leader((found.state, found.model))
         self.history, self.saved_step = found.history, int(state.step)

@@ -1,6 +1,5 @@
 """The loop around the compiled steps: feeding, resuming, validating, saving and stopping."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import logging
@@ -18,7 +17,6 @@ from ebml_jax.data.base import Stream
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import Stopped, UserError
 from ebml_jax.inference.method import Trained
-from ebml_jax.numerics.compiling import hasty
 from ebml_jax.task import Key
 from ebml_jax.training.checkpoints import Checkpoint
 from ebml_jax.training.feed import Feed
@@ -79,16 +77,13 @@ class Loop:
     stream: Stream | None = None
     choose: Callable[[Trained], Trained] = lambda model: model
     """Picks one of the learner's variants."""
-    rehearse: Callable[[Trained], None] | None = None
-    """Is given the first model, in another thread, so that evaluation is compiled while training is."""
     with_memory: Callable[[Params], Params] = lambda params: params
     """Adds what `choose` does, so that each process knows the shapes of a stored model."""
 
     def __post_init__(self) -> None:
         trainer, self.settings = self.trainer, self.trainer.settings
         self.feed = Feed(trainer.mesh, self.source, self.stream)
-        options = hasty() if trainer.brief else None
-        self.sample = TrainingSample(trainer.method, trainer.mesh, trainer.runtime.tasks_at_once(), options)
+        self.sample = TrainingSample(trainer.method, trainer.mesh, trainer.runtime.tasks_at_once())
         self.together: Together | None = None
 
     def run(self, key: Key) -> Checkpoint:
@@ -108,12 +103,7 @@ class Loop:
                 from ebml_jax.training.progress import Progress  # tensorboardX imports PyTorch if it can.
 
                 progress = Progress({course.folder: course.step for course in going}, self.settings.steps)
-                with concurrent.futures.ThreadPoolExecutor(1) as other, contextlib.closing(progress):
-                    if self.rehearse:
-                        if not self.together:
-                            # Tracing holds the interpreter's lock, and compiling does not.
-                            self.trainer.advance.lower(*self.arguments(going[0], 0))
-                        other.submit(self.rehearse_on, going[0].state)
+                with contextlib.closing(progress):
                     self.train(courses, progress, signals)
             stalled = any(course.step < self.settings.steps and not course.failure for course in courses)
             if stalled and is_leader() and not signals:
@@ -123,11 +113,6 @@ class Loop:
         return [
             each.failure or Checkpoint(each.state, self.kept(each), each.logbook.history) for each in courses
         ]
-
-    @np.errstate(all="ignore")  # An untrained model's figures may overflow, and are not kept.
-    def rehearse_on(self, state: TrainState) -> None:
-        if self.rehearse:
-            self.rehearse(self.with_margin(state))
 
     def resume(self, member: Member) -> Course:
         logbook = Logbook(member.folder, self.trainer)
@@ -200,9 +185,7 @@ class Loop:
         return course.model
 
     def with_margin(self, state: TrainState) -> Trained:
-        return self.choose(
-            self.sample.with_margin(state.params, self.feed.at(int(state.step)), self.trainer.members)
-        )
+        return self.choose(self.sample.with_margin(state.params, self.feed.at(int(state.step))))
 
     def refitted(self, state: TrainState) -> TrainState:
         return state._replace(params=self.sample.refitted(state.params, self.feed.at(int(state.step))))

@@ -11,7 +11,6 @@ from ebml_jax.data import Source
 from ebml_jax.energy.domain_statistics import Sample
 from ebml_jax.energy.ebml import Params
 from ebml_jax.inference.method import Method, Trained
-from ebml_jax.numerics.compiling import Options
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.mesh import TaskMap
 
@@ -23,7 +22,7 @@ MOST_IMAGES = 100_000
 class TrainingSample:
     """Every process must make the same calls."""
 
-    def __init__(self, method: Method, mesh: Mesh, at_once: int, options: Options = None) -> None:
+    def __init__(self, method: Method, mesh: Mesh, at_once: int) -> None:
         self.method = method
 
         def energy(shared: tuple[Params, Source], number: Array) -> Array:
@@ -39,16 +38,12 @@ class TrainingSample:
             in_support = np.arange(len(x)) < len(task.support.x)
             return Sample(viewed, y * mask[:, None], task.family, task.classes, in_support)  # type: ignore[arg-type]
 
-        self._energies = TaskMap(mesh, energy, at_once, options=options)
+        self._energies = TaskMap(mesh, energy, at_once)
         self._features = TaskMap(mesh, features, at_once)
 
-    def with_margin(self, params: Params, source: Source, members: int = 0) -> Trained:
-        trained = Trained(jax.device_get(params), np.zeros(members or (), np.float32))
-        each = [(trained.member(m).params, source.for_member(np.int32(m))) for m in range(members)]
-        margins = [
-            self._energies(shared, np.arange(MARGIN_TASKS)).mean() for shared in each or [(params, source)]
-        ]
-        return trained._replace(margin=np.reshape(margins, members or ()))
+    def with_margin(self, params: Params, source: Source) -> Trained:
+        margin = self._energies((params, source), np.arange(MARGIN_TASKS)).mean()
+        return Trained(jax.device_get(params), np.asarray(margin))
 
     def features(self, params: Params, source: Source, domains: int) -> Sample:
         points = len(jax.eval_shape(lambda: source.sample(new_key(0)).points).x)

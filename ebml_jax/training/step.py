@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,8 @@ from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.energy.prior import Chain
 from ebml_jax.inference.method import Losses, Method
-from ebml_jax.learners.base import quicker_form
 from ebml_jax.numerics.backends import forms
-from ebml_jax.numerics.compiling import Options, hasty, usual
+from ebml_jax.numerics.compiling import hasty, usual
 from ebml_jax.numerics.keys import from_words
 from ebml_jax.numerics.products import with_plain_products
 from ebml_jax.task import Key, PyTree, Scalar
@@ -45,7 +43,7 @@ class TrainState(NamedTuple):
     key: UInt32[Array, " key"]
     params: Params
     optimizer_states: Params
-    chains: Float[Array, "*members slots batch latent"] | None
+    chains: Float[Array, "slots batch latent"] | None
     """Persistent prior chains. Step t continues slot t mod `slots`."""
     loss_sums: Losses
     """Sums over the updates since the last validation, whose number is under "updates"."""
@@ -63,40 +61,19 @@ class Trainer:
     settings: Training
     mesh: Mesh
     runtime: Runtime = Runtime()
-    members: int = 0
-    """Models that train side by side, along a leading axis of the parameters. 0 for one without that axis."""
-    brief: bool = False
-    """Whether compiling would take longer than training."""
 
     @property
     def share(self) -> int:
         """A device's tasks in one step."""
         return -(-self.settings.batch_size // self.mesh.shape[TASKS])
 
-    @property
-    def options(self) -> Options:
-        return hasty(1) if self.brief else usual()
-
-    def over_members(self, function: Callable[..., Any], key: Key, source: Source, *each: PyTree) -> Any:
-        """`function(key, source, *each)`, where each member has its own key and part of the source."""
-        if not self.members:
-            return function(key, source, *each)
-
-        def one(member: Array, *own: PyTree) -> Any:
-            return function(jax.random.fold_in(key, member), source.for_member(member), *own)
-
-        return jax.vmap(one)(jnp.arange(self.members), *each)
-
     def init(self, key: Key, source: Source) -> TrainState:
-        def init_member(key: Key, source: Source) -> tuple[Params, Params, Chain]:
-            task = source.sample(key)
-            params = self.method.init(key, task)
-            optimizers = zip(self.settings.optimizers(), params, strict=True)
-            states = Params(*(optimizer.init(group) if group else () for optimizer, group in optimizers))
-            return params, states, self.method.new_chains(params, key, task, self.settings.batch_size)
-
         init_key, steps_key = jax.random.split(key)
-        params, states, chains = self.over_members(init_member, init_key, source)
+        task = source.sample(init_key)
+        params = self.method.init(init_key, task)
+        optimizers = zip(self.settings.optimizers(), params, strict=True)
+        states = Params(*(optimizer.init(group) if group else () for optimizer, group in optimizers))
+        chains = self.method.new_chains(params, init_key, task, self.settings.batch_size)
         sums = dict.fromkeys([*self.method.loss_names, "updates"], jnp.zeros(()))
         zero = jnp.zeros((), int)
         return TrainState(zero, jax.random.key_data(steps_key), params, states, chains, sums, zero, zero)
@@ -137,7 +114,7 @@ class Trainer:
     def tasks_at_once(self, key: Key, source: Source, params: Params, chains: Chain = None) -> int:
         """The micro-batch. Its arrays should fit a cache, but not be smaller than the sum that it adds to."""
         most = self.runtime.tasks_at_once()
-        if self.brief or not forms().cache_numbers:
+        if not forms().cache_numbers:
             return most
         one_task = jax.make_jaxpr(self.task_losses)(
             params, source, key, None if chains is None else chains[0]
@@ -159,9 +136,9 @@ class Trainer:
 
     def quicker(self, key: Key, source: Source, params: Params) -> "Trainer | None":
         """With the learner's `quicker_form`. Without a real branch, as under a vmap, both forms would run."""
-        if self.brief or self.members or not forms().branches:
+        if not forms().branches:
             return None
-        learner = quicker_form(self.method.learner, params.learner, key, jax.eval_shape(source.sample, key))
+        learner = self.method.learner.quicker_form(params.learner, key, jax.eval_shape(source.sample, key))
         if learner is None:
             return None
         return dataclasses.replace(self, method=dataclasses.replace(self.method, learner=learner))
@@ -209,20 +186,15 @@ class Trainer:
         `scales` are factors on the rates of ψ, ω and λ.
         """
         key = jax.random.fold_in(from_words(state.key), state.step)
-        of_members = (slice(None),) * bool(self.members)
-        slot = () if state.chains is None else (*of_members, state.step % state.chains.shape[len(of_members)])
+        slot = None if state.chains is None else state.step % len(state.chains)
         chains = None if state.chains is None else state.chains[slot]
-        gradient, losses, chains = self.over_members(self.gradient, key, source, state.params, chains)
-        losses = jax.tree.map(jnp.mean, losses)
+        gradient, losses, chains = self.gradient(key, source, state.params, chains)
         loss = jnp.abs(jnp.stack(list(losses.values()))).sum()
         finite = jnp.isfinite(loss + jnp.square(ravel_pytree(gradient)[0]).sum())
 
         def updated() -> TrainState:
             factors = optax.tree.scale(self.settings.rate_factor(state.step, steps), scales)
-            update = functools.partial(self.update, factors)
-            params, states = (jax.vmap(update) if self.members else update)(
-                state.params, state.optimizer_states, gradient
-            )
+            params, states = self.update(factors, state.params, state.optimizer_states, gradient)
             moved = None if state.chains is None else state.chains.at[slot].set(chains)
             sums = optax.tree.add(state.loss_sums, {**losses, "updates": 1.0})
             return state._replace(params=params, optimizer_states=states, chains=moved, loss_sums=sums)
@@ -259,4 +231,4 @@ class Trainer:
         # With check_vma, JAX would sum each inner-loop gradient over devices, and tasks would mix.
         whole = PartitionSpec()
         sharded = jax.shard_map(self.run, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        return jax.jit(sharded, compiler_options=self.options)
+        return jax.jit(sharded, compiler_options=usual())

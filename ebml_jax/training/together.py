@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
@@ -16,6 +15,7 @@ from jax.typing import ArrayLike
 from ebml_jax.data import Source
 from ebml_jax.energy.ebml import Params
 from ebml_jax.numerics.backends import forms
+from ebml_jax.numerics.compiling import usual
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 from ebml_jax.training.mesh import MEMBERS, TASKS, place
@@ -51,13 +51,11 @@ class Together:
     def _members_at_once(self, states: TrainState, source: Source) -> int:
         """One, if the user or the size of a task limits the micro-batch, or a step needs a real branch."""
         trainer, most = self._trainer, self._trainer.runtime.tasks_at_once()
-        first = (0, 0) if trainer.members else 0
-        params = jax.tree.map(operator.itemgetter(first), states.params)
-        source = source.for_member(jnp.int32(0)) if trainer.members else source
+        params = jax.tree.map(operator.itemgetter(0), states.params)
         work = new_key(0), source, params
         if trainer.runtime.micro_batch or trainer.quicker(*work) or trainer.tasks_at_once(*work) < most:
             return 1
-        room = max(forms().tasks_of_members // (min(trainer.share, most) * max(trainer.members, 1)), 1)
+        room = max(forms().tasks_of_members // min(trainer.share, most), 1)
         # A remainder would be compiled a second time.
         return max(size for size in range(1, room + 1) if len(states.step) % size == 0)
 
@@ -77,6 +75,4 @@ class Together:
         specs: Any = {"in_specs": (split, whole, whole), "out_specs": split}
         sharded = jax.shard_map(run, mesh=self.mesh, check_vma=False, **specs)
         # The leader writes every member's folder, so every process gets every state.
-        return jax.jit(
-            sharded, out_shardings=NamedSharding(self.mesh, whole), compiler_options=trainer.options
-        )
+        return jax.jit(sharded, out_shardings=NamedSharding(self.mesh, whole), compiler_options=usual())

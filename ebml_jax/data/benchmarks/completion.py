@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, UInt8
 
+from ebml_jax.columns.inputs import Numeric
+from ebml_jax.columns.schema import Schema
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
-from ebml_jax.data.columns import Numeric
 from ebml_jax.data.images.grey_sets import Images, read_image_set
 from ebml_jax.data.rows import extents
-from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.settings import Natural
 from ebml_jax.task import Key, Task

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ebml_jax.columns.inputs import Numeric
+from ebml_jax.columns.schema import Schema
 from ebml_jax.data.base import FewShotData, Sizes, Source, Splits, static
-from ebml_jax.data.columns import Numeric
-from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.settings import NonNegative
 from ebml_jax.task import Key, Task

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from ebml_jax.columns.molecules import atom_counts
 from ebml_jax.data.base import Splits
-from ebml_jax.data.molecules import atom_counts
-from ebml_jax.data.rows import RowTasks, Sets
-from ebml_jax.data.tables.table import Table
+from ebml_jax.data.rows import RowTasks
+from ebml_jax.data.table import Table
 from ebml_jax.errors import UserError, as_user_error
+from ebml_jax.tables.rows import Sets
 
 if TYPE_CHECKING:
-    from ebml_jax.data.tables.sheet import Sheet
+    from ebml_jax.tables.reading.sheet import Sheet
 
 FAMILIAR_PARTS = {"train": "train", "iid_val": "validation", "iid_test": "test"}
 PARTS = FAMILIAR_PARTS | {"ood_val": "ood_validation", "ood_test": "ood"}
@@ -79,7 +80,7 @@ class Drug(Table):
     )
 
     def load(self) -> Splits:
-        from ebml_jax.data.tables.labelled_rows import rows_by_task
+        from ebml_jax.tables.reading.labelled_rows import rows_by_task
 
         if not self.path:
             wanted = "DrugOOD's JSON file, or tables of SMILES and activities"
@@ -122,7 +123,7 @@ class Drug(Table):
         names = tuple(
             f"{number} atoms" if by_size else f"domain {number}" for number in range(tasks.max() + 1)
         )
-        splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names=names)
+        splits = self.splits(self.encoded(rows, sets | {"calibration": sets["validation"]}, names=names))
         # New ID tasks come from these very sizes, so draws of one size are not repeats of one task.
         calibration = cast(RowTasks, splits.calibration)
         calibration = calibration.replace(groups=np.full_like(calibration.groups, -1))
@@ -156,8 +157,8 @@ class Drug(Table):
     def read_json(self, path: Path) -> tuple["Sheet", str, str]:
         import pandas as pd
 
-        from ebml_jax.data.tables.frames import frame_sheet
-        from ebml_jax.data.tables.reading import list_files
+        from ebml_jax.tables.reading.frames import frame_sheet
+        from ebml_jax.tables.reading.sources import list_files
 
         message = f"{path} is not a DrugOOD file: it needs `split`, with lists under {', '.join(PARTS)}."
         with as_user_error(message, OSError, ValueError, KeyError, TypeError):
@@ -167,7 +168,7 @@ class Drug(Table):
         return sheet, self.smiles or "smiles", self.target or "reg_label"
 
     def read_tables(self, path: Path) -> tuple["Sheet", str, str]:
-        from ebml_jax.data.tables.reading import header_of, list_files, read_table
+        from ebml_jax.tables.reading.sources import header_of, list_files, read_table
 
         first = list_files(path)[0]
         header = header_of(first, (*USUAL_TARGETS, self.target, self.smiles))

@@ -8,9 +8,10 @@ import numpy as np
 
 from ebml_jax.data.base import Splits
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol
-from ebml_jax.data.tables.table import MOST_SHOTS, Table
+from ebml_jax.data.table import Table
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.settings import Count, Range
+from ebml_jax.tables.reading.recipe import MOST_SHOTS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,8 +58,8 @@ class FSMol(Table):
     def load(self) -> Splits:
         import pandas as pd
 
-        from ebml_jax.data.tables.frames import frame_sheet
-        from ebml_jax.data.tables.labelled_rows import task_names
+        from ebml_jax.tables.reading.frames import frame_sheet
+        from ebml_jax.tables.reading.labelled_rows import task_names
 
         if not self.path:
             raise UserError("Pass --config.data.path: the folder of FS-Mol's train, valid and test.")
@@ -78,7 +79,9 @@ class FSMol(Table):
         sets = {split: [each for each in every if splits_of[each[1][0]] == split] for split in FOLDS.values()}
         if empty := [split for split, part in sets.items() if not part]:
             raise UserError(f"{folder} has no usable assay in the {empty[0]} split.")
-        splits = self.assemble(rows, sets | {"calibration": sets["validation"]}, names=tuple(names))
+        splits = self.splits(
+            self.encoded(rows, sets | {"calibration": sets["validation"]}, names=tuple(names))
+        )
         schema, active, new = (
             splits.schema,
             frame.label.to_numpy() > 0,

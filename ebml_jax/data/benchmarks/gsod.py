@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ebml_jax.data.tables.dates import read_days
-from ebml_jax.data.tables.delimited import read_delimited
-from ebml_jax.data.tables.numbers import read_numbers
 from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.dates import read_days
+from ebml_jax.tables.reading.delimited import read_delimited
+from ebml_jax.tables.reading.numbers import read_numbers
 
 MISSING_CODES = {
     **{"LATITUDE": np.nan, "TEMP": 9999.9, "ELEVATION": -999.9, "SLP": 9999.9, "PRCP": 99.99},

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
+from ebml_jax.columns.inputs import Cyclic, Numeric
+from ebml_jax.columns.schema import Schema
 from ebml_jax.data.base import FewShotData, Splits
 from ebml_jax.data.benchmarks.linear_reference import LinearReference
-from ebml_jax.data.columns import Cyclic, Numeric
-from ebml_jax.data.rows import RowTasks, deal
-from ebml_jax.data.schema import Schema
+from ebml_jax.data.rows import RowTasks
 from ebml_jax.errors import UserError
+from ebml_jax.numerics.dealing import deal
 from ebml_jax.settings import NonNegative, Range
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from ebml_jax.data.images.catalog import Catalog, Entry, stamp
 from ebml_jax.data.images.episodes import Episodes
 from ebml_jax.data.images.recipe import ImageData, Part, Plan
 from ebml_jax.data.images.store import Store
-from ebml_jax.data.rows import deal, shuffled
 from ebml_jax.errors import UserError
+from ebml_jax.numerics.dealing import deal, shuffled
 from ebml_jax.settings import Range
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from ebml_jax.data.base import names_in
 from ebml_jax.data.images.catalog import Catalog, domains_in, path_catalog, tfds_catalog
 from ebml_jax.data.images.recipe import MOST_NAMED, ImageData, Part, Plan
 from ebml_jax.data.images.store import Store
-from ebml_jax.data.rows import deal
 from ebml_jax.errors import UserError, require_range
+from ebml_jax.numerics.dealing import deal
+from ebml_jax.settings import names_in
 
 USUAL_OOD = ("gtsrb", "cifar10", "cifar100", "mnist")
 HELD_OUT_SHARE = 0.2

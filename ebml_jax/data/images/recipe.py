@@ -11,15 +11,15 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 import platformdirs
 
+from ebml_jax.columns.inputs import Numeric, Picture
+from ebml_jax.columns.schema import Schema
 from ebml_jax.data.base import Data, Splits, Stream
-from ebml_jax.data.columns import Numeric, Picture
 from ebml_jax.data.images.backbone import Extractor, pretrained
 from ebml_jax.data.images.blur import Blur, blur_reference
 from ebml_jax.data.images.catalog import Catalog
 from ebml_jax.data.images.decoding import Decoder
 from ebml_jax.data.images.episodes import Episodes, Pool, most_per_class
 from ebml_jax.data.images.store import Store, open_store
-from ebml_jax.data.schema import Schema
 from ebml_jax.errors import UserError
 from ebml_jax.settings import Count, Natural, NonNegative, Range
 

@@ -1,0 +1,1 @@
+"""Typed columns, and how their values become the numbers that models read. Nothing here imports JAX."""

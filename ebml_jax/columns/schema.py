@@ -1,0 +1,221 @@
+"""The columns of a data set, and the layout of its encoded rows."""
+
+import dataclasses
+import functools
+from typing import Any, get_args
+
+import numpy as np
+from jaxtyping import Float
+
+from ebml_jax.columns.inputs import (
+    Categorical,
+    Cyclic,
+    Date,
+    Features,
+    Levels,
+    Molecule,
+    Numeric,
+    Picture,
+)
+from ebml_jax.columns.labels import Labels
+from ebml_jax.columns.layout import Layout
+from ebml_jax.columns.targets import Classes, Count, Positive, YesNo
+from ebml_jax.errors import UserError
+from ebml_jax.numerics.arrays import namespace
+
+Column = Numeric | Cyclic | Date | Categorical | Levels | Molecule | Picture
+_KINDS = {kind.__name__.lower(): kind for kind in (*get_args(Column), Positive, Count, YesNo, Classes)}
+"""By the names that config.json holds."""
+
+
+def unpack_bits(x: Any, bits: int) -> Any:
+    """Spreads the bytes that end each row into `bits` features. Tables keep them packed, to save memory."""
+    if not bits:
+        return x
+    xp = namespace(x)
+    spread = xp.unpackbits(x[..., -bits // 8 :].astype(np.uint8), axis=-1)
+    return xp.concatenate([x[..., : -bits // 8], spread.astype(x.dtype)], axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The input and target columns of a data set. It is stored with the model. A molecule comes last.
+
+    Attributes:
+        time: The input that orders a task's rows, if the support set is the earliest of them.
+        relation: The column that says which labels are bounds, if there is one.
+        bounded: Whether encoded rows say so too.
+    """
+
+    inputs: tuple[Column, ...]
+    targets: tuple[Numeric, ...]
+    time: str = ""
+    relation: str = ""
+    bounded: bool = False
+
+    @staticmethod
+    def plain(inputs: int, targets: int) -> "Schema":
+        """For data that need no scaling."""
+        x = tuple(Numeric(f"x{index}") for index in range(inputs))
+        return Schema(x, tuple(Numeric(f"y{index}") for index in range(targets)))
+
+    @property
+    def bits(self) -> int:
+        """How many of the features, at the end, are a fingerprint's."""
+        return sum(column.bits for column in self.inputs if isinstance(column, Molecule))
+
+    @property
+    def picture(self) -> Picture | None:
+        return self.inputs[0] if isinstance(self.inputs[0], Picture) else None
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.inputs + self.targets
+
+    @property
+    def raw_widths(self) -> list[int]:
+        """How many numbers each input and each target has before it is encoded."""
+        return [len(c.centers) + c.bits // 8 if isinstance(c, Molecule) else 1 for c in self.columns]
+
+    @property
+    def raw_width(self) -> int:
+        """Of a row of inputs."""
+        return sum(self.raw_widths[: len(self.inputs)])
+
+    @functools.cached_property
+    def dense_widths(self) -> list[int]:
+        """How many of the dense features each input has."""
+        return [
+            len(c.centers)
+            if isinstance(c, Molecule)
+            else c.encode(np.zeros(1)).shape[-1] - isinstance(c, Levels)
+            for c in self.inputs
+        ]
+
+    @property
+    def with_codes(self) -> np.ndarray:
+        """The inputs whose levels have a code."""
+        return np.flatnonzero([isinstance(column, Levels) for column in self.inputs])
+
+    @property
+    def target_scale(self) -> Float[np.ndarray, " targets"]:
+        return np.array([column.unit[1] for column in self.targets])
+
+    @property
+    def target_width(self) -> int:
+        return sum(column.width for column in self.targets)
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.targets, Layout((), ()) if self.picture else self.layout)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """Of vectors; images have none."""
+        columns: list[int] = []
+        numbers: list[int] = []
+        time = None
+        for column, width in zip(self.inputs, self.dense_widths, strict=True):
+            first, group = len(columns), max(columns, default=-1) + 1
+            if isinstance(column, Molecule):
+                numbers += range(first, first + width)
+            if isinstance(column, Date) or (isinstance(column, Numeric) and column.unit != (0, 1)):
+                numbers.append(first)
+            # The features of a category share their variances.
+            columns += [group] * width if isinstance(column, Categorical) else range(group, group + width)
+            time = first if column.name == self.time else time
+        levels = tuple(len(column.levels) for column in self.inputs if isinstance(column, Levels))
+        return Layout(
+            tuple(columns), tuple(numbers), levels, self.bounded * len(self.targets), self.bits, time
+        )
+
+    def encode_inputs(self, x: Features, relations: Features | None = None) -> Features:
+        return self.joined(encode_each(self.inputs, x), relations)
+
+    def joined(self, features: list[Features], relations: Features | None = None) -> Features:
+        """The columns' features in the order of `Layout`, but with the fingerprint still packed."""
+        xp, dense, codes, packed = namespace(features[0]), [], list[Features](), list[Features]()
+        for column, part in zip(self.inputs, features, strict=True):
+            tail = 1 if isinstance(column, Levels) else getattr(column, "bits", 0) // 8
+            dense.append(part[..., : part.shape[-1] - tail])
+            (packed if isinstance(column, Molecule) else codes).append(part[..., part.shape[-1] - tail :])
+        if self.bounded:
+            codes.append(
+                xp.zeros((*features[0].shape[:-1], len(self.targets))) if relations is None else relations
+            )
+        return xp.concatenate([*dense, *codes, *packed], axis=-1, dtype=np.float32)
+
+    def encode_targets(self, y: Features) -> Features:
+        return namespace(y).concatenate(encode_each(self.targets, y), axis=-1, dtype=np.float32)
+
+    def decode_targets(self, y: Features) -> Features:
+        """From the units of `Likelihood.expected`, which for plain numbers are the encoded ones."""
+        return y * self.target_scale + np.array([column.unit[0] for column in self.targets])
+
+    def decode(self, x: Any, y: Any) -> np.ndarray:
+        """The values behind encoded rows, whose fingerprint is still packed: inputs, then targets."""
+        dense, levels, packed = self.layout.split(np.asarray(x, float))
+        widths = [*self.dense_widths, *(target.width for target in self.targets)]
+        parts = np.split(np.concatenate([dense, y], axis=-1), np.cumsum(widths)[:-1], axis=-1)
+        codes = dict(zip(self.with_codes, np.moveaxis(levels, -1, 0), strict=True))
+        values = []
+        for place, (column, part) in enumerate(zip(self.columns, parts, strict=True)):
+            if isinstance(column, Molecule):
+                values += [part * column.scales + column.centers, packed]
+            else:
+                values.append((codes[place] if place in codes else _decoded(column, part))[..., None])
+        return np.concatenate(values, axis=-1)
+
+    def to_json(self) -> dict[str, Any]:
+        def described(column: Column) -> dict[str, Any]:
+            return {"kind": type(column).__name__.lower(), **dataclasses.asdict(column)}
+
+        columns = {"inputs": list(map(described, self.inputs)), "targets": list(map(described, self.targets))}
+        return columns | {"time": self.time, "relation": self.relation, "bounded": self.bounded}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Schema":
+        def column(kind: str, **fields: Any) -> Any:
+            lists: Any = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+            return _KINDS[kind](**fields | lists)
+
+        columns = {role: tuple(column(**each) for each in stored[role]) for role in ("inputs", "targets")}
+        fields: Any = stored | columns
+        return Schema(**fields)
+
+
+def _decoded(column: Any, features: np.ndarray) -> np.ndarray:
+    blank = ~features.any(-1)
+    if isinstance(column, Categorical):
+        return np.where(blank, -1, features.argmax(-1))
+    if isinstance(column, YesNo):
+        return features.argmax(-1) if column.width > 1 else features[..., 0] > 0
+    if isinstance(column, Numeric):
+        return np.where(column.optional & (features[..., -1] > 0), np.nan, column.decode(features))
+    return np.where(blank, np.nan, getattr(column, "trend", column).decode(features))
+
+
+def is_choice(column: Column) -> bool:
+    """Whether its values name something, as a category's or a flag's do, and measure nothing."""
+    is_flag = type(column) is Numeric and column.unit == (0, 1)
+    return is_flag or isinstance(column, Categorical | YesNo)
+
+
+def require_usable(columns: tuple[Column, ...], values: Features, name: str) -> None:
+    """Checks an array that has one number for each column."""
+    if values.shape[-1] != len(columns):
+        names = ", ".join(column.name for column in columns)
+        raise UserError(f"{name} has {values.shape[-1]} columns; the model needs {len(columns)}: {names}.")
+    optional = np.array([column.optional for column in columns])
+    unusable = np.isinf(values) | (np.isnan(values) & ~optional)
+    if unusable.any():
+        where = np.argwhere(unusable)[0]
+        rule = f"column {columns[where[-1]].name!r} needs a finite number in every row"
+        raise UserError(f"{name}{where.tolist()} is {values[tuple(where)]}; {rule}.")
+
+
+def encode_each(columns: tuple[Column, ...], values: Features) -> list[Features]:
+    return [
+        column.encode(values[..., index:] if isinstance(column, Molecule) else values[..., index])
+        for index, column in enumerate(columns)
+    ]

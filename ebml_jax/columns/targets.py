@@ -1,0 +1,187 @@
+"""Target columns that are not plain numbers: how each is encoded as a Gaussian variable z, and decoded."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ebml_jax.columns.inputs import Features, Numeric, Values
+from ebml_jax.numerics.arrays import Array, namespace, special
+from ebml_jax.numerics.truncation import OPEN_END
+
+MISFIT = -1e3
+"""The encoding of a label that its kind does not allow. It is far off, so its task is flagged."""
+LARGEST_EXPONENT = 80.0
+COUNTED = 8
+"""The mean of a count is summed exactly up to this, where rounding matters."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformed(Numeric):
+    """z is `forward(label)`, standardised. A label that does not fit a `declared` kind is refused."""
+
+    declared: bool = False
+
+    rule: ClassVar[str]
+    """What a label must be."""
+
+    def forward(self, labels: Values) -> Values:
+        raise NotImplementedError
+
+    def fits(self, labels: Values) -> Values:
+        raise NotImplementedError
+
+    @property
+    def unit(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def standardised_on(self, labels: Values) -> "Transformed":
+        z = self.forward(labels)
+        return dataclasses.replace(self, center=float(z.mean()), scale=float(z.std()) or 1.0)
+
+    def encode(self, values: Values) -> Features:
+        xp, usable = namespace(values), self.usable(values)
+        return xp.where(usable[..., None], super().encode(self.forward(xp.where(usable, values, 1))), MISFIT)
+
+    def usable(self, labels: Values) -> Values:
+        return self.fits(labels)
+
+    def decode(self, features: Features) -> Values:
+        return np.asarray(self.label(features[..., :1]))[..., 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Positive(Transformed):
+    """Log-normal."""
+
+    rule = "a positive amount must be above zero"
+    title = "positive amount"
+    exponential = True
+
+    def fits(self, labels: Values) -> Values:
+        return labels > 0
+
+    def forward(self, labels: Values) -> Values:
+        return namespace(labels).log(labels)
+
+    def label(self, z: Array) -> Array:
+        return namespace(z).exp((z * self.scale + self.center).clip(-LARGEST_EXPONENT, LARGEST_EXPONENT))
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        return self.label(mean + self.scale * std**2 / 2)
+
+    def log_jacobian(self, z: Array) -> Array:
+        return np.log(self.scale) + z * self.scale + self.center
+
+
+@dataclasses.dataclass(frozen=True)
+class Count(Transformed):
+    """A rounded, transformed Gaussian (Kowal and Canale, 2020).
+
+    The transform, asinh(√(count / dispersion)), evens out a variance of μ + μ² / dispersion. It is a root
+    where counts are Poisson, and a logarithm where they are large.
+    """
+
+    dispersion: float = 1.0
+
+    rule = "a count must be a whole number that is not negative"
+    title = "count"
+    discrete = exponential = True
+
+    def fits(self, labels: Values) -> Values:
+        return (labels >= 0) & (labels % 1 == 0)
+
+    def usable(self, labels: Values) -> Values:
+        return labels >= 0
+
+    def forward(self, labels: Any) -> Any:
+        xp = namespace(labels)
+        return xp.arcsinh(xp.sqrt(labels / self.dispersion))
+
+    def unrounded(self, z: Array) -> Array:
+        root = (z * self.scale + self.center).clip(0, LARGEST_EXPONENT / 2)
+        return self.dispersion * namespace(z).sinh(root) ** 2
+
+    def edge(self, count: Array | int) -> Array:
+        return (self.forward(count) - self.center) / self.scale
+
+    def label(self, z: Array) -> Array:
+        return self.unrounded(z).round()
+
+    def ends(self, z: Array) -> tuple[Array, Array]:
+        count = self.label(z)
+        return namespace(z).where(count > 0, self.edge(abs(count - 0.5)), -OPEN_END), self.edge(count + 0.5)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        """Rounding is ignored above `COUNTED`, where the count is dispersion · (cosh 2w − 1) / 2."""
+        xp, ndtr, log_ndtr = namespace(mean), special(mean).ndtr, special(mean).log_ndtr
+        at_least = ndtr((mean[..., None] - self.edge(xp.arange(COUNTED) + 0.5)) / std[..., None])
+        above, w_mean, w_std = (
+            (mean - self.edge(COUNTED)) / std,
+            mean * self.scale + self.center,
+            std * self.scale,
+        )
+        logs = (k * w_mean + (k * w_std) ** 2 / 2 + log_ndtr(above + k * w_std) for k in (2, -2))
+        cosh = sum(xp.exp(xp.minimum(log, LARGEST_EXPONENT)) for log in logs) / 2
+        beyond = self.dispersion * cosh / 2 - (self.dispersion / 2 + COUNTED) * ndtr(above)
+        return at_least.sum(-1) + xp.maximum(beyond, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class YesNo(Transformed):
+    """0 or 1, by the sign of z: the probit model."""
+
+    rule = "it must be 0 or 1"
+    title = "yes or no"
+    discrete = True
+
+    def fits(self, labels: Values) -> Values:
+        return (labels == 0) | (labels == 1)
+
+    def forward(self, labels: Values) -> Values:
+        return 2 * labels - 1
+
+    def label(self, z: Array) -> Array:
+        return (z > 0).astype(z.dtype)
+
+    def ends(self, z: Array) -> tuple[Array, Array]:
+        xp = namespace(z)
+        return xp.where(z > 0, 0, -OPEN_END), xp.where(z > 0, OPEN_END, 0)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        return special(mean).ndtr(mean / std)
+
+
+@dataclasses.dataclass(frozen=True)
+class Classes(YesNo):
+    """Each class against the rest. A value is a place in `levels`, and a label is one-hot."""
+
+    levels: tuple[str, ...] = ()
+
+    title = "class"
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return 1 if len(self.levels) == 2 else len(self.levels)
+
+    def fits(self, labels: Values) -> Values:
+        return (labels >= 0) & (labels < len(self.levels))
+
+    def encode(self, values: Values) -> Features:
+        signs = 2.0 * (values[..., None] == np.arange(len(self.levels))[-self.width :]) - 1
+        return namespace(values).where(self.fits(values)[..., None], signs, MISFIT)
+
+    def of_each_class(self, yes: Any, no: Any) -> Array:
+        return namespace(yes).concatenate([no, yes], axis=-1) if self.width == 1 else yes
+
+    def label(self, z: Array) -> Array:
+        return self.of_each_class(z > 0, z <= 0).astype(z.dtype)
+
+    def indicators(self, mean: Array, half_width: Array) -> tuple[Array, Array]:
+        mean = self.of_each_class(mean, -mean)
+        half_width = self.of_each_class(half_width, half_width)
+        return 1.0 * (mean > half_width), 1.0 * (mean > -half_width)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        chances = special(mean).ndtr(self.of_each_class(mean / std, -mean / std)) + 1e-9
+        return chances / chances.sum(-1, keepdims=True)

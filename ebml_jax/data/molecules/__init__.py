@@ -1,6 +1,0 @@
-"""Molecules as numbers."""
-
-from ebml_jax.data.molecules.descriptors import BITS, COUNTING_BITS, DESCRIPTORS, WIDTH, atom_counts, describe
-from ebml_jax.data.molecules.standardising import parents
-
-__all__ = ["BITS", "COUNTING_BITS", "DESCRIPTORS", "WIDTH", "atom_counts", "describe", "parents"]

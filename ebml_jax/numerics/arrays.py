@@ -1,0 +1,92 @@
+"""Functions that take NumPy's arrays or JAX's, so that forward mathematics is written once.
+
+NumPy answers a request of any shape without a compiler. JAX gives gradients, accelerators and the export.
+Nothing here imports JAX unless it is given one of JAX's arrays.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+Array = Any
+"""An array of NumPy or of JAX."""
+Tree = TypeVar("Tree")
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    jax = sys.modules.get("jax")
+    array_type = getattr(jax, "Array", ())
+    if any(isinstance(array, array_type) for array in arrays):
+        return importlib.import_module("jax.numpy")
+    return np
+
+
+def special(*arrays: Array) -> Any:
+    """SciPy's special functions, or JAX's copy of them."""
+    return importlib.import_module("scipy.special" if namespace(*arrays) is np else "jax.scipy.special")
+
+
+def logsumexp(values: Array, axis: int = -1) -> Array:
+    xp = namespace(values)
+    largest = xp.nan_to_num(values.max(axis, keepdims=True))
+    return xp.log(xp.exp(values - largest).sum(axis)) + largest.squeeze(axis)
+
+
+def softmax(values: Array, axis: int = -1) -> Array:
+    weights = namespace(values).exp(values - values.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def masked_mean(values: Array, real: Array, axis: int) -> Array:
+    """The mean of the `real` values along an axis, and zero where there is none."""
+    xp = namespace(values, real)
+    return xp.where(real, values, 0).sum(axis) / xp.maximum(real.sum(axis), 1)
+
+
+def whitening(matrices: Array) -> Array:
+    """For each positive definite matrix K, the inverse W of its Cholesky factor, so that W·K·Wᵀ = I."""
+    if (xp := namespace(matrices)) is np:
+        return np.linalg.inv(np.linalg.cholesky(matrices))
+    from ebml_jax.numerics import linear_systems
+
+    return xp.vectorize(linear_systems.whitening, signature="(n,n)->(n,n)")(matrices)
+
+
+def map_fields(function: Callable[..., Array], first: Tree, *others: Tree) -> Tree:
+    """`jax.tree.map` for nested named tuples and dictionaries, without importing JAX."""
+    if first is None:
+        return first
+    trees: Any = (first, *others)
+    if isinstance(first, dict):
+        return {key: map_fields(function, *(tree[key] for tree in trees)) for key in first}  # type: ignore[return-value]
+    if isinstance(first, tuple):
+        fields = [map_fields(function, *parts) for parts in zip(*trees, strict=True)]
+        make: Any = getattr(first, "_make", tuple)
+        return make(fields)
+    return function(*trees)
+
+
+def taken(tree: Tree, index: Any) -> Tree:
+    """Each array of the tree, at this index."""
+    return map_fields(lambda array: array[index], tree)
+
+
+def joined(trees: list[Tree], axis: int = 0) -> Tree:
+    """Trees of one structure, with their arrays laid end to end."""
+    return map_fields(lambda *arrays: namespace(*arrays).concatenate(arrays, axis), *trees)
+
+
+def stacked(trees: list[Tree]) -> Tree:
+    """Trees of one structure, with their arrays along a new leading axis."""
+    return map_fields(lambda *arrays: namespace(*arrays).stack(arrays), *trees)
+
+
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
+    """With zeros after them, up to `count` rows."""
+    whole = np.zeros((count, *rows.shape[1:]), rows.dtype)
+    whole[: len(rows)] = rows
+    return whole

@@ -1,0 +1,1 @@
+"""Figures that look into a trained method. Each function gives None where its figure does not apply."""

@@ -1,0 +1,100 @@
+"""A table's predictor from its calibration to its report, whichever way it was fitted."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+from ml_collections import ConfigDict
+
+from ebml_jax.columns.schema import Schema
+from ebml_jax.config_keys import flatten
+from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.runs.folder import CALIBRATION, IMPORTANCE, Folder, as_json
+from ebml_jax.tables.answerer import TableAnswerer
+from ebml_jax.tables.calibrating import Calibrated, calibrate
+from ebml_jax.tables.calibration import TableCalibration
+from ebml_jax.tables.cross_fitting import CrossFit
+from ebml_jax.tables.evaluating import TableEvaluator
+from ebml_jax.tables.model import Engine
+from ebml_jax.tables.reading.recipe import TableRecipe
+from ebml_jax.tables.rows import SplitTable
+from ebml_jax.tables.settings import section_of
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class FittedTable:
+    """Each later stage is computed when it is first asked for."""
+
+    config: ConfigDict
+    table: SplitTable
+    fit: CrossFit
+    engine: Callable[[TableCalibration, Schema, int], Engine]
+    """From a calibration, a schema and a seed."""
+    about: Sequence[str]
+    """Sentences on what was fitted."""
+    step: int = 0
+    history: Sequence[dict[str, float]] = ()
+
+    @functools.cached_property
+    def calibrated(self) -> Calibrated:
+        return calibrate(self.table, self.fit, section_of(self.config, "eval", Evaluation), self.step)
+
+    @functools.cached_property
+    def evaluator(self) -> TableEvaluator:
+        recipe, settings = (
+            section_of(self.config, "data", TableRecipe),
+            section_of(self.config, "eval", Evaluation),
+        )
+        answer = self.engine(self.calibrated.calibration, self.table.schema, 0).answer
+        return TableEvaluator(self.table, recipe, settings, TableAnswerer(answer), self.fit)
+
+    def model_files(self) -> dict[str, bytes]:
+        """Those that a model needs besides its parameters and config.json."""
+        importances = [each._asdict() for each in self.evaluator.importances]
+        return {CALIBRATION: self.calibrated.calibration.to_bytes(), IMPORTANCE: as_json(importances)}
+
+    @functools.cached_property
+    def report(self) -> tuple[dict[str, float], str, dict[str, bytes]]:
+        """The metrics, their summary for the terminal, and the report's files."""
+        from ebml_jax.report.measurements import Measurements, summarise
+        from ebml_jax.tables.report import TableReport  # Matplotlib takes a second to import.
+        from ebml_jax.tables.yardsticks import Yardsticks
+
+        evaluator, calibrated = self.evaluator, self.calibrated
+        yardsticks = Yardsticks.of(self.table, evaluator.recipe)
+        figures, judged = evaluator.evaluate(yardsticks)
+        measured = Measurements(
+            settings=flatten(self.config),
+            schema=self.table.schema,
+            figures=figures,
+            metrics=summarise(figures) | calibrated.faults(evaluator.recipe.shots),
+            error_name=evaluator.errors.name,
+            main_score="alarm",
+            calibration=calibrated.calibration.by_size,
+            curve=calibrated.curve,
+            references=tuple(yardsticks.predictors),
+            group_names=self.table.names,
+            importances=evaluator.importances,
+            history=self.history,
+        )
+        report = TableReport(measured, evaluator, judged, self.about)
+        files = {
+            "metrics.json": as_json(measured.json_metrics()),
+            "tasks.csv": measured.tasks_csv().encode(),
+            "report.html": report.html().encode(),
+        }
+        return measured.metrics, report.text(), files
+
+    def write(self, folder: Folder) -> dict[str, float]:
+        """The calibration comes first, so that the model can be used even if the report is cut short."""
+        _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split)
+        for name, content in self.model_files().items():
+            folder.write(name, content)
+        metrics, summary, files = self.report
+        for name, content in files.items():
+            folder.write(name, content)
+        _log.info("\n%s\n\nReport: %s", summary, folder.path / "report.html")
+        return metrics

@@ -1,0 +1,127 @@
+"""Opening a trained run's checkpoints as the model that users hold."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+
+import jax
+from etils import epath
+from ml_collections import ConfigDict
+
+from ebml_jax.columns.schema import Schema
+from ebml_jax.config import build_data, build_inference
+from ebml_jax.errors import UserError
+from ebml_jax.inference.answer import Calibrated, Inference
+from ebml_jax.inference.method import EnergyMethod, Trained, has_energy_density
+from ebml_jax.migrations.stacked_members import unstacked
+from ebml_jax.runs.workdir import Workdir
+from ebml_jax.serving.batching import MethodAnswerer
+from ebml_jax.serving.classifier import Classifier
+from ebml_jax.serving.saving import Origin
+from ebml_jax.tables.adapting import Auto
+from ebml_jax.tables.alarm.judging import Judge
+from ebml_jax.tables.alarm.statistics import Statistics
+from ebml_jax.tables.answer import TableAnswer
+from ebml_jax.tables.answerer import TableAnswerer
+from ebml_jax.tables.calibration import TableCalibration
+from ebml_jax.tables.model import Answerer, Engine, Model
+from ebml_jax.tables.settings import section_of
+from ebml_jax.tables.trained import Programs, TrainedPredictor
+from ebml_jax.training.checkpoints import History
+
+_log = logging.getLogger(__name__)
+
+
+def _cross_fits(config: ConfigDict) -> bool:
+    return config.data.name == "table" and build_data(config).cross_fits  # type: ignore[attr-defined]
+
+
+def holds_stacked_members(folder: Workdir) -> bool:
+    return folder.holds_run and (folder.path / "checkpoints").exists() and _cross_fits(folder.read().config)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    config: ConfigDict
+    members: tuple[Trained, ...]
+    history: History
+    """That of the first member."""
+    step: int
+    """That of the member that has trained longest."""
+    checkpoints: list[epath.Path]
+    """The folders that were read."""
+
+    @staticmethod
+    def read(folder: Workdir, config: ConfigDict | None = None) -> "TrainedModel":
+        """`config` stands in for the stored one."""
+        config, stores = config or folder.read().config, folder.checkpoints()
+        members, histories, steps = zip(*(each.restore_model() for each in stores), strict=True)
+        if holds_stacked_members(folder):
+            members = tuple(unstacked(members[0], config.data.folds))
+        if _cross_fits(config) and len(members) < config.data.folds:
+            raise UserError(
+                f"{folder.path} has not trained all its members yet; run its training command again."
+            )
+        paths = [store.folder / str(step) for store, step in zip(stores, steps, strict=True)]
+        return TrainedModel(config, jax.device_put(members), histories[0], max(steps), paths)
+
+    @functools.cached_property
+    def inference(self) -> Callable[[Schema], Inference]:
+        return functools.cache(functools.partial(build_inference, self.config))
+
+    @functools.cached_property
+    def predictor(self) -> Callable[[Schema], TrainedPredictor]:
+        @functools.cache
+        def predictor(schema: Schema) -> TrainedPredictor:
+            programs = Programs(self.inference(schema).method, schema.bits)
+            return TrainedPredictor(programs, self.members, centred=_cross_fits(self.config))
+
+        return predictor
+
+    def engine(self, calibration: TableCalibration, schema: Schema, seed: int) -> Engine:
+        """By the answer for tables."""
+        predictor, method = (
+            dataclasses.replace(self.predictor(schema), seed=seed),
+            self.inference(schema).method,
+        )
+        judge = Judge(Statistics(schema), predictor, calibration, predictor.ranks)
+        answer = TableAnswer(judge, section_of(self.config, "auto", Auto), isinstance(method, EnergyMethod))
+        answerer: Answerer = TableAnswerer(answer, predictor)
+        learner = method.learner
+        return Engine(
+            answerer,
+            answer,
+            has_energy_density(method),
+            learner.traits.most_support,
+            learner.likelihood.require_targets,
+        )
+
+    def open(self, folder: Workdir, origin: Origin) -> Model | Classifier:
+        stored = folder.read()
+        calibration, picture = folder.calibration(stored), stored.schema.picture
+        self._warn_if_stale(folder, int(calibration.by_size.step))
+        model = Calibrated(self.members[0], calibration.by_size)
+        if picture:
+            backbone = folder.read_backbone() if picture.backbone != "conv4" else None
+            return Classifier(
+                build_inference(self.config, stored.schema, backbone), model, picture, backbone, origin
+            )
+        by_method = functools.cache(lambda schema: MethodAnswerer(self.inference(schema), model))
+
+        def engine(schema: Schema, seed: int) -> Engine:
+            for_tables = self.engine(calibration, schema, seed)
+            if self.config.data.name == "table" or calibration.alarm is not None:
+                return for_tables
+            return for_tables._replace(answerer=by_method(schema).seeded(seed))
+
+        return Model(engine, stored.schema, self.config.data.get("task"), origin)
+
+    def _warn_if_stale(self, folder: Workdir, calibrated_step: int) -> None:
+        cure = "Run its training command again, or `ebml-jax eval`."
+        if calibrated_step < 0:
+            message = "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s"
+            _log.warning(message, folder.path, cure)
+        elif calibrated_step != self.step:
+            message = "Warning: the model is of step %d, and its calibration of step %d. %s"
+            _log.warning(message, self.step, calibrated_step, cure)

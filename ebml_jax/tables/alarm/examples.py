@@ -1,0 +1,94 @@
+"""Support sets from a table's tasks, real or corrupted, and what the alarm takes from the training rows."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ebml_jax.tables.alarm.corruptions import Corruptions
+from ebml_jax.tables.alarm.evidence import Usual
+from ebml_jax.tables.alarm.statistics import Profile, Statistics
+from ebml_jax.tables.episodes import random_places
+from ebml_jax.tables.rows import RowSets, TaskRows
+
+SAMPLED_ROWS = 30_000
+
+
+class RawSets(NamedTuple):
+    """Support sets of one size, in the units of `Schema.decode`."""
+
+    values: np.ndarray
+    relations: np.ndarray
+    group: np.ndarray
+    faulty: np.ndarray
+    """(sets, columns): which were corrupted."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    statistics: Statistics
+    train: TaskRows
+
+    @functools.cached_property
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """An even sample of the training rows, and their tasks."""
+        some = slice(None, None, -(-int(self.train.lengths.sum()) // SAMPLED_ROWS))
+        return self.train.places[some], self.train.owners[some]
+
+    @functools.cached_property
+    def frame(self) -> pd.DataFrame:
+        """That sample in the data's own units, indexed by task."""
+        rows, tasks = self.sample
+        return pd.DataFrame(self.statistics.schema.decode(self.train.x[rows], self.train.y[rows]), tasks)
+
+    @functools.cached_property
+    def spread_within_tasks(self) -> np.ndarray:
+        return self.frame.groupby(level=0).std().median().fillna(0).to_numpy()
+
+    @functools.cached_property
+    def corruptions(self) -> Corruptions:
+        overall = self.frame.std().fillna(0).replace(0, 1).to_numpy()
+        spreads = np.stack([self.spread_within_tasks.clip(overall / 5), overall])
+        return Corruptions(self.statistics.schema, self.frame.to_numpy(), spreads)
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        rows, tasks = self.sample
+        return self.statistics.profile(self.train.x[rows], self.train.y[rows], tasks)
+
+    def usual(self) -> Usual:
+        widths, values = self.statistics.schema.raw_widths, self.frame.to_numpy()
+        blank = np.isnan(values) | ((self.corruptions.levels > 0) & (values < 0))
+        low, high = self.frame.groupby(level=0).mean().quantile([0.02, 0.98]).to_numpy()
+        facts = np.array([low, high, self.spread_within_tasks, blank.mean(0)], np.float32)
+        return Usual(*facts[:, np.cumsum(widths) - widths])
+
+    def draw(self, random: np.random.Generator, source: TaskRows, size: int, count: int) -> RawSets:
+        """From the tasks that have so many rows, or if none has, from the longest with some rows twice."""
+        chosen = random.choice(np.flatnonzero(source.lengths >= min(size, source.lengths.max())), count)
+        lengths, schema = source.lengths[chosen, None], self.statistics.schema
+        if source.ordered:  # A long support set is judged in stretches, so later ones must be familiar too.
+            first = random.integers(np.maximum(lengths - size, 0) + 1) * (source is self.train)
+            places = (first + np.arange(size)) % lengths
+        else:
+            places = random_places(random, lengths, size)
+        rows = source.starts[chosen, None] + places
+        x, faulty = source.x[rows], np.zeros((count, len(schema.columns)), bool)
+        return RawSets(
+            schema.decode(x, source.y[rows]), schema.layout.relation(x), source.groups[chosen], faulty
+        )
+
+    def corrupted(
+        self, random: np.random.Generator, sets: RawSets, kind: str, chances: np.ndarray | None = None
+    ) -> RawSets:
+        values, faulty = self.corruptions(random, sets.values, kind, chances)
+        return sets._replace(values=values, faulty=faulty)
+
+    def encoded(self, sets: RawSets) -> RowSets:
+        schema = self.statistics.schema
+        x, y = np.split(sets.values, [schema.raw_width], axis=-1)
+        return RowSets(
+            schema.encode_inputs(x, sets.relations), schema.encode_targets(y), np.ones(y.shape[:2], bool)
+        )

@@ -1,0 +1,85 @@
+"""The one answer for tables, whichever predictor is behind it.
+
+Prediction, the export and evaluation all get theirs here, for a batch of tasks in NumPy's arrays or JAX's.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from ebml_jax.columns.schema import Schema
+from ebml_jax.inference.far_off import SURELY_FAR, Span, half_width, ignorance
+from ebml_jax.inference.replies import ADAPTATIONS, Forecast, Verdict
+from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.tables.adapting import OPTIONS, Auto, Belief, Options, Situation
+from ebml_jax.tables.alarm.judging import Judge
+from ebml_jax.tables.rows import RowSets
+
+
+class Solved(NamedTuple):
+    """What is believed of the queries, in the task's own encoded units."""
+
+    adaptation: Array
+    """(tasks,): an index into `ADAPTATIONS`."""
+    belief: Belief
+    size: Array
+    """(tasks,): the support rows that it stands on."""
+    ignorance: Array
+    """(tasks, queries, width): what is unknown besides, at queries far from all rows seen."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TableAnswer:
+    judge: Judge
+    auto: Auto = Auto()
+    adapts_under_prior: bool = True
+
+    @property
+    def schema(self) -> Schema:
+        return self.judge.schema
+
+    @property
+    def span(self) -> Span:
+        return self.judge.calibration.query_span(len(self.schema.layout.columns))
+
+    def doubtful(self, support: RowSets, verdict: Verdict) -> Array:
+        """The tasks for which "auto" may differ from "never"."""
+        return verdict.passes(self.auto.gate) & (support.size > 0)
+
+    def surely_far(self, support: RowSets) -> Array:
+        """The tasks that are far off whatever their score."""
+        return self.judge.calibration.limits.excess(support.dense(self.schema.layout)).max(-1) > SURELY_FAR
+
+    def situation(self, support: RowSets, far_off: Array) -> Situation:
+        limits, layout = self.judge.calibration.limits, self.schema.layout
+        dense = support.dense(layout)
+        units = limits.units(dense, far_off, self.schema.labels.scalable)
+        in_range = limits.into_range(dense, far_off, units)
+        span = self.span.stretched(in_range, limits.inputs)
+        in_range = in_range._replace(x=layout.with_dense(support.x, in_range.x))
+        return Situation(in_range, (support.y - units.shift) / units.scale, units, span)
+
+    def solve(self, support: RowSets, far_off: Array, x: Array, adapt: str) -> Solved:
+        """With "auto", every one of these tasks counts as doubtful."""
+        xp, layout, situation = namespace(support.x), self.schema.layout, self.situation(support, far_off)
+        queries = layout.with_dense(x, situation.span.clip(layout.dense(x)))
+        options = Options(self.judge, self.auto)
+        if adapt == "auto" and self.auto.folds:
+            choice, belief = options.weighed(situation, queries)
+        else:
+            name = "none" if adapt == "never" else "with prior"
+            choice, belief = OPTIONS.index(name), options.by_predictor(situation, queries, adapt != "never")
+        names = [
+            "without prior" if name == "with prior" and not self.adapts_under_prior else name
+            for name in OPTIONS
+        ]
+        adaptation = xp.asarray([ADAPTATIONS.index(name) for name in names])[choice]
+        adaptation = xp.where(far_off & (adaptation == 0), ADAPTATIONS.index("into range"), adaptation)
+        unknown = ignorance(situation.span.distance(layout.dense(x)))[..., None] * situation.units.scale
+        return Solved(adaptation, belief, situation.support.size, unknown)
+
+    def forecast(self, solved: Solved, x: Array, level: float) -> Forecast:
+        labels, belief = self.schema.labels, solved.belief
+        multiple = self.judge.calibration.by_size.at(solved.size).width(level)[:, None]
+        ends = labels.interval(belief.mean, half_width(multiple, belief.wide_std, solved.ignorance))
+        in_range = self.span.distance(self.schema.layout.dense(x))[..., None] == 0
+        return Forecast(belief.samples, labels.std(belief.mean, belief.std), *ends, in_range)

@@ -1,0 +1,76 @@
+"""A model as a `jax.export` artifact, which predicts and scores one task with JAX alone."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ebml_jax.columns.schema import Schema
+from ebml_jax.errors import UserError
+from ebml_jax.files import replacing
+from ebml_jax.inference.calibration import at_most
+from ebml_jax.inference.replies import Question
+from ebml_jax.tables.model import Engine
+from ebml_jax.training.runtime import float32_products
+
+SMALLEST_CAPACITY = 128
+"""The support set is padded to a fixed size: this, or the largest calibrated one."""
+COARSEST_STEP = 0.005
+"""Between two neighbouring values of single precision, in a column's standard deviations."""
+PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+@float32_products()
+def export(engine: Engine, path: str | os.PathLike[str], adapt: str, alpha: float, level: float) -> None:
+    schema, calibration = engine.answer.schema, engine.answer.judge.calibration
+    _require_single_precision(schema)
+    capacity = max(SMALLEST_CAPACITY, int(calibration.by_size.sizes[-1]))
+
+    def predict(x_support: Array, y_support: Array, x_query: Array) -> dict[str, Array]:
+        count, rows = jnp.asarray(x_support.shape[0]), jnp.arange(capacity)
+        x, y = x_support[rows % count], y_support[rows % count]
+        task = Question(
+            schema.encode_inputs(x), schema.encode_targets(jnp.nan_to_num(y)), schema.encode_inputs(x_query)
+        )
+        reply = engine.answerer.traced(task, (rows < count) & ~jnp.isnan(y).any(-1), adapt, level)
+        decoded = reply.forecast.decoded(schema)
+        return {
+            **{name: jnp.nan_to_num(decoded[name]) for name in ("mean", "lower", "upper")},
+            "ood_score": reply.verdict.score,
+            "ood_p_value": reply.verdict.p_value,
+            "is_ood": at_most(reply.verdict.p_value, alpha),
+            "adapted": reply.adaptation > 0,
+            "in_range": decoded["in_range"],
+        }
+
+    points, queries = jax.export.symbolic_shape("points, queries", constraints=[f"points <= {capacity}"])
+    shapes = (points, schema.raw_width), (points, len(schema.targets)), (queries, schema.raw_width)
+    exported = jax.export.export(jax.jit(predict), platforms=PLATFORMS)(
+        *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    )
+    described = {
+        "most_support_points": capacity,
+        "adapt": adapt,
+        "alpha": alpha,
+        "level": level,
+        "jax_version": jax.__version__,
+        **schema.to_json(),
+    }
+    with replacing(Path(path)) as artifact, replacing(Path(f"{path}.json")) as description:
+        artifact.write_bytes(exported.serialize())
+        description.write_text(json.dumps(described, indent=2) + "\n")
+
+
+def _require_single_precision(schema: Schema) -> None:
+    for column in schema.columns:
+        center, scale = getattr(column, "center", 0.0), getattr(column, "scale", 1.0)
+        if np.spacing(np.float32(abs(center))) > COARSEST_STEP * scale:
+            raise UserError(
+                f"An export works in single precision, which cannot tell the values of {column.name} apart: "
+                f"they lie near {center:.3g} and vary by {scale:.3g}. Subtract that offset, and train again."
+            )

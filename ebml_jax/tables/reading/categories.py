@@ -1,0 +1,111 @@
+"""Which spellings are one category, and which categories a model keeps."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from ebml_jax.columns.inputs import Categorical, Levels
+from ebml_jax.tables.reading.sheet import Sheet, listed
+from ebml_jax.tables.reading.values import MISSING, distinct
+
+MOST_LEVELS = 48
+"""Up to so many levels have a feature each."""
+MOST_CODES = 200_000
+FEWEST_TASKS_WITH_LEVEL = 2
+LEAST_COVERAGE = 0.2
+"""Text whose common categories cover less than this share of the rows is a name or a remark."""
+SHORT_WORDS = ("no", "ok", "off", *"yntfm")
+"""With the initials of yes, no, true, false, male and female."""
+MAY_BE_LEVELS = ("none", "na", "-")
+"""Marks of a missing number that may also mean no treatment, or North America."""
+
+
+def fit_categories(
+    sheet: Sheet, name: str, rows: np.ndarray, tasks: np.ndarray, rich: bool
+) -> Categorical | None:
+    """Keeps the commonest categories that several tasks share: no other says anything about a new task."""
+    texts, which = distinct(sheet.text(name))
+    spellings = collections.Counter[str]()
+    for text, count in zip(texts, np.bincount(which[rows], minlength=len(texts)), strict=True):
+        spellings[_normal(text)] += count
+    spellings = +spellings
+    cased, marks = told_apart_by_case(spellings), _marks_that_are_levels(spellings)
+    numbers, levels = pd.factorize(np.array([_level(text, cased, marks) for text in texts], object))
+    counts = pd.Series(tasks).groupby(numbers[which[rows]]).agg(["size", "nunique"])
+    shared = counts.loc[counts["nunique"] >= FEWEST_TASKS_WITH_LEVEL, "size"]
+    ranked = sorted((-size, _level(levels[number]), levels[number]) for number, size in shared.items())
+    kept = ranked[: MOST_CODES if rich else MOST_LEVELS]
+    if len(counts) < 2 or -sum(size for size, *_ in kept) < LEAST_COVERAGE * len(rows):
+        return None
+    report_spellings(sheet, name, dict(zip(texts, levels[numbers], strict=True)))
+    return (Levels if len(kept) > MOST_LEVELS else Categorical)(name, tuple(level for *_, level in kept))
+
+
+def read_levels(sheet: Sheet, column: Categorical) -> np.ndarray:
+    """-1 for a category that the column does not know. A spreadsheet may have made 7 or 7.0 of 007."""
+    texts, which = distinct(sheet.text(column.name))
+    cased = {_level(level) for level in column.levels if level != level.lower()}
+    places = {level: place for place, level in enumerate(column.levels)}
+    bare = {bare_number(level): place for level, place in reversed(places.items())}
+    levels = (_level(text, cased, places) for text in texts)
+    return np.array([places.get(level, bare.get(bare_number(level), -1)) for level in levels], int)[which]
+
+
+def told_apart_by_case(spellings: Mapping[str, int]) -> set[str]:
+    """In lower case, the symbols such as AA, Aa and aa, or mPa and MPa, of which several spellings recur.
+
+    A word is the same word in small letters, in capitals, or with a capital first.
+    """
+    recurring = collections.defaultdict(list)
+    for text, count in spellings.items():
+        if count > 1:
+            recurring[text.lower()].append(text)
+
+    def is_word(key: str, texts: list[str]) -> bool:
+        usual = (key, key.upper(), key.title(), key.capitalize())
+        return (len(set(key)) > 2 or key in SHORT_WORDS) and all(text in usual for text in texts)
+
+    return {
+        k for k, texts in recurring.items() if len(texts) > 1 and k not in MISSING and not is_word(k, texts)
+    }
+
+
+def report_spellings(sheet: Sheet, name: str, levels: Mapping[str, str]) -> None:
+    """Names the texts that share a level, and the levels that differ only in their letter case."""
+    if merged := _groups((level, text) for text, level in levels.items()):
+        sheet.reading.warn(f"{name} has spellings that count as one category: {merged}.")
+    if apart := _groups((level.lower(), level) for level in set(levels.values())):
+        sheet.reading.warn(f"{name} has categories that differ only in letter case, kept apart: {apart}.")
+
+
+def bare_number(text: str) -> str:
+    return re.sub(r"^0*(\d+)(\.0*)?$", r"\1", text)
+
+
+def _groups(pairs: Iterable[tuple[str, str]]) -> str:
+    groups = collections.defaultdict(list)
+    for key, text in sorted(pairs):
+        groups[key].append(repr(text[:40]))
+    return listed([" and ".join(texts[:5]) for texts in groups.values() if len(texts) > 1])
+
+
+def _marks_that_are_levels(spellings: Mapping[str, int]) -> set[str]:
+    """ "None" is one, and the others are where empty cells are the mark of a missing value."""
+    marks = {text.lower() for text, count in spellings.items() if count > 1}.intersection(MAY_BE_LEVELS)
+    return marks if "" in spellings else marks & {"none"}
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).removesuffix(".")
+
+
+def _level(text: str, cased: Collection[str] = (), marks: Collection[str] = ()) -> str:
+    """In lower case unless it is `cased`, and "" for a missing one unless it is among `marks`."""
+    if text.lower() in MISSING:
+        return text.lower() if text.lower() in marks else ""
+    normal = _normal(text)
+    return normal if normal.lower() in cased else normal.lower()

@@ -1,0 +1,111 @@
+"""Delimited text files as people save them: any usual separator, a title above the header, empty rows."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, matches, require_cells, require_columns
+
+SEPARATORS = ",;\t|"
+LONGEST_HEADER = 2**17 - 1
+
+
+def find_header(path: Path, required: Sequence[str]) -> Header:
+    """The first line, and the separator, that give most of the `required` names, in any letter case."""
+    with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
+        lines = [file.readline(LONGEST_HEADER) for _ in range(HEADER_WITHIN_LINES)]
+
+    def candidate(above: int, separator: str) -> Header:
+        try:
+            # The lines below are passed too, because a quoted name may go on over a line break.
+            fields = next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True), [])
+        except csv.Error:
+            fields = []
+        return Header(fields, above, separator)
+
+    candidates = (candidate(above, mark) for above in range(len(lines)) for mark in SEPARATORS)
+    return best_header(candidates, required)._replace(blank_file=not "".join(lines).strip())
+
+
+def count_lines(path: Path) -> Iterator[tuple[int, int]]:
+    """The lines and the bytes of each block, unpacked."""
+    try:
+        with pa.input_stream(path) as file:
+            while len(block := np.frombuffer(file.read_buffer(2**20), np.uint8)):
+                lines = np.count_nonzero(block == ord("\n")) or np.count_nonzero(block == ord("\r"))
+                yield int(lines), len(block)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_delimited(
+    path: Path, required: Sequence[str], header: Header | None = None, reading: Reading | None = None
+) -> Sheet:
+    """All columns under the header, as text. Pass the `header` if it has been found already."""
+    try:
+        header = header or find_header(path, required)
+        origin = Origin(str(path), "line", header.separator)
+        if header.blank_file:
+            cells = pa.table({name: pa.array([], pa.string()) for name in required})
+            return Sheet.of(cells, np.zeros(0, int), origin, reading)
+        require_columns(header.names, str(path), required)
+        sheet = Sheet.of(*_read_rows(path, header), origin, reading)
+    except (UnicodeDecodeError, pa.ArrowInvalid) as error:
+        raise UserError(f"{path} is not a table in UTF-8 text; save it as CSV UTF-8.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    require_cells(len(sheet), len(sheet.names), str(path))
+    _require_closed_quotes(sheet, header.separator)
+    return data_rows(sheet, required)
+
+
+def _read_rows(path: Path, header: Header) -> tuple[pa.Table, np.ndarray]:
+    """The cells, and the line of each row."""
+    names, above, separator, _ = header
+    misshapen: list[pyarrow.csv.InvalidRow] = []
+
+    def skip_if_empty(row: pyarrow.csv.InvalidRow) -> str:
+        misshapen.append(row)
+        return "error" if row.text.strip(f' \t"{separator}') else "skip"
+
+    reading = pyarrow.csv.ReadOptions(column_names=names, skip_rows=above, use_threads=False)
+    parsing = pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False)
+    parsing.invalid_row_handler = skip_if_empty
+    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    try:
+        cells = pyarrow.csv.read_csv(path, reading, parsing, as_text)
+    except pa.ArrowInvalid as error:
+        if "straddl" in str(error):
+            raise UserError(
+                f"{path} has a row of over a megabyte; check its line ends and quotation marks."
+            ) from error
+        if "Expected" not in str(error) or not misshapen:
+            raise
+        row = misshapen[-1]
+        problem = f"{row.actual_columns} values under a header of {len(names)}"
+        raise UserError(f"{path}, line {row.number}: {problem}; complete or remove that line.") from error
+    lines = above + np.arange(1, len(cells) + len(misshapen) + 1)
+    lines = np.setdiff1d(lines, [row.number for row in misshapen], assume_unique=True)
+    return cells[1:], lines[1:]  # The first row is the header itself.
+
+
+def _require_closed_quotes(sheet: Sheet, separator: str) -> None:
+    """A stray quotation mark would make one cell of the rows after it."""
+    whole_row = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(max(len(sheet.names) - 1, 1), 500)}}}"
+    cure = "its quotation mark is not closed on that line, so close or remove it"
+    for name in sheet.names:
+        if any(map(_has_line_break, sheet.cells[name].chunks)):
+            sheet.refuse(name, matches(sheet.cells[name], whole_row), cure)
+
+
+def _has_line_break(cells: pa.StringArray) -> bool:
+    """One look at the bytes of all cells takes a fraction of the time of one at each."""
+    text = bytes(cells.buffers()[2] or b"")
+    return b"\n" in text or b"\r" in text

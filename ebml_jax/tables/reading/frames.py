@@ -1,0 +1,72 @@
+"""Tables whose columns have types: data frames of any library, and Parquet files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+
+from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, require_cells, require_columns
+
+EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.int32(): pd.Int32Dtype()}
+"""They stay integers beside missing values."""
+
+FRAME = "The table"
+"""What messages call one."""
+
+
+def as_pandas(frame: Any) -> pd.DataFrame:
+    """Of anything with Arrow's stream protocol, such as a Polars DataFrame."""
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    kind = type(frame).__name__
+    if not hasattr(frame, "__arrow_c_stream__"):
+        raise UserError(f"A table must be a path or a data frame of pandas, Polars or Arrow, not a {kind}.")
+    try:
+        return pa.table(frame).to_pandas(types_mapper=EXACT_INTEGERS.get)
+    except pa.ArrowException as error:
+        raise UserError(f"Arrow cannot read this {kind} as a table ({error}); pass a data frame.") from error
+
+
+def read_parquet(path: Path) -> pd.DataFrame:
+    """With types that keep large integers exact beside missing values."""
+    frame = pd.read_parquet(path, dtype_backend="numpy_nullable", partitioning=None)
+    # Parquet itself has no categories of numbers, but pandas notes them.
+    noted = (pyarrow.parquet.read_schema(path).pandas_metadata or {}).get("columns", [])
+    names = [column["name"] for column in noted if column["pandas_type"] == "categorical"]
+    return frame.astype({name: "category" for name in names if name in frame})
+
+
+def frame_sheet(
+    frame: pd.DataFrame, source: str = FRAME, keep_empty: bool = False, reading: Reading | None = None
+) -> Sheet:
+    """Rows are counted from 0, as by `iloc`. Named levels of the index count as columns."""
+    require_cells(len(frame), len(frame.columns), source)
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    names = [str(name) for name in frame.columns]
+    require_columns(names, source)
+    cells = pa.table([_as_cells(column, source) for _, column in frame.items()], names=names)
+    typed = frozenset(field.name for field in cells.schema if pa.types.is_floating(field.type))
+    sheet = Sheet.of(cells, np.arange(len(frame)), Origin(source, "row", typed=typed), reading)
+    return sheet if keep_empty else sheet.without(sheet.empty_rows())
+
+
+def _as_cells(column: pd.Series, source: str) -> pa.Array:
+    try:
+        if column.dtype.kind == "m":
+            column = column.dt.total_seconds()
+        if column.dtype.kind in "iufb":
+            return pa.array(column, from_pandas=True)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            # Converted as a whole, the bin (0, 5] would become (0.0, 5.0] beside a missing value.
+            codes, levels = column.cat.codes.to_numpy(), pa.array(column.cat.categories.astype("string"))
+            return levels.take(pa.array(codes, mask=codes < 0)).dictionary_encode()
+        text = pa.array(column.astype("string"), from_pandas=True)
+    except (ValueError, pa.ArrowException) as error:
+        problem = f"{column.name} is of a type that cannot be read, {column.dtype}"
+        raise UserError(f"{source}: {problem}; convert it.") from error
+    return text.dictionary_encode() if str(column.dtype).startswith("dictionary") else text

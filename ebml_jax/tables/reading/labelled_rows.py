@@ -1,0 +1,204 @@
+"""The usable rows of a training table: their tasks, and their encoding."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from ebml_jax.columns.inputs import Categorical, Cyclic, Date, Numeric
+from ebml_jax.columns.schema import Column, Schema
+from ebml_jax.columns.targets import Classes
+from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.columns import fit_input, fit_molecule, kind_of
+from ebml_jax.tables.reading.dates import read_days
+from ebml_jax.tables.reading.far_labels import far_labels
+from ebml_jax.tables.reading.labels import declared_targets, fit_target, read_labels
+from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
+from ebml_jax.tables.reading.sheet import MOST_CELLS, Sheet, listed, matches, plain_name
+from ebml_jax.tables.reading.smiles import read_molecules
+from ebml_jax.tables.reading.summaries import Summary, short_form, summarise
+from ebml_jax.tables.reading.values import present
+from ebml_jax.tables.rows import Sets
+
+MOST_FEATURES = 2 * MOST_CELLS
+
+
+def task_names(sheet: Sheet, column: str) -> tuple[np.ndarray, list[str]]:
+    """Each row's task as a number, and the tasks' names, in order. Without a column, a file is a task."""
+    if not column:
+        paths = [Path(source.name) for source in sheet.sources]
+        root = next(folder for folder in paths[0].parents if all(p.is_relative_to(folder) for p in paths))
+        names = [path.relative_to(root).as_posix() for path in paths]
+        return np.repeat(np.arange(len(names)), np.diff((0, *sheet.ends))), names
+    text = sheet.text(column)
+    sheet.refuse(column, pc.equal(text, "").to_numpy(), "every row needs its task")
+    distinct = text.unique().sort()
+    names, seen = distinct.to_pylist(), dict[str, str]()
+    if pairs := [f"{other!r} and {n!r}" for n in names if (other := seen.setdefault(_task_key(n), n)) != n]:
+        sheet.reading.warn(f"{listed(pairs, 3)} count as two tasks; spell them alike if they are one.")
+    return pc.index_in(text, distinct).to_numpy(), names
+
+
+def _task_key(name: str) -> str:
+    """The same for names that a spreadsheet or a typist may have made of one, such as 001, 1 and 1.0."""
+    return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", plain_name(unicodedata.normalize("NFKC", name)))
+
+
+def rows_by_task(tasks: np.ndarray, rows: np.ndarray, fewest: int = 1) -> Sets:
+    """The `rows` of each task that has at least the `fewest` of them."""
+    places = pd.Series(rows).groupby(tasks[rows]).indices
+    return [(int(task), rows[places[task]]) for task in sorted(places) if len(places[task]) >= fewest]
+
+
+class Roles(NamedTuple):
+    """Names of columns. `smiles`, if not empty, is the last input, and `time` one of them."""
+
+    targets: list[str]
+    inputs: list[str]
+    categorical: list[str]
+    """They are categories, whatever they look like."""
+    smiles: str = ""
+    time: str = ""
+    relation: str = ""
+
+
+class LabelledRows:
+    """A sheet, and which of its rows count. `notes` and `warnings` collect what was done."""
+
+    def __init__(
+        self,
+        sheet: Sheet,
+        roles: Roles,
+        target_kind: str = "number",
+        rich_inputs: bool = False,
+        standardise: bool = False,
+        counting: bool = False,
+    ) -> None:
+        self.standardise = standardise
+        self.sheet, self.roles, self.target_kind, self.rich_inputs = sheet, roles, target_kind, rich_inputs
+        smiles = roles.smiles
+        self.inputs = [name for name in roles.inputs if name != smiles] + [smiles] if smiles else roles.inputs
+        self.notes: list[str] = []
+        self.warnings = sheet.reading.warnings
+        self.summaries: dict[str, Summary] = {}
+        self.usable = np.ones(len(sheet), bool)
+        self.targets = declared_targets(sheet, roles.targets, target_kind)
+        self.y, self.relations = read_labels(sheet, self.targets, roles.relation)
+        for name, values in zip(roles.targets, self.y.T, strict=True):
+            if np.isnan(values).all():
+                raise UserError(f"The target {name} is empty in every row.")
+            self.leave_out(np.isnan(values), f"{name} is empty")
+        if smiles:
+            self.molecules = read_molecules(sheet, smiles, standardise, counting)
+            self.leave_out(np.isnan(self.molecules[:, 0]), f"RDKit cannot parse {smiles}")
+        self.times = self._read_times(roles.time) if roles.time else None
+
+    def _read_times(self, name: str) -> np.ndarray:
+        kind, rule = (
+            kind_of(self.sheet, name),
+            "the time column needs a number or a date in every labelled row",
+        )
+        if kind in (Categorical, Cyclic):
+            self.sheet.refuse(name, self.usable & ~matches(present(self.sheet, name), LOOKS_NUMERIC), rule)
+        times = read_days(self.sheet, name) if kind is Date else read_numbers(self.sheet, name)
+        self.sheet.refuse(name, self.usable & np.isnan(times), rule)
+        if not np.ptp(times[self.usable]):
+            self.sheet.refuse(
+                name, self.usable, "so is every other time, which leaves the rows without an order"
+            )
+        return times
+
+    def leave_out(self, wrong: np.ndarray, why: str) -> None:
+        if wrong.any():
+            where = self.sheet.where(int(wrong.argmax())) + self.sheet.other_rows(wrong)
+            self.warnings.append(f"Left out {wrong.sum():,} of the rows, where {why}: {where}.")
+            self.usable &= ~wrong
+
+    def screen_labels(self, tasks: np.ndarray, leave_out: bool) -> None:
+        """One far-off label would set the scale of all. If most of a task is so, that may be its level."""
+        for target, labels, relations in zip(self.targets, self.y.T, self.relations.T, strict=True):
+            if isinstance(target, Classes):
+                continue
+            far = far_labels(np.where(self.usable & (relations == 0), labels, np.nan))
+            if not far.any():
+                continue
+            count, size = np.bincount(tasks, far), np.bincount(tasks, self.usable)
+            lone = far & ((count <= size / 2) | (count < 3))[tasks] & leave_out
+            what = f"{target.name} is far from all other labels, such as {labels[far][0]:g}"
+            self.leave_out(lone, f"{what} (data.far_labels=keep keeps them)")
+            self.sheet.warn(far & ~lone, f"{what}, and sets their scale; check it")
+
+    def extent(self, sets: Sets) -> str:
+        sheet, sizes = self.sheet, [len(rows) for _, rows in sets]
+        files = f" in {len(sheet.sources):,} files or sheets" if len(sheet.sources) > 1 else ""
+        each = f"{min(sizes):,} to {max(sizes):,} rows, with a median of {np.median(sizes):,.0f}"
+        return f"Rows: {sum(sizes):,} of {len(sheet):,}{files} are used, in {len(sets):,} tasks of {each}."
+
+    def overview(self, task: str) -> dict[str, Summary]:
+        """Of every column, once they are encoded."""
+        others = {self.roles.relation: Summary("relation", "=, < or >")}
+        if task:
+            names = self.sheet.text(task).unique().sort().to_pylist()
+            others[self.sheet.find(task)] = Summary("task", "text", 0, f"{len(names):,}: {listed(names, 4)}")
+        return {name: (self.summaries | others).get(name, Summary("ignored")) for name in self.sheet.names}
+
+    def sets(self, tasks: np.ndarray, min_rows: int, names: Sequence[str]) -> Sets:
+        """The usable rows of each task that has enough of them."""
+        sets = rows_by_task(tasks, np.flatnonzero(self.usable), min_rows)
+        if small := set(range(len(names))) - {number for number, _ in sets}:
+            which = f"such as {names[min(small)]!r}, which have fewer than {min_rows} labelled rows"
+            self.warnings.append(f"Left out {len(small):,} of the tasks, {which}.")
+        return sets
+
+    def encode(self, training: Sets) -> tuple[Schema, np.ndarray, np.ndarray]:
+        """The schema that the `training` rows give, and the features and targets of all rows."""
+        rows = np.concatenate([members for _, members in training])
+        tasks = np.repeat(np.arange(len(training)), [len(members) for _, members in training])
+        labels = zip(self.targets, self.y[rows].T, self.relations[rows].T, strict=True)
+        targets = tuple(fit_target(*each, tasks, self.target_kind == "auto") for each in labels)
+        for target, values in zip(targets, self.y.T, strict=True):
+            self.summaries[target.name] = summarise("target", target, values)
+        inputs, features, useless = [], [], []
+        for name in self.inputs:
+            if not (fitted := self._fit_input(name, rows, tasks)):
+                useless.append(name)
+                self.summaries[name] = Summary(
+                    "not used", values="constant, empty, or seldom shared by tasks"
+                )
+                continue
+            column, values = fitted
+            inputs.append(column)
+            self.summaries[name] = summarise("time" if name == self.roles.time else "input", column, values)
+            features.append(column.encode(values).astype(np.float32))
+            if sum(part.size for part in features) > MOST_FEATURES:
+                limit = f"the limit of {MOST_FEATURES:,} numbers"
+                raise UserError(f"Encoded, the table passes {limit}; use fewer inputs.")
+        if useless:
+            why = "being constant, empty, or text that tasks seldom share"
+            self.warnings.append(f"Not used, {why}: {', '.join(useless)}.")
+        if not inputs:
+            raise UserError(f"The table has no usable input column. {' '.join(self.warnings[-1:])}")
+        self.notes.append(f"Inputs: {', '.join(map(short_form, inputs))}.")
+        bounds = int(self.relations[self.usable].any(-1).sum())
+        kinds = ", ".join(f"{target.name} ({target.title})" for target in targets)
+        self.notes.append(f"Targets: {kinds}" + (f"; {bounds:,} rows give a bound." if bounds else "."))
+        schema = Schema(tuple(inputs), targets, self.roles.time, self.roles.relation, bool(bounds))
+        return schema, schema.joined(features, self.relations), schema.encode_targets(self.y)
+
+    def _fit_input(self, name: str, rows: np.ndarray, tasks: np.ndarray) -> tuple[Column, np.ndarray] | None:
+        if self.roles.smiles and name == self.roles.smiles:
+            return fit_molecule(name, self.molecules[rows], self.standardise), self.molecules
+        kind = (
+            Categorical if name in map(self.sheet.find, self.roles.categorical) else kind_of(self.sheet, name)
+        )
+        kind = Numeric if name == self.roles.time and kind is Categorical else kind
+        fitted = fit_input(self.sheet, name, kind, rows, tasks, self.rich_inputs)
+        if fitted and isinstance(fitted[0], Categorical) and (rare := fitted[1] < 0).any():
+            where = f"in {rare.sum():,} of the rows, such as {self.sheet.where(int(rare.argmax()))}"
+            self.warnings.append(f"{name} has a rare category, counted as none, {where}.")
+        return fitted

@@ -1,0 +1,182 @@
+"""A table's targets: which kind each is, its labels as numbers, and which of them are bounds."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ebml_jax.columns.inputs import Categorical, Numeric, skewness
+from ebml_jax.columns.targets import Classes, Count, Positive, Transformed, YesNo
+from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.categories import report_spellings, told_apart_by_case
+from ebml_jax.tables.reading.columns import kind_of, missing_codes, warn_of_nines
+from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
+from ebml_jax.tables.reading.sheet import Sheet, matches, plain_name
+from ebml_jax.tables.reading.values import sample
+
+RELATION = r"^[\x22']?([<>]=?|[≤≥=~])[\x22']?\s*"
+NO_CLASS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+"""Fewer than for numbers, since "none" and "-" may be classes."""
+MOST_CLASSES = 32
+SKEWED = 0.5
+
+
+def declared_targets(sheet: Sheet, names: Sequence[str], kind: str) -> tuple[Numeric, ...]:
+    """Not yet scaled. With "auto", text is a class, and the kind of a number is left to `fit_target`."""
+    text = [name for name in names if kind == "auto" and _is_text(sheet, name)]
+    if kind != "class" and not text:
+        declared = {"positive": Positive, "count": Count}.get(kind)
+        return tuple(declared(name, declared=True) if declared else Numeric(name) for name in names)
+    if len(names) > 1:
+        raise UserError(f"{(text or names)[0]} holds classes, so it must be the only target.")
+    return (_classes(sheet, names[0]),)
+
+
+def _is_text(sheet: Sheet, name: str) -> bool:
+    if kind_of(sheet, name) is not Categorical:
+        return False
+    bare = pc.replace_substring_regex(sample(sheet, name), RELATION, "")
+    return bool(matches(bare, LOOKS_NUMERIC).mean() < 0.5)
+
+
+def holds_relations(sheet: Sheet, name: str) -> bool:
+    """Whether a column has only =, < and > and their like, and some bound."""
+    if not len(cells := sample(sheet, name)) or not matches(cells, f"{RELATION}$").all():
+        return False
+    return bool(_relations(sheet, name).any())
+
+
+def _class_key(text: str, cased: Collection[str]) -> str:
+    """Letter case seldom counts, and a column with empty cells may have been saved with 1.0 for 1."""
+    return text if text.lower() in cased else re.sub(r"^(-?\d+)\.0*$", r"\1", text.casefold())
+
+
+def _classes(sheet: Sheet, name: str) -> Classes:
+    """Each class takes its commonest spelling."""
+    names = _class_names(sheet, name)
+    counts, labelled = names.value_counts().to_dict(), names.notna().to_numpy()
+    cased = told_apart_by_case(counts)
+    spellings = {
+        _class_key(text, cased): text for text in sorted(counts, key=lambda text: (counts[text], text))
+    }
+    if len(spellings) < 2:
+        sheet.refuse(name, labelled, "no row has another class, and a class target needs two")
+    if len(spellings) > MOST_CLASSES:
+        problem = f"the column has {len(spellings):,} classes, above the limit of {MOST_CLASSES}"
+        sheet.refuse(name, labelled, f"{problem}, so merge some, or make it plain numbers")
+    report_spellings(sheet, name, {text: spellings[_class_key(text, cased)] for text in counts})
+    return Classes(name, declared=True, levels=tuple(sorted(spellings.values())))
+
+
+def _class_names(sheet: Sheet, name: str) -> pd.Series:
+    text = sheet.text(name).to_pandas()
+    if pa.types.is_boolean(sheet.cells[sheet.find(name)].type):
+        text = text.str.title()
+    return text.mask(text.str.casefold().isin(NO_CLASS))
+
+
+def read_labels(
+    sheet: Sheet, targets: Sequence[Numeric], relation: str = ""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The labels, NaN where there is none, and 1 for each that is a lower bound, -1 for an upper one.
+
+    A table to predict need not have the `relation` column.
+    """
+    labels, relations = zip(*(_read_target(sheet, target) for target in targets), strict=True)
+    of_cells, of_rows = np.column_stack(relations), np.zeros((len(sheet), 1))
+    if plain_name(relation) in map(plain_name, filter(None, sheet.names)):
+        unknown = ~matches(sheet.text(relation), f"{RELATION}$|^$|(?i)^(nan?|null)$")
+        sheet.refuse(relation, unknown, "a relation must be one of =, <, >, <= and >=, or empty")
+        of_rows = _relations(sheet, relation)[:, None]
+        sheet.refuse(relation, (of_cells * of_rows < 0).any(1), "the label itself has the opposite sign")
+    elif relation and not of_cells.any():
+        sheet.reading.warn(f"there is no column {relation}, so no label counts as a bound.")
+    return np.column_stack(labels), np.sign(of_cells + of_rows)
+
+
+def _relations(sheet: Sheet, name: str) -> np.ndarray:
+    above, below = (matches(sheet.text(name), rf"^[\x22']?[{marks}]") for marks in (">≥", "<≤"))
+    return above * 1.0 - below
+
+
+def _read_target(sheet: Sheet, target: Numeric) -> tuple[np.ndarray, np.ndarray]:
+    name, relations = target.name, np.zeros(len(sheet))
+    if isinstance(target, Classes):
+        text = _class_names(sheet, name)
+        cased = {
+            key for key, count in collections.Counter(map(str.lower, target.levels)).items() if count > 1
+        }
+        known = {_class_key(level, cased): place for place, level in enumerate(target.levels)}
+        places = text.map(
+            {each: known.get(_class_key(each, cased), np.nan) for each in text.dropna().unique()}
+        )
+        unknown = (places.isna() & text.notna()).to_numpy()
+        sheet.refuse(name, unknown, f"the model knows only the classes {', '.join(target.levels)}")
+        return places.to_numpy(float, na_value=np.nan), relations
+    bare, cells = sheet, sheet.cells[sheet.find(name)]
+    if not pa.types.is_floating(cells.type) and matches(sheet.text(name), RELATION).any():
+        relations = _relations(sheet, name)
+        numbers = pc.replace_substring_regex(sheet.text(name), RELATION, "")
+        place = sheet.names.index(sheet.find(name))
+        bare = dataclasses.replace(sheet, cells=sheet.cells.set_column(place, sheet.names[place], numbers))
+    values = read_numbers(bare, name)
+    # A label that looks like a code is refused: to guess wrong either way would spoil the model.
+    exact = np.where(relations == 0, values, np.nan)
+    if codes := [code for code in missing_codes(exact) if not 0 < code < 100]:  # 99.9 may be a percentage.
+        cure = "that looks like a code for a missing value, so leave such cells empty"
+        sheet.refuse(name, np.isclose(values, codes[0]), cure)
+    warn_of_nines(sheet, name, exact)
+    if isinstance(target, Transformed) and target.declared:
+        sheet.refuse(name, ~np.isnan(values) & ~target.fits(values), target.rule)
+    return values, relations
+
+
+def fit_target(
+    target: Numeric, labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray, auto: bool
+) -> Numeric:
+    """Scaled by these training labels. With `auto`, a plain number gets the kind that they suggest."""
+    if not np.ptp(labels):
+        value = target.levels[int(labels[0])] if isinstance(target, Classes) else f"{labels[0]:g}"
+        raise UserError(
+            f"The target {target.name} is constant, {value}, in the training tasks; choose another."
+        )
+    if auto and type(target) is Numeric:
+        target = _kind_of_number(labels, relations, tasks)(target.name)
+    if isinstance(target, YesNo):
+        return target
+    if isinstance(target, Count):
+        target = dataclasses.replace(target, dispersion=_dispersion(labels, tasks))
+    if isinstance(target, Transformed):
+        return target.standardised_on(labels)
+    return Numeric.fit(target.name, labels, target=True)
+
+
+def _kind_of_number(labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray) -> type[Numeric]:
+    if np.isin(labels, (0, 1)).all():
+        return YesNo
+    # Lower bounds cut off the tail that would show a skew.
+    skew = np.inf if (relations > 0).any() else skewness(labels)
+    if Count("").fits(labels).all() and skew > (SKEWED if labels.min() else 0):
+        return Count
+    if labels.min() > 0 and skew > SKEWED:
+        if (relations > 0).any():
+            return Positive
+        # Box and Cox's test: which scale gives the likelier Gaussian around each task's own mean.
+        logs = np.log(labels)
+        plain, logged = (
+            np.std(each - pd.Series(each).groupby(tasks).transform("mean")) for each in (labels, logs)
+        )
+        if logged * np.exp(logs.mean()) < plain:
+            return Positive
+    return Numeric
+
+
+def _dispersion(counts: np.ndarray, tasks: np.ndarray) -> float:
+    """c of the variance μ + μ² / c within a typical task."""
+    moments = pd.Series(counts).groupby(tasks).agg(["mean", "var"]).query("mean > 0").dropna()
+    return float(1 / np.clip(np.median((moments["var"] - moments["mean"]) / moments["mean"] ** 2), 0.2, 2))

@@ -1,0 +1,106 @@
+"""Which of a task's unlabelled rows to label next.
+
+By the law of total variance, a label y lowers the expected squared error at another row by the variance, over
+y, of the prediction there. So each candidate is tried with two labels that it might get, and the one that
+removes the most error is chosen. It then joins the support set with its likeliest label, so that the next
+choice is not its neighbour. For a Gaussian process this is exact (Cohn, Ghahramani and Jordan, 1996).
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.inputs import Numeric
+from ebml_jax.columns.targets import YesNo
+from ebml_jax.inference.far_off import clipped
+from ebml_jax.inference.replies import Question
+from ebml_jax.numerics.arrays import padded
+from ebml_jax.tables.answer import TableAnswer
+from ebml_jax.tables.rows import RowSets
+
+MOST_CANDIDATES = 64
+"""Each choice is among so many random rows, which also stand in for all the others."""
+MOST_SUPPORT = 128
+
+
+class Outlook(NamedTuple):
+    """What labelling each candidate would do, in the units of `Labels.expected`."""
+
+    errors: np.ndarray
+    """(candidates, targets): the expected squared error now."""
+    falls: np.ndarray
+    """(candidates, candidates, targets): by how much a label of the first lowers that of the second."""
+    likeliest: np.ndarray
+    """(candidates, width): encoded labels."""
+
+    def gains(self, rows: int) -> np.ndarray:
+        """The share of the error over all `rows` that a label removes: its own, and some of the rest."""
+        candidates = len(self.errors)
+        others = (1 - np.eye(candidates))[..., None] * (rows - 1) / max(candidates - 1, 1)
+        removed = (others * np.minimum(self.falls, self.errors)).sum(1) + self.errors
+        return (removed / np.maximum((others * self.errors).sum(1) + self.errors, 1e-300)).mean(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Suggester:
+    answer: TableAnswer
+
+    def __call__(self, question: Question, count: int, seed: int) -> Iterator[tuple[int, float]]:
+        """Places among the queries, each with the share of the squared error that its label should remove."""
+        generator = np.random.default_rng(seed)
+        rows = np.arange(len(question.x))
+        rows = generator.permutation(rows) if len(rows) >= MOST_SUPPORT else rows
+        x, y, left = question.x[rows], question.y[rows], np.arange(len(question.queries))
+        for _ in range(min(count, len(left))):
+            x, y = x[1 - MOST_SUPPORT :], y[1 - MOST_SUPPORT :]
+            pool = np.sort(generator.permutation(left)[:MOST_CANDIDATES])
+            ahead = self.outlook(x, y, question.queries[pool])
+            shares = ahead.gains(len(left))
+            best = int(shares.argmax())
+            yield int(pool[best]), float(shares[best])
+            x, y = np.vstack([x, question.queries[pool[best]]]), np.vstack([y, ahead.likeliest[best]])
+            left = left[left != pool[best]]
+
+    def outlook(self, x: np.ndarray, y: np.ndarray, candidates: np.ndarray) -> Outlook:
+        schema, limits = self.answer.schema, self.answer.judge.calibration.limits
+        labels, layout = schema.labels, schema.layout
+        # The last row is padding, which each candidate takes in turn.
+        support = RowSets(*(padded(part, len(x) + 1)[None] for part in (x, y, np.ones(len(x), bool))))
+        support = self.answer.situation(support, self.answer.surely_far(support)).support
+        candidates = layout.with_dense(candidates, clipped(layout.dense(candidates), limits.inputs))
+
+        (mean,), (std,) = self.moments(support, candidates)
+        ends = np.cumsum(labels.widths)[:-1]
+        each = map(_possible_labels, schema.targets, np.split(mean, ends, -1), np.split(std, ends, -1))
+        possible, chances, likeliest = (np.concatenate(parts, -1) for parts in zip(*each, strict=True))
+
+        tried = RowSets._make(part.repeat(2 * len(candidates), 0) for part in support)
+        tried.x[:, -1], tried.y[:, -1], tried.mask[:, -1] = (
+            candidates.repeat(2, 0),
+            np.concatenate(possible),
+            True,
+        )
+        predictions = labels.expected(*self.moments(tried, candidates))
+        falls = (chances * (1 - chances))[:, None] * (predictions[::2] - predictions[1::2]) ** 2
+        errors = labels.std(mean, std) ** 2
+        if labels.classes:
+            errors, falls = errors.sum(-1, keepdims=True), falls.sum(-1, keepdims=True)
+        return Outlook(np.nan_to_num(errors), np.nan_to_num(falls), likeliest)
+
+    def moments(self, support: RowSets, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation of z at x, for each support set."""
+        means, stds = self.answer.judge.predictor.predict(support, np.tile(x, (len(support.x), 1, 1)))
+        return means.mean((0, 1), float), np.sqrt((stds**2).mean(0, float) + means.mean(1).var(0))
+
+
+def _possible_labels(target: Numeric, mean: np.ndarray, std: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Two encoded labels for each row, the chance of the first, and the likeliest label."""
+    if not isinstance(target, YesNo):
+        return np.stack([mean + std, mean - std], 1), np.full_like(mean, 0.5), mean
+    chances = target.expected(mean, std)
+    chances = np.hstack([1 - chances, chances]) if chances.shape[-1] == 1 else chances
+    classes = np.argsort(-chances, stable=True)[:, :2]
+    top, possible = np.take_along_axis(chances, classes, 1), target.encode(classes.astype(float))
+    return possible, top[:, :1] / top.sum(-1, keepdims=True), possible[:, 0]
