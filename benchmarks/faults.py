@@ -1,20 +1,16 @@
 """Puts faults into held-out tasks, and measures what the default alarm makes of them, beside two simple ones.
 
 pip install -e '.[grouped]' && python -m benchmarks.faults --data=data/ [NAME...]
-
-A finished work directory is used again.
 """
 
 import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from absl import app, flags
-from ebml_jax.inference.evidence import PARTS
 
 import ebml_jax
 from benchmarks import fault_data
@@ -22,14 +18,13 @@ from benchmarks.fault_data import ROWS, Tables
 from benchmarks.fault_kinds import NEVER_SEEN, OF_OTHERS, OF_WEATHER, UNTRAINED, Fault, put_in
 from benchmarks.fault_peers import DETECTORS, FORMS, Peers, own_gp
 from benchmarks.runs import DATA_SETS
-from ebml_jax.inference.answer import ALPHA
-from ebml_jax.runs.workdir import Workdir
-from ebml_jax.serving.batching import Question
+from ebml_jax.inference.replies import ALPHA, LEVEL, Question
+from ebml_jax.tables.alarm.evidence import PARTS
 from ebml_jax.tables.reading.columns import read_inputs
 from ebml_jax.tables.reading.frames import frame_sheet
 
 DATA = flags.DEFINE_string("data", "data", "The folder of the data sets.")
-OUTPUT = flags.DEFINE_string("output", "runs/faults", "The folder for the work directories and the tables.")
+OUTPUT = flags.DEFINE_string("output", "runs/faults", "The folder for the tables.")
 TASKS = flags.DEFINE_integer("tasks", 300, "About so many tasks get each fault.", lower_bound=1)
 ADAPTED = flags.DEFINE_integer(
     "adapted", 20, "So many flagged tasks of each fault are adapted.", lower_bound=1
@@ -40,20 +35,19 @@ TYPO_SIZES = (4, 5, 8)
 
 def answers(model: ebml_jax.Model, rows: pd.DataFrame, adapt: str = "never") -> pd.DataFrame:
     (target,) = model.targets
-    result = model.predict_table(
-        rows.assign(**{target: rows[target].where(rows.given)}), task="episode", adapt=adapt, explain=True
-    )
-    return result.assign(truth=rows[target])
+    asked = rows.assign(**{target: rows[target].where(rows.given)})
+    return model.predict_table(asked, task="episode", adapt=adapt, explain=True).assign(truth=rows[target])
 
 
 def parts(model: ebml_jax.Model, rows: pd.DataFrame) -> pd.DataFrame:
     """Each task's score by each part of the alarm alone. The healthy held-out tasks set their thresholds."""
-    schema, known = model._schema, rows[rows.given]
+    answerer, answer, *_ = model._engine(False, 0)
+    schema, known = answer.schema, rows[rows.given]
     x = schema.encode_inputs(read_inputs(frame_sheet(known, keep_empty=True), schema.inputs))
     y = schema.encode_targets(known[list(model.targets)].to_numpy(float))
     questions = [Question(x[each], y[each], x[:0]) for each in known.groupby("episode").indices.values()]
-    replies: Any = model._answer(questions, "never", ALPHA, 0)
-    return pd.DataFrame([answer.verdict.evidence.parts for answer, _ in replies], columns=list(PARTS))
+    replies = answerer(questions, "never", LEVEL)
+    return pd.DataFrame([reply.evidence.parts for reply in replies], columns=list(PARTS))
 
 
 def mse(result: pd.DataFrame, guess: pd.Series | None = None) -> float:
@@ -160,15 +154,10 @@ def main(arguments: Sequence[str]) -> None:
                 f"Choose from {', '.join(ROWS)}. The weather's files must be under --data.", 2
             )
         tables, folder = fault_data.load(name, gsod), Path(OUTPUT.value, name)
-        if not (folder / "report.html").exists():
-            settings = {"data.categorical": ",".join(tables.categories), "eval.adapt": False}
-            ebml_jax.fit(
-                tables.training, task=tables.task, target=tables.target, workdir=folder, settings=settings
-            )
-        logged = [
-            column.name for column in Workdir(folder).read().schema.inputs if getattr(column, "knee", 0)
-        ]
-        model = cast(ebml_jax.Model, ebml_jax.load(folder))
+        settings = {"data.categorical": ",".join(tables.categories)}
+        model = ebml_jax.fit(tables.training, task=tables.task, target=tables.target, settings=settings)
+        logged = [column.name for column in model._schema.inputs if getattr(column, "knee", 0)]
+        folder.mkdir(parents=True, exist_ok=True)
         peers = [Peers(tables, ROWS[name], logged, form) for form in FORMS]
         faults, sizes = by_fault(model, tables, peers), by_size(model, tables)
         faults.to_csv(folder / "by_fault.csv")

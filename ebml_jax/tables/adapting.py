@@ -25,7 +25,7 @@ from ebml_jax.tables.rows import RowSets
 PRIOR_CHANCES = {"none": 0.7, "with prior": 0.1, "without outlier": 0.14, "task mean": 0.02, "task GP": 0.04}
 """Of each option, for a task that has passed the gate."""
 OPTIONS = tuple(PRIOR_CHANCES)
-PRIOR_ROWS = 2
+PRIOR_ROWS = 1
 """The noise that the plain answer expects counts as so many residuals, so a few lucky ones say little."""
 STRAY_RANGE = 14.0
 """A stray label's miss has either sign, and is uniform on a log scale. This is the length of that range."""

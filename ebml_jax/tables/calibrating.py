@@ -27,6 +27,10 @@ QUERIES = 8
 """Residuals from each task at each size. More tasks add more than more queries would."""
 
 
+DRAWS_OF_A_TASK = 4
+"""A p-value counts each task once, so more support sets of the same few tasks would add little."""
+
+
 class Calibrated(NamedTuple):
     calibration: TableCalibration
     curve: LearningCurve
@@ -37,9 +41,9 @@ class Calibrated(NamedTuple):
 def calibrate(table: SplitTable, fit: CrossFit, settings: Evaluation, step: int = 0) -> Calibrated:
     """`step` is that of the checkpoint, if the predictor was trained."""
     schema, train, random = table.schema, table.parts["train"], np.random.default_rng(settings.seed)
-    tasks = draw_episodes(
-        random, table.parts["calibration"], settings.calibration_tasks, table.most_shots, QUERIES
-    )
+    held_out = table.parts["calibration"]
+    count = min(settings.calibration_tasks, DRAWS_OF_A_TASK * max(len(held_out.starts), 100))
+    tasks = draw_episodes(random, held_out, count, table.most_shots, QUERIES)
     sizes, weights = plan_sizes(tasks.support.size, tasks.group)
     sizes, weights = np.append(0, sizes), np.vstack([weights[0], weights])
     examples, errors = Examples(Statistics(schema), train), Errors.of(table)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ebml_jax.numerics.arrays import joined, map_fields, taken
 from ebml_jax.tables.predictor import Predictor
@@ -38,17 +38,28 @@ class CrossFit:
 
     def each_member(self, function: Callable[[int], Result]) -> list[Result]:
         """On all cores. BLAS gains nothing from threads on matrices this small, so each gets a member."""
-        with threadpool_limits(1, "blas"), concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
+        with (
+            _blas().limit(limits=1, user_api="blas"),
+            concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads,
+        ):
             return list(threads.map(function, range(self.predictor.members)))
 
     def out_of_fold(self, function: Callable[[int, Any], Result], tasks: Any, groups: np.ndarray) -> Result:
         """`function(member, some tasks)` for all `tasks`. Both are trees with a leading task axis."""
         members = self.members_of(groups)
-        parts = [
-            in_batches(functools.partial(function, member), taken(tasks, members == member))
-            for member in np.unique(members).tolist()
-        ]
+
+        def of_member(member: int) -> Result | None:
+            own = members == member
+            return in_batches(functools.partial(function, member), taken(tasks, own)) if own.any() else None
+
+        parts = [part for part in self.each_member(of_member) if part is not None]
         return taken(joined(parts), members.argsort(stable=True).argsort())
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    """Finding the libraries takes longer than most of the work that they are limited for."""
+    return ThreadpoolController()
 
 
 def in_batches(function: Callable[[Any], Result], tasks: Any) -> Result:

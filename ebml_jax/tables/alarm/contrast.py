@@ -23,9 +23,9 @@ Network = dict[str, dict[str, Array]]
 
 LAYERS = ("layer_0", "layer_1", "output")
 GAINS = (1.5, 1.5, 0.1)
-HIDDEN = (96, 96)
+HIDDEN = (64, 64)
 BATCH = 128
-RATE = 4e-3
+RATE = 0.01
 WEIGHT_DECAY = 0.1
 MOMENTUM, SQUARES_MOMENTUM = 0.9, 0.99
 MOST_NOISE = 0.6

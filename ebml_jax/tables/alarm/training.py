@@ -40,7 +40,7 @@ REAL_SHARE = 0.35
 FEWEST_REAL = 100
 """At each size, for the scales of the statistics."""
 UNLABELLED_SHARE = 0.15
-FEWEST_STEPS, EPOCHS = 400, 8
+FEWEST_STEPS, EPOCHS = 100, 5
 NOISE_ROWS = 2_049
 FAULTY_SETS = 100
 """For each cell of the report's table."""
