@@ -18,10 +18,10 @@ Tree = TypeVar("Tree")
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
-    jax = sys.modules.get("jax")
-    array_type = getattr(jax, "Array", ())
-    if any(isinstance(array, array_type) for array in arrays):
-        return importlib.import_module("jax.numpy")
+    if array_type := getattr(sys.modules.get("jax"), "Array", None):
+        for array in arrays:
+            if type(array) is not np.ndarray and isinstance(array, array_type):
+                return importlib.import_module("jax.numpy")
     return np
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ebml_jax.columns.schema import Schema
 from ebml_jax.inference.replies import Verdict, finite
-from ebml_jax.numerics.arrays import Array, logsumexp, map_fields, namespace, taken
+from ebml_jax.numerics.arrays import Array, logsumexp, map_fields, masked_mean, namespace, taken
 from ebml_jax.tables.alarm.evidence import Evidence, Observed, TaskAlarm, in_tails, observe, weigh
 from ebml_jax.tables.alarm.statistics import Statistics
 from ebml_jax.tables.calibration import TableCalibration
@@ -16,8 +16,10 @@ from ebml_jax.tables.predictor import LeftOut, Predictor
 from ebml_jax.tables.rows import RowSets, random_ranks
 
 UNLABELLED_ROWS = 16
-MOST_WHOLE = 1_024
-"""The rows of a larger support set are judged within their subsets alone."""
+MOST_WHOLE = 32
+"""In a larger support set, each row is judged within its subset, which saves solving the whole once more."""
+MOST_SUMMED = 1_024
+"""Without a task energy, the score is the Energy Sum of up to so many rows."""
 TIE = 0.005
 """Small sets of categories often have the very same evidence, which rounding must not tell apart."""
 
@@ -73,21 +75,21 @@ class Judge:
             scores, real, self.calibration.members, 0 if evidence is None else TIE
         )
 
-        whole = self.left_out(support.first(MOST_WHOLE)) if in_subsets else of_parts
-        score, energies = whole.total.mean(0), whole.energies.mean(0)
-        if rows > MOST_WHOLE:
-            energies = np.zeros((tasks, rows + 1))
-            np.put_along_axis(
-                energies, subsets.reshape(tasks, -1), of_parts.energies.mean(0).reshape(tasks, -1), 1
-            )
-            energies = energies[:, :-1]
-        if evidence is not None:
+        if in_subsets and rows <= MOST_WHOLE:
+            whole = self.left_out(support)
+            energies, prior = whole.energies.mean(0), whole.prior.mean(0)
+        else:
+            energies = _at_their_rows(of_parts.energies.mean(0).reshape(subsets.shape), subsets, rows)
+            prior = masked_mean(of_parts.prior.mean(0).reshape(real.shape), real, -1)
+        if evidence is None:
+            score = (self.left_out(support.first(MOST_SUMMED)) if in_subsets else of_parts).total.mean(0)
+        else:
             of_subsets = xp.where(real, scores.mean(-1), -1e30)
             score = logsumexp(of_subsets) - xp.log(real.sum(-1).clip(1))
             worst = np.arange(tasks) * real.shape[1] + of_subsets.argmax(-1)
             evidence = map_fields(lambda part: part.mean(0)[worst], evidence)
         dense = support.dense(self.schema.layout)
-        return Verdict.of(usual, dense, score, p_value, energies, whole.prior.mean(0)), evidence
+        return Verdict.of(usual, dense, score, p_value, energies, prior), evidence
 
     def left_out(self, support: RowSets) -> LeftOut:
         fit = self.predictor.left_out(support)
@@ -134,3 +136,13 @@ class Judge:
         order = xp.argsort(along) if time is None else xp.lexsort((along, x[:, time]))
         places = (2 * places + 1) * count // (2 * size) if time is None else places
         return x[order[xp.minimum(places, count - 1)]], size
+
+
+def _at_their_rows(values: Array, subsets: Array, rows: int) -> Array:
+    """(tasks, rows), from values like `subsets`. The padding goes to one more row, which is dropped."""
+    xp, tasks = namespace(values, subsets), np.arange(len(values))[:, None, None]
+    whole = xp.zeros((len(values), rows + 1), values.dtype)
+    if xp is not np:
+        return whole.at[tasks, subsets].set(values)[:, :-1]
+    whole[tasks, subsets] = values
+    return whole[:, :-1]

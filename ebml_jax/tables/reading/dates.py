@@ -60,6 +60,9 @@ def as_date(days: float) -> str:
 
 
 def _days_spelled_alike(sheet: Sheet, name: str, near: float | None) -> np.ndarray:
+    with contextlib.suppress(pa.ArrowInvalid):  # Dates such as 2023-01-31 need no search for their spelling.
+        days = pc.cast(pc.cast(sheet.text(name), pa.date32()), pa.int32())
+        return days.to_numpy().astype(float)
     texts, text_of_row = distinct(present(sheet, name))
     cells = pa.chunked_array([pa.array(texts, pa.string())])
     dates, date_of_text = distinct(pc.replace_substring_regex(cells, CLOCK_AFTER_DATE, ""))

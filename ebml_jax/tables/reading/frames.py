@@ -60,12 +60,14 @@ def _as_cells(column: pd.Series, source: str) -> pa.Array:
         if column.dtype.kind == "m":
             column = column.dt.total_seconds()
         if column.dtype.kind in "iufb":
-            return pa.array(column, from_pandas=True)
+            values = column.to_numpy() if isinstance(column.dtype, np.dtype) else column
+            return pa.array(values, from_pandas=True)
         if isinstance(column.dtype, pd.CategoricalDtype):
             # Converted as a whole, the bin (0, 5] would become (0.0, 5.0] beside a missing value.
             codes, levels = column.cat.codes.to_numpy(), pa.array(column.cat.categories.astype("string"))
             return levels.take(pa.array(codes, mask=codes < 0)).dictionary_encode()
-        text = pa.array(column.astype("string"), from_pandas=True)
+        is_text = isinstance(column.dtype, pd.StringDtype)
+        text = pa.array((column if is_text else column.astype("string")).array, from_pandas=True)
     except (ValueError, pa.ArrowException) as error:
         problem = f"{column.name} is of a type that cannot be read, {column.dtype}"
         raise UserError(f"{source}: {problem}; convert it.") from error
