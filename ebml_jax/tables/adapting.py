@@ -15,7 +15,7 @@ from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.errors import require_range
 from ebml_jax.inference.far_off import FURTHEST, Span, Units, clipped
 from ebml_jax.inference.replies import ONE_SIGMA, WIDEST_EXPONENT
-from ebml_jax.inference.task_models import MOST_ROWS, TaskModels
+from ebml_jax.inference.task_models import TaskModels
 from ebml_jax.numerics.arrays import Array, map_fields, masked_mean, namespace, softmax, stacked
 from ebml_jax.settings import Range, Share
 from ebml_jax.tables.alarm.judging import Judge
@@ -25,6 +25,8 @@ from ebml_jax.tables.rows import RowSets
 PRIOR_CHANCES = {"none": 0.7, "with prior": 0.1, "without outlier": 0.14, "task mean": 0.02, "task GP": 0.04}
 """Of each option, for a task that has passed the gate."""
 OPTIONS = tuple(PRIOR_CHANCES)
+TRIAL_ROWS = 64
+"""So many labelled rows weigh the options, and fit the task's own mean and process."""
 PRIOR_ROWS = 1
 """The noise that the plain answer expects counts as so many residuals, so a few lucky ones say little."""
 STRAY_RANGE = 14.0
@@ -141,14 +143,14 @@ class Options:
         return choice, Belief(samples, mean, spread(each.std), spread(widening[..., None, None] * each.std))
 
     def trial_rows(self, situation: Situation, stray: Array) -> tuple[Situation, Array]:
-        """The last `MOST_ROWS` in the order of their ranks, with the padding after them.
+        """The last `TRIAL_ROWS` in the order of their ranks, with the padding after them.
 
         A row that was entered twice counts once, or an option that merely recalls rows would win. Equal
         classes or counts are no sign of a copy.
         """
         xp, support = namespace(stray), situation.support
-        skipped = (support.size - MOST_ROWS).clip(0)[:, None]
-        positions = skipped + np.arange(min(stray.shape[1], MOST_ROWS))
+        skipped = (support.size - TRIAL_ROWS).clip(0)[:, None]
+        positions = skipped + np.arange(min(stray.shape[1], TRIAL_ROWS))
         rows = xp.take_along_axis(xp.argsort(self.judge.ranks(support)), positions, 1)
         if self.judge.schema.labels.continuous:
             some = support._replace(y=situation.unclipped).take(rows)

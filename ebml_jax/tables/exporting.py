@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -14,8 +15,8 @@ from ebml_jax.columns.schema import Schema
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
 from ebml_jax.inference.calibration import at_most
-from ebml_jax.inference.replies import Question
-from ebml_jax.tables.model import Engine
+from ebml_jax.inference.replies import Question, Reply
+from ebml_jax.tables.answer import TableAnswer
 from ebml_jax.training.runtime import float32_products
 
 SMALLEST_CAPACITY = 128
@@ -26,8 +27,16 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 @float32_products()
-def export(engine: Engine, path: str | os.PathLike[str], adapt: str, alpha: float, level: float) -> None:
-    schema, calibration = engine.answer.schema, engine.answer.judge.calibration
+def export(
+    traced: Callable[..., Reply],
+    answer: TableAnswer,
+    path: str | os.PathLike[str],
+    adapt: str,
+    alpha: float,
+    level: float,
+) -> None:
+    """`traced` is an answerer's method of that name."""
+    schema, calibration = answer.schema, answer.judge.calibration
     _require_single_precision(schema)
     capacity = max(SMALLEST_CAPACITY, int(calibration.by_size.sizes[-1]))
 
@@ -37,7 +46,7 @@ def export(engine: Engine, path: str | os.PathLike[str], adapt: str, alpha: floa
         task = Question(
             schema.encode_inputs(x), schema.encode_targets(jnp.nan_to_num(y)), schema.encode_inputs(x_query)
         )
-        reply = engine.answerer.traced(task, (rows < count) & ~jnp.isnan(y).any(-1), adapt, level)
+        reply = traced(task, (rows < count) & ~jnp.isnan(y).any(-1), adapt, level)
         decoded = reply.forecast.decoded(schema)
         return {
             **{name: jnp.nan_to_num(decoded[name]) for name in ("mean", "lower", "upper")},

@@ -204,7 +204,8 @@ class Model(Saveable):
         from ebml_jax.tables.exporting import export
 
         require_options(adapt, alpha, level)
-        export(self._engine(False, 0), path, adapt, alpha, level)
+        engine = self._engine(False, 0)
+        export(engine.answerer.traced, engine.answer, path, adapt, alpha, level)
 
     def _predict_each(
         self,
