@@ -23,6 +23,10 @@ class Features(NamedTuple):
     levels: Array
     """(rows, categories): the place of each row's level, or -1."""
 
+    @property
+    def every(self) -> Array:
+        return namespace(self.broad).concatenate([self.broad, self.narrow], -1)
+
 
 class Basis(NamedTuple):
     """Gaussian bumps along the inputs that get a curve. Each field may have leading axes."""

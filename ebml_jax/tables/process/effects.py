@@ -12,7 +12,7 @@ from ebml_jax.tables.process.prior import SharedMean
 MOST_ADDED = 320
 """So many effects may join the lines and the broad bumps."""
 UPDATES = 4
-H = dict(line=0.3, bump=0.1, narrow=0.003, pair=0.003, hold=0.5, z=0.0)
+H = dict(line=0.3, bump=0.1, narrow=0.003, pair=0.003, hold=0.5, h2=1.0)
 
 
 class Terms(NamedTuple):
@@ -56,7 +56,7 @@ class Terms(NamedTuple):
 
     def design(self, features: Features) -> Array:
         xp = namespace(features.broad)
-        columns = xp.concatenate([features.broad, features.narrow], -1)
+        columns = features.every
         return xp.take(columns, self.first, -1) * xp.take(columns, self.second, -1)
 
     def into(self, shared: SharedMean, effects: np.ndarray) -> SharedMean:

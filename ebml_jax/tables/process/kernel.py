@@ -24,6 +24,8 @@ ROUNDING = 1e-3
 class Rows(NamedTuple):
     """What the prior says of some rows. The last axis of each field is its own, and the rows come before."""
 
+    features: Array
+    """The broad ones."""
     mean: Array
     noise: Array
     """The variance of ε."""
@@ -72,6 +74,7 @@ class Kernel(NamedTuple):
         slopes = lines * xp.exp(self.log_slopes[..., None, members])
         rates = xp.exp(self.log_rates[..., members[1:]])
         rows = Rows(
+            features=features.broad,
             mean=mean,
             noise=stds[..., :1] ** 2,
             linear=xp.concatenate([inputs @ self.shapes, slopes], -1),

@@ -1,7 +1,6 @@
 """The fitted process, as a predictor. NumPy's arrays are answered without JAX."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, get_type_hints
@@ -14,9 +13,11 @@ from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI
 from ebml_jax.tables.predictor import LeftOut, Moments
 from ebml_jax.tables.process import adaptation
 from ebml_jax.tables.process.basis import FARTHEST
+from ebml_jax.tables.process.correction import Belief
+from ebml_jax.tables.process.kernel import Rows
 from ebml_jax.tables.process.posterior import Posterior
 from ebml_jax.tables.process.prior import Prior
-from ebml_jax.tables.process.propagation import Evidence, propagate
+from ebml_jax.tables.process.propagation import Evidence, evidence_of
 from ebml_jax.tables.process.systems import Signal
 from ebml_jax.tables.rows import RowSets
 
@@ -62,7 +63,7 @@ class Process:
         return Process(schema, Prior(**parts))
 
     def predict(self, support: RowSets, x: Array, adapt: bool = False) -> Moments:
-        mean, std = self._in_parts(functools.partial(_Part.predict, adapt=adapt), support, x)
+        mean, std = self._in_parts(_Part.adapt if adapt else _Part.predict, support, x)
         xp = namespace(mean)
         return Moments(xp.moveaxis(mean, 1, -1)[:, None], xp.moveaxis(std, 1, -1))
 
@@ -124,7 +125,7 @@ class _Part:
     upper: Array
     mask: Array
 
-    def rows(self, x: Array, adapt: bool) -> Any:
+    def rows(self, x: Array, adapt: bool) -> Rows:
         rows = self.prior.rows(self.schema.layout, x)
         return (
             adaptation.relaxed(rows, self.schema.layout.split(x)[0].clip(-FARTHEST, FARTHEST))
@@ -134,24 +135,29 @@ class _Part:
 
     def observed(self, adapt: bool) -> tuple[Signal, Evidence]:
         signal = Signal(self.rows(self.x, adapt), self.mask, self.x, EXACT_ROWS, self.schema.layout.time)
-        if self.schema.labels.exact:
-            return signal, Evidence(self.lower, 0 * self.lower)
-        return signal, propagate(signal, self.lower, self.upper)
+        return signal, evidence_of(signal, self.lower, self.upper, self.schema.labels.exact)
 
-    def predict(self, x: Array, adapt: bool) -> tuple[Array, Array]:
-        (signal, evidence), queries = self.observed(adapt), self.rows(x, adapt)
-        mixture, units, level = self.prior.mixture, 1, 0
-        if adapt:
-            mixture = adaptation.relaxed_mixture(self.scalable, x.dtype)
-            units, level = adaptation.relaxed_centres(signal.rows, evidence.values, self.mask, self.scalable)
+    def corrected(self, rows: Rows, belief: Belief) -> Array:
+        return belief.mean + self.prior.correction.of(self.schema.layout, rows, belief)
+
+    def predict(self, x: Array) -> tuple[Array, Array]:
+        (signal, evidence), queries = self.observed(adapt=False), self.rows(x, adapt=False)
+        belief = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean).at(queries, queries.mean)
+        return self.corrected(queries, belief), belief.variance**0.5
+
+    def adapt(self, x: Array) -> tuple[Array, Array]:
+        (signal, evidence), queries = self.observed(adapt=True), self.rows(x, adapt=True)
+        mixture = adaptation.relaxed_mixture(self.scalable, x.dtype)
+        units, level = adaptation.relaxed_centres(signal.rows, evidence.values, self.mask, self.scalable)
         posterior = Posterior(signal, evidence, mixture, signal.rows.mean * units + level)
-        mean, variance = posterior.at(queries, queries.mean * units + level)
-        return mean, variance**0.5
+        belief = posterior.at(queries, queries.mean * units + level)
+        return belief.mean, belief.variance**0.5
 
     def left_out(self) -> tuple[Array, Array, Array, Array]:
         signal, evidence = self.observed(adapt=False)
         posterior = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean)
-        (mean, variance), (prior, total) = posterior.left_out(), posterior.energies()
+        belief, (prior, total) = posterior.left_out(), posterior.energies()
+        mean, variance = self.corrected(signal.rows, belief), belief.variance
         if not self.schema.labels.exact:
             # The marginal likelihood is of the stand-ins. Each one's term gives way to that of its label.
             blurred = variance + evidence.blur

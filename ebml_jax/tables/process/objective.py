@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,100 +9,44 @@ import numpy as np
 
 from ebml_jax.columns.layout import Layout
 from ebml_jax.numerics.arrays import Array, map_fields
-from ebml_jax.tables.process import basis, kernel
-from ebml_jax.tables.process.basis import Features
+from ebml_jax.tables.process import shared
+from ebml_jax.tables.process.hyperprior import Hyperprior
 from ebml_jax.tables.process.kernel import Kernel, covariance
+from ebml_jax.tables.process.lbfgs import Minimiser
+from ebml_jax.tables.process.pieces import Pieces
 
-H = dict(
-    shape=0.15,
-    shape_bump=0.1,
-    shape_mean=0.15,
-    mod=0.2,
-    mod_bump=0.2,
-    mod_mean=0.3,
-    floor=0.1,
-    std=1.5,
-    slope=1.5,
-    rate=1.0,
-    slope0=0.1,
-    amp0=0.15,
-    rate0=0.7,
-    rough0=0.3,
-    p_shape=0.1,
-    p_mod=0.3,
-    shape1=0.5,
-)
+EVALUATIONS = 15
+"""Of the objective and its gradient, in each round."""
 
 
-class Pieces(NamedTuple):
-    """Small sets of rows, each from one task."""
+class KernelSearch:
+    """The optimiser's coordinates are zero at the hyperprior's centre, and count in its units."""
 
-    features: Features
-    mean: Array
-    scatter: Array
-    """(pieces, rows, rows): the expected outer product of the labels' deviations from the shared mean."""
-    blur: Array
-    mask: Array
-    weights: Array
+    def __init__(self, layout: Layout, hyperprior: Hyperprior, generator: np.random.Generator):
+        # The compiled program depends on nothing else in the layout.
+        self.layout = Layout(layout.columns, ())
+        self.shapes = tuple(part.shape for part in hyperprior.centre)
+        self.centre, self.std, self.unit = map(flattened, hyperprior)
+        # The learned shapes come first. They have no gradient at zero, so they begin at random.
+        start = 0.3 * generator.normal(size=hyperprior.centre.shapes.size)
+        self.minimiser = Minimiser(np.pad(start, (0, len(self.centre) - len(start))))
 
+    @property
+    def kernel(self) -> Kernel:
+        return unflattened(self.centre + self.unit * self.minimiser.point, self.shapes)
 
-class Hyperprior(NamedTuple):
-    """A Gaussian for each of the kernel's parameters, and the units in which the optimiser moves it."""
+    def improve(self, batches: list[Pieces]) -> None:
+        with jax.enable_x64(True):
+            self.minimiser.run(functools.partial(self.objective, jax.device_put(batches)), EVALUATIONS)
 
-    centre: Kernel
-    std: Kernel
-    unit: Kernel
-
-    @staticmethod
-    def of(layout: Layout, within: np.ndarray, spread: float) -> "Hyperprior":
-        """
-        Args:
-            within: For each broad feature and the mean, the share of its variance that lies within tasks.
-            spread: The std of the labels around the shared mean.
-        """
-        lines = basis.line_blocks(layout)
-        groups, curves = max(lines.max(), 1), max(basis.curve_count(layout), 1)
-        kinds = np.repeat([0, 1, 2, 3], [1, len(lines) - 1, len(within) - len(lines) - 1, 1])
-        trust = np.sqrt(H["floor"] + (1 - H["floor"]) * within)
-        trust[0] = 1
-        shapes = (
-            np.array([H["shape1"], H["shape"] / groups**0.5, H["shape_bump"] / curves**0.5, H["shape_mean"]])[
-                kinds
-            ]
-            * trust
-            * spread
-            * 2
-        )
-        modulations = (
-            np.array([1e-3, H["mod"] / groups**0.5, H["mod_bump"] / curves**0.5, H["mod_mean"]])[kinds]
-            * trust
-        )
-        std = Kernel(
-            shapes=np.tile(shapes[:, None], kernel.SHAPES),
-            modulations=np.tile(modulations[:, None], 3),
-            log_stds=np.full(3 + len(layout.levels), H["std"]),
-            log_slopes=np.full(lines.max() + 2, H["slope"]),
-            log_rates=np.full((2, lines.max() + 2), H["rate"]),
-        )
-        slopes = np.append(0.3, np.full(lines.max() + 1, H["slope0"] / groups**0.5))
-        centre = Kernel(
-            shapes=0 * std.shapes,
-            modulations=0 * std.modulations,
-            log_stds=np.log(spread * np.array([0.4, *[H["amp0"]] * (2 + len(layout.levels))])),
-            log_slopes=np.log(spread * slopes),
-            log_rates=np.log(np.array([[H["rate0"]], [H["rough0"]]]) / groups**0.5) + 0 * std.log_rates,
-        )
-        unit = Kernel(
-            std.shapes,
-            std.modulations,
-            *(
-                0 * part + u
-                for part, u in zip(
-                    std[2:], (H.get("u1", 0.7), H.get("u2", 1.0), H.get("u3", 1.0)), strict=True
-                )
-            ),
-        )
-        return Hyperprior(centre, std, unit._replace(shapes=unit.shapes * H.get("u0", 0.5)))
+    def objective(self, batches: list[Pieces], point: np.ndarray) -> tuple[float, np.ndarray]:
+        vector, standard = self.centre + self.unit * point, self.unit * point / self.std
+        parts = [
+            loss_and_gradient(vector, batch, shared.FIRMNESS, self.layout, self.shapes) for batch in batches
+        ]
+        value = sum(float(loss) for loss, _ in parts) + standard @ standard / 2
+        gradient = sum(np.asarray(slopes) for _, slopes in parts) + standard / self.std
+        return value, self.unit * gradient
 
 
 def flattened(parameters: Kernel) -> np.ndarray:

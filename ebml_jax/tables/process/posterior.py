@@ -6,6 +6,7 @@ Arrays have the axes (noises, ..., tasks, rows, centres), or length one in the p
 import math
 
 from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.tables.process.correction import Belief
 from ebml_jax.tables.process.kernel import Rows
 from ebml_jax.tables.process.prior import Mixture
 from ebml_jax.tables.process.propagation import Evidence
@@ -31,10 +32,7 @@ class Posterior:
         self.log_determinant = self.system.log_determinant[..., None, None]
 
     def log_joint(self, misfit: Array, log_determinant: Array, count: Array) -> Array:
-        """The log of each kind's weight times its evidence, but for a term that all kinds share."""
-        log, spread = self.xp.log, self.firmness * self.scales
-        of_prior = self.log_weights + (self.firmness / 2 + 1) * log(spread)
-        return of_prior - log_determinant / 2 - ((self.firmness + count) / 2 + 1) * log(spread + misfit)
+        return self.log_weights + log_evidence(misfit, log_determinant, count, self.scales, self.firmness)
 
     def weights(self, log_joint: Array) -> tuple[Array, Array]:
         """The posterior of the kinds, and the log of what normalises it."""
@@ -47,22 +45,28 @@ class Posterior:
         """The posterior mean of the factor on the covariance."""
         return (self.firmness * self.scales + misfit) / (self.firmness + count)
 
-    def at(self, queries: Rows, centres: Array) -> tuple[Array, Array]:
-        """The mean and the variance of z."""
+    def at(self, queries: Rows, centres: Array) -> Belief:
+        """`centres` are the prior means of the queries."""
         shifts, removed = self.system.at(queries, self.solved)
-        variance = (queries.variance - removed).clip(0)[..., None] + self.noises * queries.noise
+        of_f = (queries.variance - removed).clip(0)[..., None]
         weights, _ = self.weights(self.log_joint(self.misfit, self.log_determinant, self.count))
-        return _moments(weights, centres + shifts, variance * self.scale(self.misfit, self.count))
+        return self.mixed(queries, weights, centres + shifts, of_f, self.scale(self.misfit, self.count))
 
-    def left_out(self) -> tuple[Array, Array]:
-        """The mean and the variance of each row's z, given the other rows."""
-        xp, variance = self.xp, 1 / self.system.precisions[..., None]
+    def left_out(self) -> Belief:
+        """Of each row's z, given the other rows."""
+        variance = 1 / self.system.precisions[..., None]
         residuals = self.solved * variance
         misfit, count = (self.misfit - self.solved * residuals).clip(0), (self.count - 1).clip(0)
-        weights, _ = self.weights(self.log_joint(misfit, self.log_determinant - xp.log(variance), count))
-        sharp = xp.maximum(variance - self.evidence.blur[..., None], self.noises * self.signal.rows.noise)
-        residual, variance = _moments(weights, residuals, sharp * self.scale(misfit, count))
-        return self.evidence.values - residual, variance
+        weights, _ = self.weights(self.log_joint(misfit, self.log_determinant - self.xp.log(variance), count))
+        means, of_f = self.evidence.values[..., None] - residuals, (variance - self.noise).clip(0)
+        return self.mixed(self.signal.rows, weights, means, of_f, self.scale(misfit, count))
+
+    def mixed(self, rows: Rows, weights: Array, means: Array, of_f: Array, scales: Array) -> Belief:
+        """The moments of the mixture. `of_f` is the variance of f, before a kind's scale multiplies it."""
+        mean = _over_kinds(weights * means)
+        variances = scales * (of_f + self.noises * rows.noise) + (means - mean[..., None]) ** 2
+        unknown = (_over_kinds(weights * of_f) / rows.variance).clip(0, 1)
+        return Belief(mean, _over_kinds(weights * variances), unknown)
 
     def energies(self) -> tuple[Array, Array]:
         """The prior energy of the task's coefficients, and the negative log marginal likelihood."""
@@ -75,6 +79,18 @@ class Posterior:
         return _over_kinds(weights * prior)[..., 0], -(log_total + shared)[..., 0, 0]
 
 
+def log_evidence(
+    misfit: Array, log_determinant: Array, count: Array, scales: Array, firmness: Array
+) -> Array:
+    """The log density of a multivariate Student-t, but for a term in the count and the firmness alone."""
+    log, spread = namespace(misfit).log, firmness * scales
+    return (
+        (firmness / 2 + 1) * log(spread)
+        - ((firmness + count) / 2 + 1) * log(spread + misfit)
+        - log_determinant / 2
+    )
+
+
 def log_gamma(x: Array) -> Array:
     """Stirling's series, which spares us SciPy's import. Its error is below 1e-6 for x ≥ 1."""
     log, far = namespace(x).log, x + 3
@@ -84,8 +100,3 @@ def log_gamma(x: Array) -> Array:
 
 def _over_kinds(values: Array) -> Array:
     return namespace(values).einsum("...j->...", values.sum(0))
-
-
-def _moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
-    mean = _over_kinds(weights * means)
-    return mean, _over_kinds(weights * (variances + (means - mean[..., None]) ** 2))

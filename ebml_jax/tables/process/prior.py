@@ -7,6 +7,7 @@ import numpy as np
 from ebml_jax.columns.layout import Layout
 from ebml_jax.numerics.arrays import Array, map_fields, namespace
 from ebml_jax.tables.process.basis import Basis, Features
+from ebml_jax.tables.process.correction import Correction
 from ebml_jax.tables.process.kernel import Kernel, Rows
 
 
@@ -54,6 +55,7 @@ class Prior(NamedTuple):
     shared: SharedMean
     kernel: Kernel
     mixture: Mixture
+    correction: Correction
 
     def rows(self, layout: Layout, x: Array) -> Rows:
         """Of sets of rows x, (tasks, rows, inputs)."""

@@ -16,8 +16,10 @@ class Evidence(NamedTuple):
     blur: Array
 
 
-def propagate(signal: Signal, lower: Array, upper: Array) -> Evidence:
+def evidence_of(signal: Signal, lower: Array, upper: Array, exact: bool) -> Evidence:
     """All labels are updated at once, each against its prediction from the others."""
+    if exact:
+        return Evidence(lower, 0 * lower)
     xp, rows = namespace(lower), signal.rows
     mean, noise = rows.mean[..., 0], rows.noise[..., 0]
     values, blur = stand_in(mean, rows.variance + noise, lower, upper)

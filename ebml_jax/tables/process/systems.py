@@ -18,6 +18,10 @@ class ExactSystem(NamedTuple):
         """C⁻¹·values, for values (rows, columns) that are zero at padding."""
         return self.whitener.mT @ (self.whitener @ values)
 
+    def gram(self, values: Array) -> Array:
+        """valuesᵀ·C⁻¹·values, summed over the sets."""
+        return _inner(self.whitener @ values)
+
     @property
     def precisions(self) -> Array:
         """The diagonal of C⁻¹."""
@@ -53,6 +57,10 @@ class AnchoredSystem(NamedTuple):
         weighted = self.features.mT @ (values / self.diagonal[..., None])
         explained = self.features @ (self.whitener.mT @ (self.whitener @ weighted))
         return (values - explained) / self.diagonal[..., None]
+
+    def gram(self, values: Array) -> Array:
+        explained = self.whitener @ ((self.features / self.diagonal[..., None]).mT @ values)
+        return _inner(values * self.diagonal[..., None] ** -0.5) - _inner(explained)
 
     @property
     def precisions(self) -> Array:
@@ -117,6 +125,11 @@ def _anchors(x: Array, mask: Array, count: int, time: int | None) -> Array:
 def _with_diagonal(matrix: Array, diagonal: Array, mask: Array) -> Array:
     xp = namespace(matrix, diagonal)
     return matrix + xp.where(mask, diagonal, 1)[..., None] * xp.eye(mask.shape[-1], dtype=matrix.dtype)
+
+
+def _inner(values: Array) -> Array:
+    flat = values.reshape(-1, values.shape[-1])
+    return flat.T @ flat
 
 
 def _squared_norms(vectors: Array) -> Array:

@@ -1,0 +1,82 @@
+"""Given the kernel, finds the shared mean by generalised least squares over whole tasks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.layout import Layout
+from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.tables.process.effects import Effects, Terms
+from ebml_jax.tables.process.levels import Crossed, with_levels
+from ebml_jax.tables.process.prior import Prior, SharedMean, level_places
+from ebml_jax.tables.process.systems import System
+from ebml_jax.tables.process.training import Observed, RowPlaces, Training
+
+FIRMNESS = 30.0
+"""Training takes each task's scale to vary a little, so that one wild task cannot drag the fit."""
+
+
+class Weighed(NamedTuple):
+    system: System
+    solved: Array
+    """(tasks, rows): C⁻¹ times the deviations from the shared mean."""
+    weights: Array
+    """(tasks, rows): each task's expected precision, and zero for padding."""
+
+    @staticmethod
+    def of(prior: Prior, layout: Layout, observed: Observed) -> "Weighed":
+        features, signal, evidence = observed
+        # The levels' effects are being fitted, so the doubt about them is no noise here.
+        noise = signal.rows.noise[..., 0] - prior.shared.doubt(layout, features).reshape(signal.mask.shape)
+        system = signal.plus(noise + evidence.blur)
+        solved = system.solve(observed.deviations)[..., 0]
+        misfit = (observed.deviations[..., 0] * solved).sum(-1, keepdims=True)
+        weights = (FIRMNESS + 2 + signal.mask.sum(-1, keepdims=True)) / (FIRMNESS + misfit)
+        return Weighed(system, solved, weights * signal.mask)
+
+
+def fit_shared(
+    training: Training, prior: Prior, tasks: RowPlaces, terms: Terms, variances: np.ndarray
+) -> tuple[SharedMean, Effects]:
+    """`variances` are the last ones of the groups of effects."""
+    layout, gram, kept = training.layout, np.zeros(()), []
+    for batch in training.batches(tasks):
+        observed = training.observe(prior, batch)
+        weighed = Weighed.of(prior, layout, observed)
+        gram = gram + _gram(prior, layout, terms, observed, weighed)
+        if layout.levels:
+            kept.append((batch.x, observed.evidence.values, weighed))
+    effects = Effects.given(terms, (gram + gram.T) / 2, variances)
+    shared = terms.into(prior.shared, effects.means)
+    if layout.levels:
+        rest = prior._replace(shared=shared._replace(effects=0 * shared.effects))
+        shared = with_levels(layout, shared, [_crossed(rest, layout, *part) for part in kept])
+    return shared, effects
+
+
+def product_scores(training: Training, prior: Prior, tasks: RowPlaces) -> np.ndarray:
+    """For each product of a broad feature with any other, the squared score statistic of its effect."""
+    slopes = curvatures = np.zeros(())
+    for batch in training.batches(tasks):
+        observed = training.observe(prior, batch)
+        system, solved, weights = Weighed.of(prior, training.layout, observed)
+        broad, every = observed.features.broad, observed.features.every
+        slopes = slopes + (broad.T * (solved * weights).ravel()) @ every
+        curvatures = curvatures + (broad.T**2 * (system.precisions * weights).ravel()) @ every**2
+    return slopes**2 / (curvatures + 1)
+
+
+def _gram(prior: Prior, layout: Layout, terms: Terms, observed: Observed, weighed: Weighed) -> Array:
+    """[Φ y]ᵀ·C⁻¹·[Φ y], where y lacks the effects of the levels."""
+    xp = namespace(weighed.weights)
+    of_levels = prior.shared.effects[level_places(layout, observed.features.levels)].sum(-1)
+    columns = xp.column_stack([terms.design(observed.features), observed.evidence.values.ravel() - of_levels])
+    columns *= xp.sqrt(weighed.weights).reshape(-1, 1)
+    return weighed.system.gram(columns.reshape(*weighed.weights.shape, -1))
+
+
+def _crossed(prior: Prior, layout: Layout, x: np.ndarray, values: np.ndarray, weighed: Weighed) -> Crossed:
+    features = prior.basis.features(layout, x.reshape(-1, x.shape[-1]))
+    places = level_places(layout, features.levels).reshape(*values.shape, -1)
+    deviations = values - prior.shared.of(layout, features).reshape(values.shape)
+    return Crossed(weighed.system, weighed.weights, places, deviations)

@@ -1,0 +1,88 @@
+"""The rows that one member may see, as sets of their places, and batches of such sets."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.inputs import Numeric
+from ebml_jax.columns.layout import Layout
+from ebml_jax.numerics.arrays import Array
+from ebml_jax.tables.process.basis import Features
+from ebml_jax.tables.process.prior import Prior
+from ebml_jax.tables.process.propagation import Evidence, evidence_of
+from ebml_jax.tables.process.systems import Signal
+
+ANCHORS = 48
+"""Training sees a longer task through so many of its rows."""
+BATCH_ROWS = 2_048
+
+RowPlaces = list[np.ndarray]
+"""For each set, where its rows lie in the table."""
+
+
+class Batch(NamedTuple):
+    """Padded sets of rows, (sets, rows), with the interval in which each label puts z."""
+
+    x: Array
+    lower: Array
+    upper: Array
+    mask: Array
+
+
+class Observed(NamedTuple):
+    """A batch, as a prior sees it."""
+
+    features: Features
+    signal: Signal
+    evidence: Evidence
+
+    @staticmethod
+    def under(prior: Prior, layout: Layout, batch: Batch, exact: bool) -> "Observed":
+        features = prior.basis.features(layout, batch.x.reshape(-1, batch.x.shape[-1]))
+        signal = Signal(prior.rows_of(layout, features, batch.mask.shape), batch.mask, batch.x, ANCHORS)
+        return Observed(features, signal, evidence_of(signal, batch.lower, batch.upper, exact))
+
+    @property
+    def deviations(self) -> Array:
+        """From the shared mean, (sets, rows, 1)."""
+        return (self.evidence.values[..., None] - self.signal.rows.mean) * self.signal.mask[..., None]
+
+
+class Training(NamedTuple):
+    """The table's rows, with the labels of one z."""
+
+    layout: Layout
+    target: Numeric
+    x: np.ndarray
+    y: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    exact: bool
+    """Whether the two ends of every label's interval are the same."""
+
+    def batch(self, sets: RowPlaces, size: int) -> Batch:
+        places, mask = padded(sets, size)
+        x = self.x[places].astype(float) * mask[..., None]
+        return Batch(x, self.lower[places] * mask, self.upper[places] * mask, mask)
+
+    def observe(self, prior: Prior, batch: Batch) -> Observed:
+        return Observed.under(prior, self.layout, batch, self.exact)
+
+    def batches(self, sets: RowPlaces) -> Iterator[Batch]:
+        """Sets of like length go together, so that little is padding."""
+        sets, start = sorted(sets, key=len, reverse=True), 0
+        while start < len(sets):
+            size = len(sets[start])
+            candidates = sets[start : start + max(BATCH_ROWS // size, 1)]
+            chosen = [rows for rows in candidates if 2 * len(rows) > size]
+            start += len(chosen)
+            yield self.batch(chosen, size)
+
+
+def padded(sets: RowPlaces, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places and the mask, both (sets, size)."""
+    mask = np.arange(size) < np.array([len(rows) for rows in sets])[:, None]
+    places = np.zeros(mask.shape, int)
+    places[mask] = np.concatenate(sets)
+    return places, mask
