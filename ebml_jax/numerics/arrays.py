@@ -50,10 +50,28 @@ def masked_mean(values: Array, real: Array, axis: int) -> Array:
 def whitening(matrices: Array) -> Array:
     """For each positive definite matrix K, the inverse W of its Cholesky factor, so that W·K·Wᵀ = I."""
     if (xp := namespace(matrices)) is np:
-        return np.linalg.inv(np.linalg.cholesky(matrices))
+        return _inverse_of_lower(np.linalg.cholesky(matrices))
     from ebml_jax.numerics import linear_systems
 
     return xp.vectorize(linear_systems.whitening, signature="(n,n)->(n,n)")(matrices)
+
+
+def _inverse_of_lower(matrices: np.ndarray) -> np.ndarray:
+    """NumPy has no triangular solver, and its general one takes several times as long as this."""
+    size, inverses = matrices.shape[-1], np.zeros_like(matrices)
+    if size <= 16:
+        for row in range(size):
+            inverses[..., row, row] = pivot = 1 / matrices[..., row, row]
+            known = np.einsum("...i,...ij->...j", matrices[..., row, :row], inverses[..., :row, :row])
+            inverses[..., row, :row] = -pivot[..., None] * known
+        return inverses
+    # The two diagonal blocks are inverted in one call. If the size is odd, they share a row.
+    half, rest = (size + 1) // 2, size // 2
+    first, last = _inverse_of_lower(np.stack([matrices[..., :half, :half], matrices[..., rest:, rest:]]))
+    inverses[..., rest:, rest:] = last
+    inverses[..., :half, :half] = first
+    inverses[..., half:, :half] = -inverses[..., half:, half:] @ (matrices[..., half:, :half] @ first)
+    return inverses
 
 
 def map_fields(function: Callable[..., Array], first: Tree, *others: Tree) -> Tree:
