@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from absl import app, flags
-from ebml_jax.tables.references import tanimoto
 from sklearn.ensemble import RandomForestClassifier
 
 from ebml_jax.columns import molecules
 from ebml_jax.data.benchmarks.fs_mol import concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol
-from ebml_jax.runs.workdir import PROTOCOL
+from ebml_jax.runs.folder import PROTOCOL
+from ebml_jax.tables.baselines.kernels import tanimoto
 from ebml_jax.task import Points
 
 SIZES = (16, 64)

@@ -40,11 +40,11 @@ def write(path: Path, rows: int) -> None:
 
 
 def load(path: Path) -> tuple[float, float]:
-    """The seconds from the file to tasks that are ready for training, and the peak memory in bytes."""
-    from ebml_jax.data.table import Table
+    """The seconds from the file to tasks that are ready for fitting, and the peak memory in bytes."""
+    from ebml_jax.tables.reading.recipe import TableRecipe
 
     began = time.perf_counter()
-    Table(path=str(path), task="task", target="y").load()
+    TableRecipe(path=str(path), task="task", target="y").read()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return time.perf_counter() - began, peak
 

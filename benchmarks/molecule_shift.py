@@ -3,15 +3,14 @@
 python -m benchmarks.molecule_shift --data=data/
 """
 
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from absl import app, flags
-from ebml_jax.tables.references import RIDGES, kernel_regression, nearest_distances, tanimoto
 from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 from scipy import stats
 
@@ -21,7 +20,9 @@ from benchmarks.runs import DATA_SETS
 from ebml_jax.columns import molecules
 from ebml_jax.evaluation.metrics import detection_metrics
 from ebml_jax.numerics.dealing import deal
-from ebml_jax.task import Points, Task
+from ebml_jax.tables.baselines.kernels import RIDGES, kernel_regression, tanimoto
+from ebml_jax.tables.baselines.nearest_molecule import nearest_distances
+from ebml_jax.tables.rows import RowSets
 
 COLUMNS = {"assay_chembl_id": "assay", "canonical_smiles": "smiles", "pchembl_value": "activity"}
 HELD_OUT = 0.15
@@ -45,10 +46,11 @@ def packed(smiles: pd.Series) -> np.ndarray:
 def by_tanimoto(rows: pd.DataFrame, bits: np.ndarray) -> list[np.ndarray]:
     """A Gaussian process on one assay alone, for each of several ridges."""
     x, y = np.unpackbits(bits, axis=-1).astype(np.float32), rows[["activity"]].to_numpy()
-    columns: Any = x, y, np.ones(len(x), bool)
-    points, labelled = Points(*columns), np.flatnonzero(rows.support)
-    task = Task(points.take(labelled[None]), points.take(np.flatnonzero(~rows.support)[None]))
-    means = kernel_regression(task, lambda first, second: tanimoto(first, second, x.shape[1]), RIDGES)
+    labelled = rows.support.to_numpy()
+    support = RowSets(x[None, labelled], y[None, labelled], np.ones((1, labelled.sum()), bool))
+    means = kernel_regression(
+        support, x[None, ~labelled], functools.partial(tanimoto, bits=x.shape[1]), RIDGES
+    )
     return [mean[0, :, 0] for mean in means]
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from absl import app, flags
 
 import ebml_jax
-from benchmarks.grouped_data import PROBLEMS, Problem, load, splits
+from benchmarks.grouped_data import PACKAGED, PROBLEMS, Problem, load, splits
 
 LABELS = flags.DEFINE_integer("labels", 3, "How many rows of each task get a label.", lower_bound=1)
 WORKDIRS = flags.DEFINE_string("workdirs", "runs/suggested_labels", "Keeps a model for each data set.")
@@ -53,7 +53,7 @@ def trained(problem: Problem, training: pd.DataFrame, workdir: Path) -> ebml_jax
 
 
 def main(arguments: Sequence[str]) -> None:
-    names = arguments[1:] or list(PROBLEMS)
+    names = arguments[1:] or list(PACKAGED)
     if unknown := [name for name in names if name not in PROBLEMS]:
         raise app.UsageError(f"There is no data set {unknown[0]}; choose from {', '.join(PROBLEMS)}.", 2)
     logging.getLogger("ebml_jax").setLevel(logging.ERROR)

@@ -32,7 +32,8 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 LONGEST_FIRST = (
-    *("tutorial", "fit", "examples", "command_line", "learners", "released_formats", "images", "energies"),
+    *("released_formats", "command_line", "table_runs", "table_answer", "tutorial", "fit", "examples"),
+    *("learners", "images", "energies"),
     *("training", "classifiers", "members", "sources", "sklearn", "far_off", "model", "extending", "weather"),
 )
 SHORT = ("adaptation", "calibration", "config", "distributions", "keys", "launch", "metrics", "sgld")
@@ -72,6 +73,15 @@ def two_devices_for_whole_runs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experiment, "task_mesh", lambda devices=2: task_mesh(devices))
         yield
+
+
+@pytest.fixture(scope="session")
+def farms_model():
+    """With the shipped defaults, on 100 made-up farms."""
+    import ebml_jax
+    from tests.small import made_up_farms
+
+    return ebml_jax.fit(made_up_farms(100, 16), task="farm", target="yield")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Small learners, tasks and configs that many tests share."""
 
+import contextlib
 import dataclasses
 import os
 import subprocess
@@ -11,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 import optax
+import pandas as pd
 
 from ebml_jax.config import flatten, read_config, update
 from ebml_jax.data import Source
@@ -20,6 +22,7 @@ from ebml_jax.energy.sgld import SGLD
 from ebml_jax.energy.vector_priors import ResidualPrior
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
+from ebml_jax.tables.example import farm
 from ebml_jax.task import Points, Task, unpadded
 
 ROOT = Path(__file__).parent.parent
@@ -68,6 +71,13 @@ def random_task(seed=0, shots=5, queries=7, inputs=2, targets=1):
         return Points(x.astype(np.float32), y.astype(np.float32), np.ones(count, bool))
 
     return Task(points(shots), points(queries))
+
+
+def made_up_farms(count, plots, seed=0):
+    generator = np.random.default_rng(seed)
+    return pd.concat(
+        [farm(f"{seed}-{number}", plots, generator) for number in range(count)], ignore_index=True
+    )
 
 
 def draw(source, count):
@@ -177,9 +187,19 @@ def small_arguments(name, workdir, extra=None):
     return [f"--config={name}", f"--workdir={workdir}", *overrides]
 
 
+@contextlib.contextmanager
 def only_plots(*makers):
     """A context in which a report has these figures alone, for a run whose others another test draws."""
-    return mock.patch("ebml_jax.report.outputs.MAKERS", makers)
+    with (
+        mock.patch("ebml_jax.report.outputs.MAKERS", makers),
+        mock.patch.multiple("ebml_jax.tables.report", MAKERS=makers, example_fits=lambda _: None),
+    ):
+        yield
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def environment(devices=1, plots=True):

@@ -1,5 +1,7 @@
 """Conformal p-values and Gaussian processes, against theory and against other libraries."""
 
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from ebml_jax.inference.calibration import Calibration, Survey, plan_sizes
 from ebml_jax.inference.far_off import Limits
 from ebml_jax.learners.gaussian_process import Posterior, gaussian_kl
 from ebml_jax.numerics.linear_systems import whitening
+from ebml_jax.tables.calibration import TableCalibration
 from tests.small import assert_close, random_task, stacked, with_junk
 
 LIMITS = Limits(6.0, 6.0)
@@ -49,8 +52,12 @@ def test_sizes_stop_where_too_few_tasks_are_large_enough():
 
 def test_widths_are_the_quantiles_of_the_residuals_and_survive_storage():
     residuals = np.abs(stats.t.rvs(4, size=(1, 4000, 8, 1), random_state=0))
-    stored = calibrated(np.zeros(4000), np.full(4000, -1), residuals).to_bytes()
-    assert_close(Calibration.from_bytes(stored, LIMITS)[0].at(7).width(0.9), stats.t.ppf(0.95, 4), 0.02)
+    stored = TableCalibration(calibrated(np.zeros(4000), np.full(4000, -1), residuals)).to_bytes()
+    assert_close(
+        Calibration.from_arrays(np.load(io.BytesIO(stored)), LIMITS).at(7).width(0.9),
+        stats.t.ppf(0.95, 4),
+        0.02,
+    )
     assert_close(Calibration.absent(1, LIMITS).at(7).width(0.9), stats.norm.ppf(0.95))
 
 

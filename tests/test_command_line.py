@@ -65,7 +65,7 @@ def test_a_run_writes_the_whole_work_directory(finished):
     workdir, output = finished
     assert "120/120" in output and "97.74" in output and f"Report: {workdir / 'report.html'}" in output
     stored, metrics = (json.loads((workdir / name).read_text()) for name in ("config.json", "metrics.json"))
-    assert stored["format_version"] == 2 and "jax" in stored["versions"]
+    assert stored["format_version"] == 3 and "jax" in stored["versions"]
     for key in ("id/mse", "id/nll", "id/r2", "ood/mse", "ood/mse_adapted", "detect/energy_sum/fpr95"):
         assert np.isfinite([metrics[key], metrics[f"{key}_ci95"]]).all()
     tasks = pd.read_csv(workdir / "tasks.csv")
@@ -277,6 +277,6 @@ def test_a_mistake_ends_with_one_line_and_status_2():
 
 
 def test_importing_changes_no_setting_of_jax():
-    code = "import jax; a = dict(jax.config.values); import ebml_jax.experiment, ebml_jax.serving.model; "
+    code = "import jax; a = dict(jax.config.values); import ebml_jax.experiment, ebml_jax.runs.fitting; "
     code += "print([key for key in a if a[key] != jax.config.values[key]])"
     assert finish(start([sys.executable, "-c", code])) == "[]\n"

@@ -1,6 +1,5 @@
-"""The worked examples, as they are but for a smaller model, and for their adaptation."""
+"""The worked examples, as they are but for their reports' figures, and a smaller network for molecules."""
 
-import functools
 import runpy
 import sys
 
@@ -19,11 +18,6 @@ ASSAYS = 500
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    fit, small = ebml_jax.fit, small_settings("table:deep_mixed", SMALL)
-
-    def small_fit(*arguments, settings=None, **options):
-        return fit(*arguments, **options, learner="deep_mixed", settings=(settings or {}) | small)
-
     def run_example(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         with only_plots():
@@ -31,11 +25,6 @@ def run(tmp_path, monkeypatch):
         assert (tmp_path / f"{name}.png").stat().st_size > 5_000
         return variables
 
-    unadapted = functools.partialmethod(ebml_jax.Model.predict_table, adapt="never")
-    monkeypatch.setattr(ebml_jax.Model, "predict_table", unadapted)
-    monkeypatch.setattr(ebml_jax, "fit", small_fit)
-    # No example reads the simple models, which are slow on fingerprints.
-    monkeypatch.setattr("ebml_jax.data.table.table_references", lambda *_: {})
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.chdir(tmp_path)
     return run_example
@@ -53,9 +42,15 @@ def test_yes_is_likelier_where_it_was_said(run):
     assert example["chance"].corr(example["said_yes"]) > 0.3
 
 
-def test_more_chosen_compounds_predict_the_others_better(run, data_dir, tmp_path):
+def test_more_chosen_compounds_predict_the_others_better(run, data_dir, tmp_path, monkeypatch):
     if not (path := data_dir / "fsmol" / "train.csv.gz").exists():
         pytest.skip("EBML_DATA_DIR has no fsmol/train.csv.gz")
+    fit, small = ebml_jax.fit, small_settings("table:deep_mixed", SMALL)
+
+    def small_fit(*arguments, settings, **options):
+        return fit(*arguments, **options, learner="deep_mixed", settings=settings | small)
+
+    monkeypatch.setattr(ebml_jax, "fit", small_fit)
     rows = pd.read_csv(path)
     rows[rows.task.isin(sorted(rows.task.unique())[:ASSAYS])].to_csv(tmp_path / "few.csv")
     example = run("assays", "few.csv")

@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from ebml_jax.inference.evidence import Usual
-from ebml_jax.inference.reasons import Facts
 from scipy.special import softmax
 
 from ebml_jax.columns.inputs import Categorical, Date, Numeric
@@ -12,9 +10,10 @@ from ebml_jax.columns.layout import Layout
 from ebml_jax.data import Schema
 from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.inference import task_models
-from ebml_jax.inference.fallback import learners_margin
 from ebml_jax.inference.selection import label_error
 from ebml_jax.inference.task_models import TaskModels, input_relevance
+from ebml_jax.tables.alarm.evidence import Usual
+from ebml_jax.tables.alarm.reasons import Facts
 from ebml_jax.task import Points
 from tests.small import assert_close, random_task, with_junk
 
@@ -59,11 +58,6 @@ def test_a_reason_names_the_level_that_is_too_common_and_not_the_commonest():
     assert crop.share(1, True) == "crop is 'rye' in 4 of 10 rows, more than in most training tasks."
     assert not crop.share(0, False)
     assert Facts(Numeric("flag"), crop.given, None, str).share(0, False).startswith("flag is 0 in 6 of 10")
-
-
-def test_a_forecast_keeps_the_learner_against_stronger_evidence():
-    usual, in_a_forecast = (learners_margin(None, 1, np.False_, forecasts) for forecasts in (False, True))
-    assert usual == 1 and in_a_forecast > learners_margin(None, 1, np.True_, False) > usual
 
 
 def test_a_prediction_beyond_a_bound_has_no_error():

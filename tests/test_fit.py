@@ -1,4 +1,4 @@
-"""`fit` with its default learner, on made-up tables whose truth is known."""
+"""`fit` with its defaults, on made-up tables whose truth is known."""
 
 import json
 
@@ -9,13 +9,10 @@ import pytest
 
 import ebml_jax
 from ebml_jax.report.plots import trust
-from tests.small import assert_close, only_plots, small_settings
+from tests.small import assert_close, only_plots
 
 GENERATOR = np.random.default_rng(0)
 ITEM_EFFECTS = 0.7 * GENERATOR.normal(size=60)
-STEPS = dict.fromkeys(("train.steps", "train.validate_every", "train.checkpoint_every"), 100)
-SMALL = STEPS | {"data.folds": 2, "data.shots": 4, "eval.adapt": False, "eval.fewer_shots": (0,)}
-SMALL |= {"eval.tasks": 128, "eval.calibration_tasks": 256}
 
 
 def shops(count):
@@ -29,25 +26,18 @@ def shops(count):
     return rows.sample(frac=1, random_state=0)
 
 
-def fitted(rows, folder, learner="", alarm=False, **arguments):
+def fitted(rows, folder, **arguments):
+    settings = {"data.shots": 4, "eval.tasks": 128, "eval.fewer_shots": (0,)}
     with only_plots(trust.error_by_labels):
-        model = ebml_jax.fit(
-            rows,
-            task="shop",
-            target="y",
-            workdir=folder,
-            learner=learner,
-            settings=small_settings(f"table:{learner}", SMALL | {"eval.task_energy": alarm}),
-            **arguments,
-        )
+        model = ebml_jax.fit(rows, task="shop", target="y", workdir=folder, settings=settings, **arguments)
     return model, json.loads((folder / "metrics.json").read_text())
 
 
 def test_counts_are_forecast_from_early_weeks_from_bounds_and_from_no_label(tmp_path):
     old, new = (rows.assign(y=GENERATOR.poisson(np.exp(rows.level))) for rows in (shops(60), shops(48)))
-    model, metrics = fitted(old.drop(columns="level"), tmp_path, time="week", learner="deep_mixed")
+    model, metrics = fitted(old.drop(columns="level"), tmp_path, time="week")
     assert metrics["id/mse"] < 0.9 * metrics["id/mse_mixed_model"]
-    assert "linear mixed model" in (tmp_path / "report.html").read_text()
+    assert "the better of two mixed models" in (tmp_path / "report.html").read_text()
     early, unlabelled = (
         model.predict_table(new.assign(y=new.y.where(new.week < weeks)), adapt="never")[new.week >= 4]
         for weeks in (4, 0)
@@ -64,7 +54,12 @@ def test_counts_are_forecast_from_early_weeks_from_bounds_and_from_no_label(tmp_
         for labels in ([["<3"]] * 2, [[3]] * 2, [[">3"]] * 2)
     )
     assert below < exact < above
-    assert model.predict(rows[:4], [[-3], [-1], [-8], [40]], rows[4:], adapt="never").mean.max() < 1e5
+    for adapt in "never", "auto", "always":
+        assert model.predict(rows[:4], [[-3], [-1], [-8], [40]], rows[4:], adapt=adapt).mean.max() < 1e5
+    for labels in [3, 2, 10**7, 4], [10**6, 2 * 10**6, 10**6, 3 * 10**6]:
+        far_off = model.predict(rows[:4], np.array(labels)[:, None], rows[4:])
+        assert far_off.is_ood and far_off.lower.min() >= 0 and np.isfinite(far_off.upper).all()
+        assert 0.1 < np.median(far_off.mean) / np.median(labels) < 10
 
 
 def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):
@@ -74,7 +69,7 @@ def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):
         )
         return rows[["shop", "week"]].assign(y=pd.cut(score, [-9, 1, 2, 9], labels=list("abc")).astype(str))
 
-    model, metrics = fitted(graded(shops(24)), tmp_path, alarm=True)
+    model, metrics = fitted(graded(shops(24)), tmp_path)
     assert metrics["id/brier"] < metrics["id/brier_boosting"] and metrics["id/accuracy"] > 0.6
     rows = graded(shops(1))
     result = model.predict_table(rows.assign(y=rows.y.where(np.arange(10) < 4)), adapt="never")
@@ -88,3 +83,41 @@ def test_classes_get_probabilities_and_the_export_gives_the_same(tmp_path):
     assert_close((answer["mean"], answer["ood_score"]), (chances, result.ood_score.iloc[0]), 2e-3)
     wrong = model.predict_table(rows.assign(week=3), adapt="never", explain=True)
     assert wrong.ood_reason.iloc[0].startswith("week is 3 in all 10 rows; in training it varied by about")
+
+
+def test_several_targets_of_different_kinds_get_their_own_columns():
+    old, new = (
+        rows.assign(score=rows.level + 0.2 * GENERATOR.normal(size=len(rows)))
+        .assign(sales=lambda rows: 100 * np.exp(rows.score + 0.1 * GENERATOR.normal(size=len(rows))))
+        .drop(columns="level")
+        for rows in (shops(40), shops(40))
+    )
+    model = ebml_jax.fit(old, task="shop", target=["score", "sales"], settings={"eval.task_energy": False})
+    given = new.groupby("shop").cumcount() < 4
+    result = model.predict_table(new.assign(score=new.score.where(given), sales=new.sales.where(given)))[
+        ~given
+    ]
+    assert model.targets == ("score", "sales") and result.lower_sales.min() > 0
+    for name in model.targets:
+        truth = new[name][~given]
+        assert 0.8 < truth.between(result[f"lower_{name}"], result[f"upper_{name}"]).mean() < 0.98
+        assert result[f"prediction_{name}"].corr(truth, "spearman") > 0.9
+
+
+def test_labels_that_were_capped_in_training_are_predicted_beyond_the_cap():
+    old, new = (
+        rows.assign(
+            y=rows.level
+            - ITEM_EFFECTS[rows.item.str[5:].astype(int)]
+            + 0.1 * GENERATOR.normal(size=len(rows))
+        )[["shop", "week", "y"]]
+        for rows in (shops(40), shops(40))
+    )
+    capped = old.assign(y=[">2" if y > 2 else f"{y:.3f}" for y in old.y])
+    model = ebml_jax.fit(
+        capped, task="shop", target="y", target_kind="number", settings={"eval.task_energy": False}
+    )
+    new = new[new.groupby("shop").y.transform("min") < 1.7]
+    result = model.predict_table(new.assign(y=new.y.where(new.week < 4)), adapt="never")
+    beyond = (new.y > 2.2) & (new.week >= 4)
+    assert beyond.sum() > 5 and abs((result.prediction - new.y)[beyond].mean()) < 0.15

@@ -8,22 +8,22 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from ebml_jax.tables.references import nearest_distances
 from sklearn.model_selection import StratifiedShuffleSplit
 
 from ebml_jax.columns import molecules
 from ebml_jax.config import build_data
-from ebml_jax.data.base import Sizes
 from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
-from ebml_jax.data.rows import RowTasks
+from ebml_jax.data.table import Table
 from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.inference.method import Method
+from ebml_jax.tables.baselines.nearest_molecule import nearest_distances
 from ebml_jax.tables.reading import smiles
 from ebml_jax.tables.reading.frames import frame_sheet
+from ebml_jax.tables.reading.recipe import NOT_GIVEN, SHARES
 from tests.small import assert_close, draw, row, small_config, small_learner
 
 GROUPS = ("O", "N", "F", "Cl", "Br", "C#N", "C(=O)O", "[PH](=O)(=O)O")
@@ -108,12 +108,17 @@ def test_many_molecules_are_read_by_several_processes_as_by_one(monkeypatch):
 
 
 def test_tasks_are_drawn_by_their_rows_and_never_from_a_members_own_fold():
-    rows = np.zeros((100, 1), np.float32)
-    sets = np.split(np.arange(100), [10, 40, 60])
-    source = RowTasks.gather(rows, rows, sets, range(4), Sizes(2, 2, 2)).by_rows()
-    source = source.replace(fold_starts=np.array([0, 2, 3, 4])).for_member(1)
-    assert_close(np.bincount(draw(source, 4000).group) / 4000, np.array([1, 3, 0, 4]) / 8, 0.025)
-    assert source.drawn().tolist() == [[0, 0, 1, 1], [1, 1, 0, 1], [1, 1, 1, 0]]
+    sizes = np.array([10, 30, 20, 40, 5, 5, 15, 25])
+    rows = pd.DataFrame(
+        {"task": np.arange(8).repeat(sizes), "smiles": np.resize(SMILES, 150), "y": np.sin(range(150))}
+    )
+    shares = {f"{name}_share": NOT_GIVEN for name in SHARES}
+    data = Table(task="task", target="y", shots=2, queries=2, folds=3, molecules_by_rows=True, **shares)
+    table = data.read(rows)
+    weights = sizes * (table.folds != 1)
+    drawn = np.bincount(draw(data.splits(table, member=1).train, 4000).group, minlength=8)
+    assert_close(drawn / 4000, weights / weights.sum(), 0.025)
+    assert (weights == 0).any() and not drawn[weights == 0].any()
 
 
 def test_the_molecule_model_learns_what_the_assays_share(folder):

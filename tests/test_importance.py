@@ -11,9 +11,9 @@ from ebml_jax.columns.inputs import Categorical, Levels, Molecule, Numeric
 from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data import Schema
 from ebml_jax.errors import UserError
-from ebml_jax.evaluation.evaluator import Evaluator
 from ebml_jax.evaluation.importance import donated_rows, features_of_inputs, importances
 from ebml_jax.report.plots import inputs
+from ebml_jax.tables.evaluating import TableEvaluator
 from ebml_jax.task import Points, Task
 from tests.small import only_plots
 from tests.test_released_formats import FIXTURES
@@ -36,9 +36,7 @@ def test_an_input_of_weight_w_raises_the_squared_error_by_twice_its_square():
         return ((x @ [1, 2, 0] - y[..., 0]) ** 2).mean(-1, where=mask)
 
     tasks = linear_tasks()
-    names, rises, half_widths = zip(
-        *importances(Schema.plain(3, 1), tasks, errors_of(tasks), errors_of), strict=True
-    )
+    names, rises, half_widths = zip(*importances(Schema.plain(3, 1), tasks, errors_of), strict=True)
     assert names == ("x1", "x0", "x2") and rises == pytest.approx((8, 2, 0), rel=0.08)
     assert 0.1 < half_widths[0] < 1 and half_widths[2] == 0
 
@@ -58,7 +56,7 @@ def test_an_inputs_features_are_those_that_change_with_it():
 
     usual = encoded([0, 1, 0, 0, 0])
     changes = [-1, 1, 0, 0, 0], [0, np.nan, 0, 0, 0], [0, 1, 1, 0, 0], [0, 1, 0, 1, 255]
-    for features, values in zip(features_of_inputs(schema), changes, strict=True):
+    for features, values in zip(features_of_inputs(schema, len(usual)), changes, strict=True):
         assert sorted(features % len(usual)) == np.flatnonzero(encoded(values) != usual).tolist()
 
 
@@ -67,7 +65,10 @@ def test_a_released_work_directory_is_told_the_cure_and_it_works(tmp_path, monke
     with pytest.raises(UserError, match="have not been measured; run `ebml-jax eval"):
         ebml_jax.load(".").importance()
     # Adaptation has its own tests, and takes most of the time.
-    monkeypatch.setattr(Evaluator, "_with_adaptation", lambda _, model, results, ood: results)
+    plain = TableEvaluator.predicted
+    monkeypatch.setattr(
+        TableEvaluator, "predicted", lambda self, tasks, verdict, *_: plain(self, tasks, verdict)
+    )
     with only_plots(inputs.input_importance):
         main.main(["eval", "--workdir=."])
     model = ebml_jax.load(".")

@@ -116,14 +116,19 @@ def test_two_processes_train_the_same_members(swept, tmp_path):
         assert_close(saved(tmp_path / name)[0], saved(swept / "rate_0.002" / name)[0], 1e-3)
 
 
-def test_a_seed_of_a_table_with_folds_equals_its_single_run(tmp_path):
+def test_a_seed_of_a_table_equals_its_single_run(tmp_path):
     made_up(40, 8).to_csv(tmp_path / "rows.csv", index=False)
     own = {"data.path": str(tmp_path / "rows.csv"), "data.task": "task", "data.target": "y", "data.folds": 2}
-    config = small_config("table:cnp", own | {"eval.adapt": False, "eval.fewer_shots": ()})
+    config = update(
+        read_config("table"), own | {"eval.adapt": False, "eval.fewer_shots": (), "eval.tasks": 40}
+    )
     with only_plots():
-        experiment.train(config, tmp_path / "single")
-        experiment.train_together(config, tmp_path / "runs", [1, 0])
-    assert_close(saved(tmp_path / "runs" / "seed_0")[0], saved(tmp_path / "single")[0], 1e-3)
+        single = experiment.train(config, tmp_path / "single")
+        runs = experiment.train_together(config, tmp_path / "runs", [1, 0])
+    assert runs["seed_0"] == pytest.approx(single, nan_ok=True)
+    assert Workdir(tmp_path / "runs" / "seed_1").stored_settings()["seed"] == 1
+    comparison.compare([str(tmp_path / "runs")], tmp_path)
+    assert (tmp_path / "comparison.csv").read_text().splitlines()[1].split(",")[:2] == ["process", "2"]
 
 
 def test_a_new_seed_takes_the_steps_of_the_stored_ones_unless_those_differ(tmp_path):

@@ -1,18 +1,21 @@
-"""The default learner for tables, the linear mixed model beside it, and the tasks that they train on."""
+"""The learner `deep_mixed`, and the tasks that a table's members are fitted to and judged on."""
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from ebml_jax.tables.linear_mixed_model import LinearMixedModel
-from scipy import optimize, stats
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
 
 from ebml_jax.columns.layout import LEVEL_UNIT, Layout
 from ebml_jax.data.table import Table
-from ebml_jax.evaluation.evaluator import draw_task
 from ebml_jax.learners.deep_mixed import SPEED, covariance
 from ebml_jax.learners.mixed_model import MixedModel
-from ebml_jax.task import Points, Task
+from ebml_jax.tables.cross_fitting import CrossFit
+from ebml_jax.tables.episodes import draw_episodes
+from ebml_jax.tables.rows import TaskRows
+from ebml_jax.task import Task
 from tests.small import assert_close, draw, random_task, small_learner
 
 GENERATOR = np.random.default_rng(0)
@@ -23,29 +26,6 @@ ROWS = pd.DataFrame({"task": np.arange(180) // 6, "x": X.ravel(), "y": Y.ravel()
 CROSS_FITTED = {"task": "task", "target": "y", "shots": 3} | dict.fromkeys(
     ("validation_share", "calibration_share", "test_share"), -1
 )
-
-
-def test_the_linear_mixed_model_has_the_greatest_likelihood_and_predicts_by_conditioning():
-    def parts(vector):
-        root = np.array([[vector[2], 0], [vector[3], vector[4]]])
-        return vector[:2], root @ root.T, vector[5] ** 2
-
-    def nll(vector):
-        fixed, between, noise = parts(vector)
-        marginal, residuals = (
-            DESIGN @ between @ DESIGN.mT + noise * np.eye(6),
-            (Y - DESIGN @ fixed)[..., None],
-        )
-        return np.linalg.slogdet(marginal)[1].sum() + (residuals * np.linalg.solve(marginal, residuals)).sum()
-
-    fixed, between, noise = parts(optimize.minimize(nll, [0, 0, 1, 0, 1, 1]).x)
-    model = LinearMixedModel.fit(X.reshape(-1, 1), np.zeros((180, 0), int), Y.ravel(), np.arange(30) * 6, [0])
-    assert_close((model.fixed, model.covariance, model.noise), (fixed, between, noise), 2e-3)
-    joint, mean = DESIGN[0] @ between @ DESIGN[0].T, DESIGN[0] @ fixed
-    expected = mean + joint[:, :2] @ np.linalg.solve(joint[:2, :2] + noise * np.eye(2), (Y[0] - mean)[:2])
-    none = np.zeros((1, 6, 0), int)
-    predicted = model.predict(Points(X[:1], Y[:1], np.arange(6)[None] < 2), none, X[:1], none)
-    assert_close(predicted[0], expected, 2e-3)
 
 
 @pytest.fixture(scope="module")
@@ -112,18 +92,44 @@ def test_the_mixed_models_loss_is_the_evidence_bound_by_sampling(learner, params
 
 
 def test_every_task_trains_all_members_but_the_one_that_judges_it():
-    splits = Table(**CROSS_FITTED).split(ROWS)
-    series = jax.jit(jax.vmap(lambda number: draw_task(splits.calibration, 0, 0, number)))(np.arange(30))
+    data = Table(**CROSS_FITTED)
+    table = data.read(ROWS)
+    series = draw_episodes(np.random.default_rng(0), table.parts["calibration"], 30, 3, 3)
     assert sorted(series.group) == list(range(30))
-    assert len(set(splits.folds[series.group[:10]])) > 3
-    for member in range(5):
-        seen = set(draw(splits.train.for_member(np.int32(member)), 600).group)
-        assert seen == set(np.flatnonzero(splits.folds != member)) and len(seen) == 24
+    assert len(set(table.folds[series.group[:10]])) > 3
+    for member, trains in enumerate(table.trains()):
+        splits, others = data.splits(table, member), set(np.flatnonzero(table.folds != member))
+        assert set(draw(splits.train, 600).group) == others == set(table.parts["train"].groups[trains])
+        assert len(others) == 24 and set(draw(splits.validation, 600).group) == set(range(30)) - others
+
+
+def test_each_task_is_given_to_the_member_that_left_it_out_and_keeps_its_place():
+    folds, groups = GENERATOR.integers(4, size=30), GENERATOR.integers(30, size=100)
+    members, places = CrossFit(None, folds).out_of_fold(
+        lambda member, own: (np.full(len(own), member), own), np.arange(100), groups
+    )
+    assert members.tolist() == folds[groups].tolist() and places.tolist() == list(range(100))
+
+
+@given(st.integers(0, 99), st.integers(1, 12), st.integers(1, 12), st.booleans())
+def test_an_episode_has_distinct_rows_of_one_task(seed, shots, queries, ordered):
+    random = np.random.default_rng(seed)
+    owners = np.arange(6).repeat(random.integers(2, 40, 6))
+    numbers = np.arange(len(owners), dtype=float)[:, None]
+    sets = [(task, np.flatnonzero(owners == task)) for task in range(6)]
+    rows = TaskRows.gather(numbers, numbers, sets, numbers[:, 0] if ordered else None)
+    episodes = draw_episodes(random, rows, 12, shots, queries)
+    for task in range(12):
+        seen, asked = (part.x[task, part.mask[task], 0].astype(int) for part in episodes[:2])
+        assert len(seen) and len(asked) and len({*seen, *asked}) == len(seen) + len(asked)
+        assert set(owners[[*seen, *asked]]) == {episodes.group[task]}
+        assert not ordered or seen.max() < asked.min()
 
 
 @pytest.mark.parametrize("split", ["train", "calibration", "test"])
 def test_with_a_time_every_query_is_later_than_the_support_set(split):
-    support, query, *_ = draw(getattr(Table(**CROSS_FITTED, time="x").split(ROWS), split), 100)
+    data = Table(**CROSS_FITTED, time="x")
+    support, query, *_ = draw(getattr(data.splits(data.read(ROWS)), split), 100)
     latest = support.x[..., 0].max(1, where=support.mask, initial=-np.inf)
     assert (
         query.mask.any(1).all() and (latest < query.x[..., 0].min(1, where=query.mask, initial=np.inf)).all()

@@ -63,7 +63,6 @@ def test_predicting_asks_for_float32_and_leaves_the_callers_products_alone(model
         raise InterruptedError(asked())  # Before anything is compiled.
 
     monkeypatch.setattr(Inference, "answer", tell)
-    monkeypatch.setattr("ebml_jax.serving.programs._file", lambda *_: None)  # Another test may have kept one.
     x = np.ones((3, len(model.inputs)))
     with pytest.raises(InterruptedError, match="HIGHEST"):
         model.predict(x, x[:, :1], x)

@@ -17,16 +17,23 @@ from etils import epath
 import ebml_jax
 from ebml_jax import experiment
 from ebml_jax.config import read_config, update
+from ebml_jax.errors import UserError
+from ebml_jax.runs.fitted_table import FittedTable
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
-from tests.small import assert_close, only_plots
+from tests.small import assert_close, contents, only_plots
 
 FIXTURES = Path(__file__).parent / "workdirs"
-KINDS = ("table", "molecules", "inner_loop", "chains", "images")
-VERSIONS = (1,)
+TRAINED_ALONE = (
+    *(f"format_1_{kind}" for kind in ("table", "molecules", "inner_loop", "chains", "images")),
+    *("format_2_sine", "format_2_images"),
+)
+CROSS_FITTED = tuple(f"format_2_{kind}" for kind in ("table", "counts", "classes", "molecules"))
+NOT_OF_TABLES = ("nll_head", "energy_minimum", "without_prior", "spread")
+"""The metrics that a table's evaluation no longer has."""
 
 
-@pytest.fixture(params=[f"format_{version}_{kind}" for version in VERSIONS for kind in KINDS])
+@pytest.fixture(params=TRAINED_ALONE + CROSS_FITTED)
 def expected(request, tmp_path, monkeypatch):
     """With a copy of its work directory as the current one."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "run"))
@@ -37,7 +44,9 @@ def assert_predicts_the_table(workdir, **options):
     expected = pd.read_csv(Path(workdir, "expected.csv"), dtype={"farm": str})
     given = expected.iloc[:, : expected.columns.get_loc("prediction")]
     result = ebml_jax.load(workdir).predict_table(given, **options)
-    newer = ["in_range", "ood_reason"][: 1 + options.get("explain", False)]
+    added = ["in_range", "ood_reason"][: 1 + options.get("explain", False)]
+    newer = [name for name in added if name not in expected]
+    expected = expected.fillna({"ood_reason": ""})
     assert list(result) == [*expected, *newer]
     result = result.drop(columns=newer)
     pd.testing.assert_frame_equal(result, expected, rtol=2e-3, atol=2e-3, check_dtype=False)
@@ -62,7 +71,17 @@ def test_it_evaluates_the_same(expected):
         metrics = experiment.evaluate(".", {"eval.adapt": False}, "again")
     released = json.loads(Path("metrics.json").read_text())
     unadapted = {key: value for key, value in released.items() if "adapt" not in key and "auto" not in key}
-    assert {key: metrics[key] for key in unadapted} == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
+    if expected["config"].startswith("table"):
+        assert_agrees_within_noise(metrics, unadapted)
+    else:
+        assert {key: metrics[key] for key in unadapted} == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
+
+
+def assert_agrees_within_noise(metrics, released):
+    """A table's test tasks are drawn in another way than they were."""
+    assert {key for key in released if not any(name in key for name in NOT_OF_TABLES)} <= metrics.keys()
+    for key in {"id/mse", "id/brier", "id/nll"} & released.keys():
+        assert abs(metrics[key] - released[key]) < metrics[f"{key}_ci95"] + released[f"{key}_ci95"]
 
 
 def test_new_defaults_do_not_make_it_another_run_but_another_config_does():
@@ -74,8 +93,15 @@ def test_new_defaults_do_not_make_it_another_run_but_another_config_does():
         folder.require_same_run(folder.resumed(update(read_config("sine_paper"), settings), ()))
 
 
-def test_it_resumes_the_same(expected, monkeypatch):
-    monkeypatch.setattr(experiment.Experiment, "report", lambda *_: {})  # Evaluation has its own test.
+@pytest.fixture
+def no_report(monkeypatch):
+    """Evaluation has its own test."""
+    monkeypatch.setattr(experiment.Experiment, "report", lambda *_: {})
+    monkeypatch.setattr(FittedTable, "write", lambda *_: {})
+
+
+@pytest.mark.parametrize("expected", TRAINED_ALONE, indirect=True)
+def test_it_resumes_the_same(expected, no_report):
     config = update(read_config(expected["config"]), expected["settings"])
     config.train.steps += 10
     experiment.train(config, ".")
@@ -83,3 +109,26 @@ def test_it_resumes_the_same(expected, monkeypatch):
     folder.require_same_run(folder.resumed(config, ()))  # Again, now that it has the present format.
     *_, last = Checkpoints(epath.Path("checkpoints").resolve()).restore_model()[1]
     assert last == pytest.approx(expected["ten_steps_later"] | {"time": last["time"]}, rel=5e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize("expected", ["format_2_table", "format_2_molecules"], indirect=True)
+def test_the_command_of_a_finished_table_runs_again_and_keeps_its_members(expected, no_report):
+    before = contents(Path("checkpoints"))
+    for _ in range(2):  # The second time it has the present format.
+        experiment.train(update(read_config("table"), expected["settings"]), ".")
+    assert contents(Path("checkpoints")) == before and not Path("folds").exists()
+    assert_predicts_the_table(".", adapt="never", explain=True)
+
+
+@pytest.mark.parametrize("expected", ["format_2_counts"], indirect=True)
+@pytest.mark.parametrize("lacks", ["more steps", "calibration.npz"])
+def test_members_that_trained_side_by_side_are_not_continued(expected, lacks):
+    config = update(read_config("table"), expected["settings"])
+    if lacks == "more steps":
+        config.train.steps += 10
+    else:
+        Path(lacks).unlink()
+    before = contents(Path())
+    with pytest.raises(UserError, match="earlier release.*fit again in a new --workdir"):
+        experiment.train(config, ".")
+    assert contents(Path()) == before

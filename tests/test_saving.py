@@ -10,12 +10,9 @@ import pytest
 
 import ebml_jax
 from ebml_jax.errors import UserError
+from ebml_jax.runs.loading import Snapshot
+from tests.small import contents
 from tests.test_released_formats import FIXTURES, assert_predicts_the_table
-
-
-def contents(folder):
-    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def test_a_model_outlives_its_folder_and_saves_all_of_the_run(tmp_path):
@@ -68,3 +65,22 @@ def test_an_image_classifier_is_pickled_and_saved(tmp_path):
     assert contents(tmp_path).items() <= contents(FIXTURES / "format_1_images").items()
     result = ebml_jax.load(tmp_path).predict(*expected["arguments"], labels=list("abc"), adapt="never")
     assert result.ood_score == pytest.approx(expected["answer"]["ood_score"], rel=2e-3, abs=2e-3)
+
+
+def test_a_pickle_of_an_earlier_release_opens(tmp_path):
+    folder = FIXTURES / "format_2_counts"
+    files = {
+        name: content
+        for name, content in contents(folder).items()
+        if not name.startswith(("expected", "traps"))
+    }
+
+    class AsPickledThen:
+        def __reduce__(self):
+            return Snapshot.open, (Snapshot(100, files),)
+
+    pickled = pickle.dumps(AsPickledThen())
+    assert b"ebml_jax.runs.loading" in pickled and vars(Snapshot(0, {})).keys() == {"step", "files"}
+    model = pickle.loads(pickled)
+    model.save(tmp_path)
+    assert model.targets == ("moths",) and contents(tmp_path) == files

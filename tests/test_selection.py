@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Solution, Warp
 from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.alarm import Verdict
 from ebml_jax.inference.method import Method, Trained
+from ebml_jax.inference.replies import Verdict
 from ebml_jax.inference.selection import Selection, cross_validation_masks
 from ebml_jax.task import Points
 from tests.by_hand import KEY, Level, nll
-from tests.small import assert_close, stacked
+from tests.small import assert_close
 
 WIDTH, SPREAD, SHARES = 0.4, 0.3, (0.0, 0.6, 1.0)
 """Each way of solving a task predicts its share of the support set's mean."""
@@ -66,14 +66,6 @@ def test_a_task_adapts_if_it_gains_enough_and_cross_validation_allows_it():
     )
 
 
-def test_members_that_are_alike_choose_as_one_of_them_would():
-    support = Points(np.zeros((4, 1)), np.array([[1.0], [3.0], [2.0], [2.5]]), np.ones(4, bool))
-    choose = jax.jit(lambda trained: Selection(folds=4).choose(Shrinking(Level()), trained, KEY, support))
-    (way, one), (same_way, three) = choose(TRAINED), choose(stacked([TRAINED] * 3))
-    assert way == same_way == 2 and len(three.solution.states.latent) == 3
-    assert_close((three[:3], three.solution.states.latent[2]), (one[:3], one.solution.states.latent[0]))
-
-
 def test_without_folds_a_task_adapts_under_the_prior():
     support = Points(np.zeros((2, 1)), np.array([[1.0], [3.0]]), np.ones(2, bool))
     way, (*_, solution) = jax.jit(
@@ -87,7 +79,7 @@ def test_the_gate_passes_a_small_p_value_the_smallest_there_can_be_and_an_unknow
         p_value=np.array([0.01, 0.05, 0.06, 0.1, 0.2, np.nan]),
         smallest_p_value=np.array([0.01, 0.01, 0.01, 0.1, 0.1, np.nan]),
     )
-    assert jax.jit(Selection(gate=0.05).considers)(verdicts).tolist() == [1, 1, 0, 1, 0, 1]
+    assert verdicts.passes(0.05).tolist() == [1, 1, 0, 1, 0, 1]
 
 
 def folds_of(likelihood, support):

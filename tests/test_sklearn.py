@@ -1,6 +1,6 @@
-"""The estimators. A fit compiles for many seconds, so all but one test put least squares in its place.
+"""The estimators. The checks of scikit-learn fit hundreds of times, so they get least squares for a model.
 
-To run scikit-learn's checks with real training: EBML_REAL_CHECKS=1 pytest tests/test_sklearn.py -k check
+To run scikit-learn's checks on the real model: EBML_REAL_CHECKS=1 pytest tests/test_sklearn.py -k check
 """
 
 import os
@@ -9,7 +9,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from ebml_jax.serving.tables import TableOfTasks
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.model_selection import GroupKFold, cross_val_score
@@ -18,20 +17,15 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import ebml_jax
-from ebml_jax.config import build_data, read_config, update
-from ebml_jax.distributions.latent import likelihood_for
+from ebml_jax.config import update
 from ebml_jax.errors import UserError
 from ebml_jax.runs import fitting
 from ebml_jax.sklearn import FewShotClassifier, FewShotRegressor
-from tests.small import small_settings
+from ebml_jax.tables.reading.recipe import TableRecipe
+from ebml_jax.tables.requests import TableOfTasks
+from ebml_jax.tables.settings import closed_form_config, section_of
 
-SMALL = {"data.shots": 3, "data.max_shots": 3, "eval.task_energy": False, "auto.fallback": False}
-SMALL |= dict.fromkeys(("train.steps", "train.validate_every", "train.checkpoint_every"), 60)
-SMALLEST = {
-    "learner": "deep_mixed",
-    "adapt": "never",
-    "settings": small_settings("table:deep_mixed", SMALL | {"data.folds": 2}),
-}
+QUICK = {"adapt": "never", "settings": {"data.folds": 2, "eval.task_energy": False}}
 
 
 class LeastSquares:
@@ -39,23 +33,20 @@ class LeastSquares:
 
     def __init__(self, frame, task, target, time, target_kind, learner, settings):
         keys = fitting._keys(task, target, (), time, target_kind, settings)
-        splits = build_data(update(read_config(f"table:{learner}"), keys)).split(frame)
-        self.schema, self.task, x = (
-            splits.schema,
-            task,
-            np.pad(splits.train.x, ((0, 0), (1, 0)), constant_values=1),
-        )
+        table = section_of(update(closed_form_config(), keys), "data", TableRecipe).read(frame)
+        x, y, *_ = table.parts["train"]
+        self.schema, self.task, x = table.schema, task, np.pad(x, ((0, 0), (1, 0)), constant_values=1)
         self.inputs, self.targets = (
             [column.name for column in part] for part in (self.schema.inputs, self.schema.targets)
         )
-        self.plane = np.linalg.lstsq(np.float64(x), splits.train.y, rcond=1e-4)[0]
+        self.plane = np.linalg.lstsq(np.float64(x), y, rcond=1e-4)[0]
 
     def on_plane(self, x):
         return self.plane[0] + self.schema.encode_inputs(x) @ self.plane[1:]
 
     def predict_table(self, table, adapt):
         schema, target = self.schema, self.schema.targets[0]
-        rows = TableOfTasks.read(table, schema, likelihood_for(schema), self.task, False)
+        rows = TableOfTasks.read(table, schema, self.task, False)
         z = np.zeros((len(table), schema.target_width))
         for (_, places), (x, y, queries, _) in zip(rows.sets, rows.tasks(), strict=True):
             shift = (schema.encode_targets(y) - self.on_plane(x)).mean(0) if len(x) else 0
@@ -70,8 +61,8 @@ class LeastSquares:
 
 @pytest.fixture
 def least_squares(monkeypatch):
-    real = os.environ.get("EBML_REAL_CHECKS")
-    monkeypatch.setattr("ebml_jax.sklearn.fit_unevaluated", fitting.fit_unevaluated if real else LeastSquares)
+    if not os.environ.get("EBML_REAL_CHECKS"):
+        monkeypatch.setattr("ebml_jax.sklearn.fit", LeastSquares)
 
 
 def farms(count=12, seed=0):
@@ -83,14 +74,14 @@ def farms(count=12, seed=0):
     return X[::-1], y[::-1].rename("yield")
 
 
-@parametrize_with_checks([FewShotRegressor(**SMALLEST), FewShotClassifier(**SMALLEST)])
+@parametrize_with_checks([FewShotRegressor(**QUICK), FewShotClassifier(**QUICK)])
 def test_scikit_learns_check(least_squares, estimator, check):
     check(estimator)
 
 
 def test_a_real_pipeline_learns_from_support_rows_is_pickled_and_saves_a_work_directory(tmp_path):
     scaled = ColumnTransformer([("scaled", StandardScaler(), ["rain"])], remainder="passthrough")
-    pipeline = clone(make_pipeline(scaled, FewShotRegressor(task=-1, **SMALLEST))).fit(*farms(24))
+    pipeline = clone(make_pipeline(scaled, FewShotRegressor(task=-1))).fit(*farms(24))
     (X, y), pipeline = farms(4, seed=1), pickle.loads(pickle.dumps(pipeline))
     given = X.groupby("farm").cumcount() < 3
     support = pipeline[:-1].transform(X[given]), y[given]
@@ -102,10 +93,10 @@ def test_a_real_pipeline_learns_from_support_rows_is_pickled_and_saves_a_work_di
     assert ebml_jax.load(tmp_path).targets == ("yield",) and not (tmp_path / "report.html").exists()
 
 
-def test_cross_validation_scores_tasks_that_it_left_out(least_squares):
+def test_cross_validation_scores_tasks_that_it_left_out():
     X, y = farms(24)
     y -= y.groupby(X.farm).transform("mean") - X.rain.groupby(X.farm).transform("mean") / 100
-    scores = cross_val_score(FewShotRegressor("farm"), X, y, groups=X.farm, cv=GroupKFold(2))
+    scores = cross_val_score(FewShotRegressor("farm", **QUICK), X, y, groups=X.farm, cv=GroupKFold(2))
     assert len(scores) == 2 and scores.min() > 0.95
 
 

@@ -13,7 +13,7 @@ from ebml_jax.data.benchmarks.curves import X_SCALE, Y_SCALE, Curves
 from ebml_jax.data.benchmarks.sinusoids import Sinusoids
 from ebml_jax.data.rows import draw_rows
 from ebml_jax.numerics.dealing import deal
-from ebml_jax.report.plots import fits, latents
+from ebml_jax.report.method_plots import fits, latents
 from tests.small import draw, only_plots, small_config
 
 

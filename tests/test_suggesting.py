@@ -1,28 +1,24 @@
 """`suggest` against the closed form for a Gaussian process, and on a released model."""
 
-import dataclasses
-
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from ebml_jax.serving.programs import Programs
-from ebml_jax.serving.suggesting import Suggester, _possible_labels
 from scipy.stats import norm
 
 import ebml_jax
 from ebml_jax import main
 from ebml_jax.columns.targets import Classes, YesNo
 from ebml_jax.data import Schema
-from ebml_jax.distributions.gaussian import Gaussian
-from ebml_jax.energy.ebml import Params
 from ebml_jax.errors import UserError
-from ebml_jax.inference.answer import Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import Limits
-from ebml_jax.inference.method import Method, Trained
-from ebml_jax.learners import Learner, TaskState
-from ebml_jax.serving.batching import Question
+from ebml_jax.inference.replies import Question
+from ebml_jax.tables.alarm.judging import Judge
+from ebml_jax.tables.alarm.statistics import Statistics
+from ebml_jax.tables.answer import TableAnswer
+from ebml_jax.tables.calibration import TableCalibration
+from ebml_jax.tables.predictor import Moments
+from ebml_jax.tables.suggesting import Suggester, _possible_labels
 from tests.small import assert_close
 from tests.test_released_formats import FIXTURES
 
@@ -30,26 +26,19 @@ NOISE = 0.1
 
 
 def kernel(first, second):
-    return jnp.exp(-0.5 * (first - second.T) ** 2)
+    return np.exp(-0.5 * (first - second.mT) ** 2)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Process(Learner):
-    def init(self, key, task):
-        return {}
+class Process:
+    """A predictor with one member, whose parameters are known."""
 
-    def zero_offsets(self, params, support):
-        return {}
-
-    def infer(self, params, key, support, offsets=None):
-        return TaskState(jnp.zeros(1), support)
-
-    def predict(self, params, state, x):
-        known, y, mask = state.weights
-        cross = kernel(x, known) * mask
-        gram = kernel(known, known) * mask * mask[:, None] + NOISE * jnp.eye(len(y))
-        weights = jnp.linalg.solve(gram, cross.T).T
-        return Gaussian(weights @ y, jnp.sqrt(1 + NOISE - (weights * cross).sum(-1, keepdims=True)))
+    def predict(self, support, x):
+        known, y, mask = support
+        cross = kernel(x, known) * mask[:, None]
+        gram = kernel(known, known) * mask[:, None] * mask[..., None] + NOISE * np.eye(mask.shape[1])
+        weights = np.linalg.solve(gram, cross.mT).mT
+        std = np.sqrt(1 + NOISE - (weights * cross).sum(-1, keepdims=True))
+        return Moments((weights @ y)[None, None], std[None])
 
 
 def test_for_a_gaussian_process_each_choice_leaves_the_least_variance():
@@ -58,8 +47,9 @@ def test_for_a_gaussian_process_each_choice_leaves_the_least_variance():
     pool = np.float32(np.repeat([-3, 0, 3], [6, 5, 3]) + 0.3 * generator.normal(size=14))[:, None]
     known = np.float32([[-3.1], [-2.8]])
     calibration = Calibration.absent(1, Limits(np.float32(6), np.float32(6)))
-    model = Calibrated(Trained(Params({}, {}, {}), np.float32(0)), calibration)
-    suggest = Suggester(Inference(Method(Process()), schema=Schema.plain(1, 1)), model, Programs())
+    suggest = Suggester(
+        TableAnswer(Judge(Statistics(Schema.plain(1, 1)), Process(), TableCalibration(calibration)))
+    )
 
     def variance_left(chosen):
         x, rest = np.vstack([known, pool[chosen]]), np.delete(pool, chosen, 0)

@@ -10,20 +10,19 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from ebml_jax.serving.arrays import as_arrays
-from ebml_jax.serving.model import Prediction
-from ebml_jax.serving.tables import TableOfTasks
 
 from ebml_jax import main
 from ebml_jax.columns.inputs import Categorical
 from ebml_jax.data.table import Table
-from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
+from ebml_jax.serving.results import Prediction
+from ebml_jax.tables.arguments import as_arrays
 from ebml_jax.tables.example import farm
 from ebml_jax.tables.reading import sources as reading
 from ebml_jax.tables.reading import workbooks
 from ebml_jax.tables.reading.numbers import read_numbers
 from ebml_jax.tables.reading.sources import read_table
+from ebml_jax.tables.requests import TableOfTasks
 
 GENERATOR = np.random.default_rng(1)
 FARMS = pd.concat([farm(f"F{number}", 6, GENERATOR) for number in range(10)], ignore_index=True)
@@ -123,7 +122,7 @@ def test_the_columns_of_any_frame_are_found_by_name():
 
 def predicted(table, schema):
     """By a model whose prediction is the first input."""
-    rows = TableOfTasks.read(table, schema, Likelihood(), "farm", explain=False)
+    rows = TableOfTasks.read(table, schema, "farm", explain=False)
     results = [
         Prediction(
             **dict.fromkeys(("mean", "lower", "upper", "std", "samples"), task.queries[:, :1]),
@@ -154,7 +153,7 @@ def test_a_bad_molecule_costs_only_its_own_row(caplog):
         result.index[result.prediction.isna()].tolist() == result.index[~result.in_range].tolist() == [1, 4]
     )
     assert result.ood_score[0] == 4 and "row 1: smiles is empty" in caplog.text
-    assert not TableOfTasks.read(frame, schema, Likelihood(), "farm", explain=False).open_to_labels.any()
+    assert not TableOfTasks.read(frame, schema, "farm", explain=False).open_to_labels.any()
 
 
 def test_task_names_that_may_be_one_are_named():

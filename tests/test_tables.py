@@ -6,20 +6,17 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from ebml_jax.serving.tables import TableOfTasks
-from ebml_jax.tables.references import kernel_regression, tanimoto
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.kernel_ridge import KernelRidge
 
 from ebml_jax.columns.inputs import Numeric
 from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data import Schema
 from ebml_jax.data.benchmarks.drug import PARTS, Drug, split_by_size
 from ebml_jax.data.table import Table
-from ebml_jax.distributions import Likelihood
 from ebml_jax.errors import UserError
 from ebml_jax.inference.calibration import plan_sizes
+from ebml_jax.tables.baselines.kernels import tanimoto
 from ebml_jax.tables.example import farm
 from ebml_jax.tables.reading.columns import missing_codes, read_inputs
 from ebml_jax.tables.reading.dates import read_days
@@ -27,15 +24,22 @@ from ebml_jax.tables.reading.frames import frame_sheet
 from ebml_jax.tables.reading.labels import read_labels
 from ebml_jax.tables.reading.numbers import read_numbers
 from ebml_jax.tables.reading.sources import MOST_BYTES, read_table
+from ebml_jax.tables.requests import TableOfTasks
 from ebml_jax.tables.writing import write_table
-from tests.small import assert_close, draw
+from tests.small import draw
 
 GENERATOR = np.random.default_rng(0)
 FARMS = pd.concat(
     [farm(f"{number:03}", 3 + 2 * number, GENERATOR) for number in range(20)], ignore_index=True
 )
 TABLE = Table(task="farm", target="yield")
-CLEAN = TABLE.split(FARMS)
+
+
+def split(rows, table=TABLE):
+    return table.splits(table.read(rows))
+
+
+CLEAN = split(FARMS)
 
 
 def saved(path, frame=FARMS, above="", **options):
@@ -78,14 +82,14 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_table_gives_the_same_tasks(form, tmp_path):
-    splits = TABLE.split(FORMS[form](tmp_path))
+    splits = split(FORMS[form](tmp_path))
     assert splits.fingerprint() == CLEAN.fingerprint() and splits.group_names[7] == "007"
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_small_tasks_do_not_limit_the_calibrated_sizes(seed):
     farms = [farm(str(number), 30 if number % 10 else 3, GENERATOR) for number in range(100)]
-    splits = Table(task="farm", target="yield", split_seed=seed).split(pd.concat(farms))
+    splits = split(pd.concat(farms), Table(task="farm", target="yield", split_seed=seed))
     tasks = draw(splits.calibration, 400)
     sizes, weights = plan_sizes(tasks.support.mask.sum(-1), tasks.group)
     assert sizes[-1] == 29 and weights[-1].sum() == pytest.approx(20)
@@ -94,15 +98,15 @@ def test_a_few_small_tasks_do_not_limit_the_calibrated_sizes(seed):
 
 def test_a_parquet_file_to_predict_keeps_its_types_and_is_named_in_errors(tmp_path):
     FARMS.to_parquet(tmp_path / "new.parquet")
-    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, Likelihood(), "farm", explain=False)
+    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
     assert rows.given["yield"].dtype.kind == "f" and len(rows.sets) == 20
     FARMS.assign(**{"yield": "lots"}).to_parquet(tmp_path / "new.parquet")
     with pytest.raises(UserError, match="new.parquet.*lots"):
-        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, Likelihood(), "farm", explain=False)
+        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
 
 
 def test_a_file_is_a_task_without_a_task_column(tmp_path):
-    splits = Table(target="yield", ignore="farm").split(in_folder(tmp_path))
+    splits = split(in_folder(tmp_path), Table(target="yield", ignore="farm"))
     assert splits.group_names[7] == "007.csv" and len(splits.group_names) == 20
 
 
@@ -114,7 +118,7 @@ def test_whole_tasks_are_held_out_and_only_training_tasks_set_the_encoding():
         fertiliser=FARMS.fertiliser + 999 * held_out, crop=FARMS.crop.mask(held_out, "rice")
     )
     assert (
-        TABLE.split(spoiled).schema
+        split(spoiled).schema
         == CLEAN.schema
         == Schema.from_json(json.loads(json.dumps(CLEAN.schema.to_json())))
     )
@@ -131,7 +135,7 @@ def test_tasks_of_any_size_have_support_and_queries_that_share_no_row():
 
 def test_codes_names_and_constants_are_recognised_and_reported():
     frame = FARMS.assign(rain=FARMS.rain.fillna(9999.9), plot=[f"p{n}" for n in FARMS.index], year=1)
-    splits = TABLE.split(frame)
+    splits = split(frame)
     assert splits.fingerprint() == CLEAN.fingerprint()
     assert "rain (9999.9 read as missing)" in splits.notes[0] and "plot, year" in splits.warnings[0]
 
@@ -175,7 +179,7 @@ def test_a_bad_table_is_named(change, message, tmp_path):
     if "'inf'" in message:
         frame.loc[1:, "rain"] = 1.0
     with pytest.raises(UserError, match=message):
-        TABLE.split(saved(tmp_path / "bad.csv", frame))
+        split(saved(tmp_path / "bad.csv", frame))
 
 
 @pytest.mark.parametrize(
@@ -221,16 +225,6 @@ def test_text_stays_text_in_a_spreadsheet_and_a_failed_write_keeps_the_old_file(
     assert [path.read_text() for path in tmp_path.iterdir()] == [before]
 
 
-def test_the_reference_regression_agrees_with_scikit_learn():
-    tasks = draw(CLEAN.test, 4)
-    (ours,) = kernel_regression(tasks, lambda a, b: a @ b.mT, [0.3])
-    for index, (x, y, mask) in enumerate(zip(*tasks.support, strict=True)):
-        theirs = KernelRidge(0.3, kernel="poly", degree=1, gamma=1, coef0=100).fit(
-            x[mask], y[mask] - y[mask].mean()
-        )
-        assert_close(ours[index], theirs.predict(tasks.query.x[index]) + y[mask].mean(), 5e-3)
-
-
 def molecules(sizes=range(4, 24), each=30):
     tails = [
         f"{'C' * (size - 2)}{GENERATOR.choice(['CO', 'CN', 'OC', 'CF'])}"
@@ -246,7 +240,7 @@ def test_fingerprints_give_rdkits_similarity_and_a_bad_smiles_is_reported_by_row
 
     frame = molecules().assign(assay=np.arange(600) % 10)
     frame.loc[[4, 9], "smiles"] = "C(C"
-    splits = Table(task="assay", target="reg_label").split(saved(tmp_path / "a.csv", frame))
+    splits = split(saved(tmp_path / "a.csv", frame), Table(task="assay", target="reg_label"))
     assert (
         "RDKit cannot parse smiles" in splits.warnings[0]
         and "line 6 (likewise line 11)" in splits.warnings[0]

@@ -14,15 +14,14 @@ from ebml_jax.data import Schema
 from ebml_jax.data.table import Table
 from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.errors import UserError
-from ebml_jax.evaluation.measures import Measures
-from ebml_jax.inference.answer import Inference
-from ebml_jax.inference.method import Method
+from ebml_jax.files import fingerprint
 from ebml_jax.learners.propagation import propagate
 from ebml_jax.numerics.truncation import OPEN_END, truncated
+from ebml_jax.tables.errors import Errors
 from ebml_jax.tables.reading.labels import read_labels
 from ebml_jax.tables.reading.sources import frame_sheet
-from ebml_jax.task import unpadded
-from tests.small import assert_close, small_learner
+from ebml_jax.tables.rows import RowSets
+from tests.small import assert_close
 
 GENERATOR = np.random.default_rng(0)
 ROWS = pd.DataFrame({"task": np.arange(240) // 12, "x": np.arange(240) % 12})
@@ -38,10 +37,9 @@ AMOUNT, COUNT = Positive("y", center=1.0, scale=2.0), Count("y", center=1.0, sca
 compiled = jax.jit(truncated)
 
 
-def split(labels, rows=ROWS, **settings):
-    return Table(**{"task": "task", "target": "y", "target_kind": "auto"} | settings).split(
-        rows.assign(y=labels)
-    )
+def read(labels, rows=ROWS, **settings):
+    table = Table(**{"task": "task", "target": "y", "target_kind": "auto"} | settings)
+    return table.read(rows.assign(y=labels))
 
 
 def likelihood_of(target):
@@ -112,7 +110,7 @@ def test_expectation_propagation_gives_the_posterior_that_rejection_sampling_doe
 
 @pytest.mark.parametrize("kind", LABELS, ids=lambda kind: kind.__name__)
 def test_the_labels_tell_their_kind_and_it_is_stored(kind):
-    schema = split(LABELS[kind]).schema
+    schema = read(LABELS[kind]).schema
     assert type(schema.targets[0]) is kind and Schema.from_json(schema.to_json()) == schema
 
 
@@ -126,18 +124,16 @@ def test_the_labels_tell_their_kind_and_it_is_stored(kind):
     ],
 )
 def test_numbers_with_signs_or_leading_zeros_are_no_classes(labels, kind):
-    assert type(split(labels).schema.targets[0]) is kind
+    assert type(read(labels).schema.targets[0]) is kind
 
 
 def test_a_prediction_beyond_a_bound_or_beyond_all_labels_has_no_error():
-    splits = split([">1" if z > 1 else f"{z:.3f}" for z in Z])
-    schema, inference = (
-        splits.schema,
-        Inference(Method(small_learner("cnp", likelihood=likelihood_for(splits.schema)))),
+    table = read([">1" if z > 1 else f"{z:.3f}" for z in Z])
+    x = table.schema.encode_inputs(np.zeros((3, 1)), np.array([[1.0], [1.0], [0.0]]))
+    y, guesses = (
+        table.schema.encode_targets(np.array(each)[:, None]) for each in ([0.5, 1, 0.5], [0.8, 0.75, 7])
     )
-    x = schema.encode_inputs(np.zeros((3, 1)), np.array([[1.0], [1.0], [0.0]]))
-    y, guesses = (schema.encode_targets(np.array(each)[:, None]) for each in ([0.5, 1, 0.5], [0.8, 0.75, 7]))
-    errors = Measures(inference, schema, splits.measurable).errors(guesses, unpadded(x, y))
+    errors = Errors.of(table)(guesses[None], RowSets(x[None], y[None], np.ones((1, 3), bool)))
     assert_close(errors["mse"], (0 + 0.25**2 + 0.5**2) / 3)
 
 
@@ -149,18 +145,19 @@ def test_a_class_that_was_saved_as_a_float_is_the_same_class_and_a_half_is_no_ye
 
 def test_classes_in_another_letter_case_are_the_same_classes():
     shouted = [name.upper() if row % 5 == 0 else name for row, name in enumerate(LABELS[Classes])]
-    assert split(shouted).fingerprint() == split(LABELS[Classes]).fingerprint()
+    assert fingerprint(read(shouted).identity()) == fingerprint(read(LABELS[Classes]).identity())
 
 
 def test_a_bound_in_the_cell_and_one_in_a_relation_column_are_the_same():
     capped, above = np.minimum(Z, 1).round(3), Z > 1
-    in_cells = split(
+    in_cells = read(
         [f"> {value}" if bound else str(value) for value, bound in zip(capped, above, strict=True)]
     )
-    apart = split(capped, ROWS.assign(sign=np.where(above, "'>'", "'='")), relation="sign")
-    assert_close((in_cells.train.x, in_cells.train.y), (apart.train.x, apart.train.y))
-    relations = apart.schema.layout.relation(apart.train.x)
-    assert np.array_equal(relations > 0, apart.train.y == apart.train.y.max()) and relations.any()
+    apart = read(capped, ROWS.assign(sign=np.where(above, "'>'", "'='")), relation="sign")
+    x, y, *_ = apart.parts["train"]
+    assert_close(in_cells.parts["train"][:2], (x, y))
+    relations = apart.schema.layout.relation(x)
+    assert np.array_equal(relations > 0, y == y.max()) and relations.any()
 
 
 @pytest.mark.parametrize(
@@ -179,4 +176,4 @@ def test_a_bound_in_the_cell_and_one_in_a_relation_column_are_the_same():
 def test_a_label_or_time_that_does_not_fit_is_named_with_its_line(tmp_path, changes, settings, message):
     ROWS.assign(**{"y": Z} | changes).to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(UserError, match=message):
-        Table(path=str(tmp_path / "a.csv"), task="task", target="y", **settings).load()
+        Table(path=str(tmp_path / "a.csv"), task="task", target="y", **settings).read()

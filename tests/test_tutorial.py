@@ -1,10 +1,9 @@
-"""Runs the code of docs/tutorial.md, with a smaller evaluation, then checks the model that it made."""
+"""Runs the code of docs/tutorial.md, then checks the model that it made."""
 
 import contextlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -17,15 +16,8 @@ import ebml_jax
 from ebml_jax import main
 from ebml_jax.errors import UserError
 from ebml_jax.tables.example import farm
-from tests.small import ROOT, assert_close, environment, small_settings
+from tests.small import ROOT, assert_close, environment, finish, start
 
-SHORTER = " ".join(
-    f"--config.{setting}"
-    for setting in (
-        *("data.max_shots=16", "data.folds=2", "train.validation_tasks=32", "adapt.steps=10"),
-        *("eval.tasks=128", "eval.calibration_tasks=256", "eval.adapt=false", "eval.fewer_shots="),
-    )
-)
 ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted", "in_range"]
 
 
@@ -34,11 +26,7 @@ def run_block(language, code, folder):
         with contextlib.chdir(folder):
             exec(code, {})
         return
-    # Training is quickest on one device. The rest is set up like this process, which reuses its programs.
-    devices = 1 if "--config=table" in code else jax.device_count()
-    alike = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS", "")}
-    variables = environment(devices) | alike
-    code = code.replace("--config=table", f"--config=table {SHORTER}")
+    variables = environment() | {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS", "")}
     shell = ["bash", "-ec", code.replace("ebml-jax", f'"{sys.executable}" -m ebml_jax.main')]
     command = shell if language == "sh" else [sys.executable, "-c", code]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
@@ -193,34 +181,14 @@ def test_a_bad_table_is_named_and_the_old_output_is_kept(folder, new, tmp_path, 
     assert (tmp_path / "out.csv").read_text() == "old"
 
 
-def test_a_model_without_its_calibration_says_so(folder, new, tmp_path, caplog):
-    (shutil.copytree(folder / "runs" / "farms", tmp_path / "copy") / "calibration.npz").unlink()
-    result = ebml_jax.load(tmp_path / "copy").predict_table(new, adapt="never")
-    assert (
-        "is not calibrated" in caplog.text and result.ood_p_value.isna().all() and result.upper.notna().all()
-    )
-
-
-def test_a_damaged_calibration_is_named(folder, tmp_path):
-    file = shutil.copytree(folder / "runs" / "farms", tmp_path / "copy") / "calibration.npz"
-    file.write_bytes(file.read_bytes()[:5000])
-    with pytest.raises(UserError, match="calibration.npz is damaged"):
-        ebml_jax.load(tmp_path / "copy")
-
-
-def test_fit_takes_a_frame_with_several_targets_and_stops_on_validation_loss(folder, tmp_path):
-    frame = pd.read_csv(folder / "farms.csv")[:700].assign(straw=lambda f: 1000 * f["yield"])
-    still = {"train.steps": 500, "train.patience": 2, "train.learner.rate": 0.0, "data.max_shots": 10}
-    settings = small_settings("table:cnp", still | {"eval.adapt": False, "eval.fewer_shots": ()})
-    model = ebml_jax.fit(
-        frame,
-        task="farm",
-        target=["yield", "straw"],
-        workdir=tmp_path,
-        learner="cnp",
-        settings=settings,
-    )
-    page = (tmp_path / "report.html").read_text()
-    assert "Step 30 of 500" in page and "too few to flag any task" in page
-    result = model.predict_table(frame[:9], adapt="never")
-    assert model.targets == ("yield", "straw") and (result.upper_straw > 100 * result.upper_yield).all()
+def test_predicting_imports_no_jax(folder, tmp_path):
+    words = [
+        "predict",
+        f"--workdir={folder}/runs/farms",
+        f"--input={folder}/new_farms.csv",
+        f"--output={tmp_path}/out.csv",
+    ]
+    code = f"import sys; from ebml_jax import main; main.main({words}); "
+    code += "print(sorted({'jax', 'flax', 'matplotlib', 'sklearn'} & sys.modules.keys()))"
+    assert finish(start([sys.executable, "-c", code])).endswith("[]\n")
+    assert (tmp_path / "out.csv").read_text() == (folder / "predicted.csv").read_text()

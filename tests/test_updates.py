@@ -12,7 +12,7 @@ from ebml_jax.inference.method import Method
 from ebml_jax.training.mesh import place, task_mesh
 from ebml_jax.training.settings import Optimizer, Training
 from ebml_jax.training.step import Trainer
-from tests.by_hand import KEY, normal
+from tests.by_hand import KEY, Level, normal
 from tests.small import assert_close
 
 START = np.array([2.0, -1.0], np.float32)
@@ -56,7 +56,7 @@ def adamw(settings, factors):
 def test_steps_follow_clipped_adamw_on_the_schedule_with_new_tasks_and_each_slots_own_chains():
     clipped, free = Optimizer(rate=0.4, weight_decay=0.2, clip=1.5), Optimizer(rate=0.3, clip=0.0)
     settings = Training(batch_size=3, warmup=2, decay_share=0.5, learner=clipped, data_energy=free)
-    trainer = Trainer(Bowls(None), settings, task_mesh(1))
+    trainer = Trainer(Bowls(Level()), settings, task_mesh(1))
 
     def step(state, size=1.0):
         arguments = state, Draws(np.float32(size)), state.step + 1, np.int32(8)

@@ -4,8 +4,6 @@ import atexit
 import gc
 import os
 import sys
-import types
-from pathlib import Path
 
 # As in conftest.py. What is frozen at the exit is not searched for garbage once more.
 gc.set_threshold(100_000, 20, 100)
@@ -25,6 +23,6 @@ if "ebml_jax.main" in sys.orig_argv:
     sys.meta_path.insert(0, WithoutTorch)
 
 if os.environ.get("EBML_TESTS_PLOTS") == "False":
-    plots = sys.modules["ebml_jax.report.plots"] = types.ModuleType("ebml_jax.report.plots")
-    plots.__path__ = [str(Path(__file__).parents[2] / "ebml_jax" / "report" / "plots")]
-    plots.draw_all = lambda findings: ()
+    from ebml_jax.report import canvas
+
+    canvas.drawn = lambda makers, subject: []
