@@ -213,7 +213,7 @@ class Calibration(NamedTuple):
         """The share of familiar tasks that score higher, also past the highest that was seen."""
         xp = namespace(score, self.scores)
         scores, shares = (
-            xp.nan_to_num(self.scores, nan=-np.inf),
+            xp.nan_to_num(self.scores, nan=-1e30),
             self.weights / self.weights.sum(-1)[..., None],
         )
         descending = xp.argsort(-scores, stable=True)

@@ -136,7 +136,9 @@ class Options:
         mean = (weights * each.mean).sum(0)
 
         def spread(std: Array) -> Array:
-            return xp.sqrt((weights * (std**2 + (each.mean - mean) ** 2)).sum(0))
+            unit = situation.units.scale  # In a far-off task's own units the squares would overflow.
+            variances = (std / unit) ** 2 + ((each.mean - mean) / unit) ** 2
+            return unit * xp.sqrt((weights * variances).sum(0))
 
         samples = (weights[..., None] * each.samples).sum(0)
         choice = xp.where(is_familiar, 0, 1 + weights[1:, :, 0, 0].argmax(0))
