@@ -54,8 +54,13 @@ class Basis(NamedTuple):
         dense = dense.clip(-FARTHEST, FARTHEST)
         # Beyond the inputs of training a curve stays as it ended, and only the line goes on.
         values = (dense @ self.choice).clip(self.centres[..., :1, :], self.centres[..., -1:, :])
-        centres, widths = (_flat(grid)[..., None, :] for grid in (self.centres, self.widths))
-        bumps = xp.exp(-0.5 * ((xp.tile(values, self.centres.shape[-2]) - centres) / widths) ** 2)
+        centres, rates = _flat(self.centres)[..., None, :], 0.5**0.5 / _flat(self.widths)[..., None, :]
+        copies = xp.tile(xp.eye(values.shape[-1], dtype=values.dtype), self.centres.shape[-2])
+        # This is the largest array of a prediction, so NumPy works on it in place.
+        distances = values @ (copies * rates)
+        distances -= centres * rates
+        distances *= -distances
+        bumps = xp.exp(distances)
         lines = xp.concatenate([xp.ones_like(x[:, :1]), dense], -1)
         lines = xp.broadcast_to(lines, (*bumps.shape[:-1], lines.shape[-1]))
         broad = BROAD_BUMPS * values.shape[-1]

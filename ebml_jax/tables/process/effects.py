@@ -5,14 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ebml_jax.columns.layout import Layout
-from ebml_jax.numerics.arrays import Array, namespace, whitening
+from ebml_jax.numerics.arrays import Array, joined, namespace, whitening
 from ebml_jax.tables.process.basis import Features, blocks
 from ebml_jax.tables.process.prior import SharedMean
 
 MOST_ADDED = 320
 """So many effects may join the lines and the broad bumps."""
 UPDATES = 4
-H = dict(line=0.3, bump=0.1, narrow=0.003, pair=0.003, hold=0.5, h2=1.0)
+"""Of the groups' variances, for each posterior."""
+LINE_VARIANCE, BUMP_VARIANCE = 0.3, 0.1
+"""Guesses for all inputs together. Each guess counts for half an effect when a variance is fitted."""
+NARROW_VARIANCE, PRODUCT_VARIANCE = 3e-3, 1e-3
+"""Guesses for one effect."""
 
 
 class Terms(NamedTuple):
@@ -28,35 +32,31 @@ class Terms(NamedTuple):
     @staticmethod
     def main(layout: Layout) -> "Terms":
         groups, inputs = blocks(layout)[0], max(layout.columns, default=-1) + 1
-        usual = np.where(np.arange(groups.max() + 1) <= inputs, H["line"], H["bump"]) / max(inputs, 1)
+        usual = np.where(np.arange(groups.max() + 1) <= inputs, LINE_VARIANCE, BUMP_VARIANCE) / max(inputs, 1)
         usual[0] = 1.0
         return Terms(0 * groups, np.arange(len(groups)), groups, usual)
 
     def extended(self, layout: Layout, scores: np.ndarray) -> "Terms":
-        """With the narrow bumps and the products of two blocks that have the highest mean `scores`."""
+        """With the narrow bumps, and the products of two blocks, whose `scores` most exceed chance."""
         broad, narrow = blocks(layout)
-        members = np.append(broad, narrow)
-        indicators = np.eye(members.max() + 1)[members]
-        sizes = np.outer(indicators[: len(broad)].sum(0), indicators.sum(0))
-        excess = (indicators[: len(broad)].T @ scores @ indicators - sizes) / np.sqrt(sizes.clip(1))
+        every = np.append(broad, narrow)
+        to_blocks = np.eye(every.max() + 1)[every]
+        sizes = np.outer(to_blocks[: len(broad)].sum(0), to_blocks.sum(0)).astype(int)
+        # By chance, each score has a mean of one.
+        excess = (to_blocks[: len(broad)].T @ scores @ to_blocks - sizes) / np.sqrt(sizes.clip(1))
         one, other = np.indices(sizes.shape)
-        wanted = np.where(one == 0, other > broad.max(), (one < other) & (other <= broad.max()))
-        first, second, groups, usual = ([part] for part in self)
-        room = MOST_ADDED
-        for place in np.flatnonzero(wanted)[np.argsort(-excess[wanted], stable=True)]:
-            if sizes.flat[place] > room:
-                continue
-            room -= sizes.flat[place]
-            pairs = np.nonzero(np.outer(broad == one.flat[place], members == other.flat[place]))
-            groups.append(np.full(len(pairs[0]), groups[-1].max() + 1))
-            first.append(pairs[0])
-            second.append(pairs[1])
-            usual.append(np.array([H["pair" if one.flat[place] else "narrow"]]))
-        return Terms(*map(np.concatenate, (first, second, groups, usual)))
+        offered = np.where(one == 0, other > broad.max(), (one < other) & (other <= broad.max()))
+        terms, room = self, MOST_ADDED
+        for left, right in np.argwhere(offered)[np.argsort(-excess[offered], stable=True)]:
+            if sizes[left, right] <= room:
+                room -= sizes[left, right]
+                first, second = np.nonzero(np.outer(broad == left, every == right))
+                usual = np.array([PRODUCT_VARIANCE if left else NARROW_VARIANCE])
+                terms = joined([terms, Terms(first, second, np.full(len(first), len(terms.usual)), usual)])
+        return terms
 
     def design(self, features: Features) -> Array:
-        xp = namespace(features.broad)
-        columns = features.every
+        xp, columns = namespace(features.broad), features.every
         return xp.take(columns, self.first, -1) * xp.take(columns, self.second, -1)
 
     def into(self, shared: SharedMean, effects: np.ndarray) -> SharedMean:
@@ -84,10 +84,5 @@ class Effects(NamedTuple):
             means = stds * (root.T @ (root @ (stds * gram[:-1, -1])))
             determined = np.bincount(terms.groups, 1 - (root**2).sum(0)).clip(0)
             squares = np.bincount(terms.groups, means**2)
-            variances = (squares + H["hold"] * H.get("h2", 0.0) * terms.usual + 1e-12) / (
-                determined
-                + H["hold"] * np.sqrt(variances / terms.usual).clip(0, 1) * H.get("h3", 0.0)
-                + H["hold"] * H.get("h2", 0.0)
-                + 1e-6
-            )
+            variances = (squares + terms.usual / 2) / (determined + 1 / 2)
         return Effects(means, root * stds, variances)

@@ -2,44 +2,50 @@
 
 import numpy as np
 
-from ebml_jax.numerics.arrays import joined
-from ebml_jax.tables.process.correction import Belief, Correction, factors
+from ebml_jax.tables.process.correction import Belief, Correction, factors, record_of
 from ebml_jax.tables.process.posterior import Posterior
 from ebml_jax.tables.process.prior import Prior
 from ebml_jax.tables.process.training import RowPlaces, Training, padded
 
-EPISODES = 800
-QUERIES = 8
+FEWEST_EPISODES, MOST_EPISODES = 600, 10_000
+ROWS_PER_EPISODE = 16
+"""Between those, a table has an episode for so many of its rows."""
+QUERIES = 10
 MOST_SHOTS = 16
 FOLDS = 5
-PENALTIES = 10.0 ** np.arange(1, -4.1, -0.5)
+AT_ONCE = 256
+"""Episodes."""
+PENALTIES = 10.0 ** np.arange(1, -6.1, -0.5)
 """Of the ridge, as shares of the trace of the Gram matrix."""
-H = dict(power=1.0, se=0.5, shrink=1.0, wp=0.0)
+H = dict(p=1.0)
 
 
 def fit_correction(
     training: Training, prior: Prior, tasks: RowPlaces, ordered: bool, generator: np.random.Generator
 ) -> Correction:
     """If the tasks are `ordered`, their earliest rows are the labelled ones, as in a forecast."""
-    owners = np.arange(EPISODES) % len(tasks)
-    episodes = [_episode(tasks[owner], ordered, generator) for owner in owners]
-    grams = []
-    for fold in range(min(FOLDS, len(tasks))):
-        chosen = [episodes[place] for place in np.flatnonzero(owners % FOLDS == fold)]
-        columns = _regression(training, prior, *map(list, zip(*chosen, strict=True)))
-        grams.append(columns.T @ columns)
-    return Correction(_ridge(np.array(grams)).reshape(prior.correction.weights.shape))
+    count = np.clip(sum(map(len, tasks)) // ROWS_PER_EPISODE, FEWEST_EPISODES, MOST_EPISODES)
+    owners, size = np.arange(count) % len(tasks), prior.correction.weights.size
+    tasks = [np.sort(rows) if ordered else rows for rows in tasks[:count]]
+    grams = np.zeros((FOLDS, size + 1, size + 1))
+    for fold, gram in enumerate(grams):
+        own = owners[owners % FOLDS == fold]
+        for start in range(0, len(own), AT_ONCE):
+            episodes = [_episode(tasks[owner], ordered, generator) for owner in own[start : start + AT_ONCE]]
+            columns = _regression(training, prior, *map(list, zip(*episodes, strict=True)))
+            gram += columns.T @ columns
+    return prior.correction._replace(weights=_ridge(grams).reshape(prior.correction.weights.shape))
 
 
 def _episode(
     rows: np.ndarray, ordered: bool, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """A support set, whose size is about log-uniform and may be zero, and its queries."""
-    shots = int(0.7 * (min(len(rows), MOST_SHOTS + 1) / 0.7) ** generator.random())
+    shots = int(0.8 * (min(len(rows), MOST_SHOTS + 1) / 0.8) ** generator.random())
     if not ordered:
         rows = rows[generator.choice(len(rows), min(shots + QUERIES, len(rows)), replace=False)]
         return rows[:shots], rows[shots:]
-    rows, later = np.sort(rows), len(rows) - shots
+    later = len(rows) - shots
     return rows[:shots], rows[shots + generator.choice(later, min(QUERIES, later), replace=False)]
 
 
@@ -47,17 +53,20 @@ def _regression(training: Training, prior: Prior, supports: RowPlaces, queries: 
     """For each query, the weighted features and then the weighted error."""
     _, signal, evidence = training.observe(prior, training.batch(supports, max(1, *map(len, supports))))
     places, mask = padded(queries, QUERIES)
-    x = training.x[places].astype(float) * mask[..., None]
-    rows = prior.rows(training.layout, x)
+    rows = prior.rows(training.layout, training.x[places].astype(float) * mask[..., None])
     belief = Posterior(signal, evidence, prior.mixture, signal.rows.mean).at(rows, rows.mean)
-    where, states = (factor[mask] for factor in factors(training.layout, rows, belief))
-    design = (where[:, :, None] * states[:, None, :]).reshape(len(where), -1)
+    belief = prior.correction.tempered(rows, belief, record_of(evidence.deviations(signal)))
+    where, states = (factor[mask] for factor in factors(rows, belief))
     errors, slopes = _errors(training, places[mask], Belief(*(field[mask] for field in belief)))
-    # Each episode counts the same, as each task does in a mean of errors.
-    weights = (
-        slopes ** H["power"] / np.sqrt(mask.sum(-1).repeat(mask.sum(-1))) / belief.variance[mask] ** H["wp"]
-    )
-    return joined([design, errors[:, None]], axis=-1) * weights[:, None]
+
+    # Each episode counts the same, and so does each size of support set, however small its errors.
+    episodes = mask.nonzero()[0]
+    shots = signal.mask.sum(-1)[episodes]
+    usual = np.bincount(shots, belief.variance[mask])[shots] / np.bincount(shots)[shots]
+    # Errors of large labels count for more, but not by their square, or one task could decide alone.
+    weights = np.sqrt(slopes / usual ** H["p"] / mask.sum(-1)[episodes])
+    design = where[:, :, None] * (states * weights[:, None])[:, None, :]
+    return np.column_stack([design.reshape(len(where), -1), errors * weights])
 
 
 def _errors(training: Training, places: np.ndarray, belief: Belief) -> tuple[np.ndarray, np.ndarray]:
@@ -86,5 +95,5 @@ def _ridge(grams: np.ndarray) -> np.ndarray:
 
     gains = np.array([gain(gram) for gram in grams])
     # A gain that comes from one fold alone is not trusted.
-    sure = gains.mean(0) - H["se"] * gains.std(0)
-    return solutions(total)[:, sure.argmax()] * (sure.max() > 0) * H["shrink"]
+    trusted = gains.sum(0) * (gains.sum(0) > gains.max(0).clip(0))
+    return solutions(total)[:, trusted.argmax()] * (trusted.max() > 0)

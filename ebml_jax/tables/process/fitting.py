@@ -13,7 +13,7 @@ from ebml_jax.columns.schema import Schema
 from ebml_jax.columns.targets import YesNo
 from ebml_jax.numerics.arrays import stacked
 from ebml_jax.tables.process import pieces, scales
-from ebml_jax.tables.process.basis import Basis, blocks, line_blocks
+from ebml_jax.tables.process.basis import Basis, blocks
 from ebml_jax.tables.process.correction import Correction
 from ebml_jax.tables.process.effects import Terms
 from ebml_jax.tables.process.episodes import fit_correction
@@ -106,7 +106,7 @@ def _sample(tasks: RowPlaces) -> RowPlaces:
 
 
 def _first_prior(training: Training, x: np.ndarray, y: np.ndarray) -> Prior:
-    layout = training.layout
+    layout, target = training.layout, training.target
     broad, narrow = map(len, blocks(layout))
     levels = sum(layout.levels) + len(layout.levels)
     return Prior(
@@ -114,5 +114,5 @@ def _first_prior(training: Training, x: np.ndarray, y: np.ndarray) -> Prior:
         SharedMean(np.zeros((broad, broad)), np.zeros((narrow, 1)), np.zeros(levels), np.full(levels, 0.1)),
         Hyperprior.of(layout, np.ones(broad + 1), 1.0).centre,
         scales.one_kind(),
-        Correction.none(broad - len(line_blocks(layout))),
+        Correction.none(broad, 2 * target.scale * target.exponential),
     )

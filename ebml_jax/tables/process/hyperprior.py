@@ -5,28 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ebml_jax.columns.layout import Layout
-from ebml_jax.tables.process import basis, kernel
-from ebml_jax.tables.process.kernel import Kernel
+from ebml_jax.numerics.arrays import map_fields
+from ebml_jax.tables.process.basis import curve_count, line_blocks
+from ebml_jax.tables.process.kernel import SHAPES, Kernel
 
-H = dict(
-    shape=0.15,
-    shape_bump=0.1,
-    shape_mean=0.15,
-    mod=0.2,
-    mod_bump=0.2,
-    mod_mean=0.3,
-    floor=0.1,
-    std=1.5,
-    slope=1.5,
-    rate=1.0,
-    slope0=0.1,
-    amp0=0.15,
-    rate0=0.7,
-    rough0=0.3,
-    p_shape=0.1,
-    p_mod=0.3,
-    shape1=0.5,
-)
+SHAPE_STDS = np.array([1.0, 0.3, 0.2, 0.3])
+"""Of a shape's weights on the one, on all lines together, on all curves together, and on the shared mean."""
+MODULATION_STDS = np.array([1e-3, 0.2, 0.2, 0.3])
+"""The same for the logarithms of the amplitudes and of the noise, whose levels are `log_stds`."""
+LEAST_TRUST = 0.1
+"""A feature that is constant within tasks has few values, so it keeps only this share of its prior variance."""
+NOISE, AMPLITUDE, INTERCEPT, SLOPES = 0.4, 0.15, 0.3, 0.1
+"""Usual stds, as shares of the labels' spread around the shared mean."""
+RATES = np.array([[0.7], [0.3]])
+"""Usual for the smooth and the rough term, over all inputs together."""
 
 
 class Hyperprior(NamedTuple):
@@ -43,49 +35,26 @@ class Hyperprior(NamedTuple):
             within: For each broad feature and the mean, the share of its variance that lies within tasks.
             spread: The std of the labels around the shared mean.
         """
-        lines = basis.line_blocks(layout)
-        groups, curves = max(lines.max(), 1), max(basis.curve_count(layout), 1)
-        kinds = np.repeat([0, 1, 2, 3], [1, len(lines) - 1, len(within) - len(lines) - 1, 1])
-        trust = np.sqrt(H["floor"] + (1 - H["floor"]) * within)
-        trust[0] = 1
-        shapes = (
-            np.array([H["shape1"], H["shape"] / groups**0.5, H["shape_bump"] / curves**0.5, H["shape_mean"]])[
-                kinds
-            ]
-            * trust
-            * spread
-            * 2
-        )
-        modulations = (
-            np.array([1e-3, H["mod"] / groups**0.5, H["mod_bump"] / curves**0.5, H["mod_mean"]])[kinds]
-            * trust
-        )
+        lines = line_blocks(layout)
+        inputs, curves = max(lines.max(), 1), max(curve_count(layout), 1)
+        kinds = np.repeat(np.arange(4), [1, len(lines) - 1, len(within) - len(lines) - 1, 1])
+        trust = np.where(kinds == 0, 1, LEAST_TRUST + (1 - LEAST_TRUST) * within)
+        shares = np.sqrt(trust / np.array([1, inputs, curves, 1])[kinds])
         std = Kernel(
-            shapes=np.tile(shapes[:, None], kernel.SHAPES),
-            modulations=np.tile(modulations[:, None], 3),
-            log_stds=np.full(3 + len(layout.levels), H["std"]),
-            log_slopes=np.full(lines.max() + 2, H["slope"]),
-            log_rates=np.full((2, lines.max() + 2), H["rate"]),
+            shapes=np.outer(spread * shares * SHAPE_STDS[kinds], np.ones(SHAPES)),
+            modulations=np.outer(shares * MODULATION_STDS[kinds], np.ones(3)),
+            log_stds=np.full(3 + len(layout.levels), 1.5),
+            log_slopes=np.full(lines.max() + 2, 1.5),
+            log_rates=np.ones((2, lines.max() + 1)),
         )
-        slopes = np.append(0.3, np.full(lines.max() + 1, H["slope0"] / groups**0.5))
-        centre = Kernel(
-            shapes=0 * std.shapes,
-            modulations=0 * std.modulations,
-            log_stds=np.log(spread * np.array([0.4, *[H["amp0"]] * (2 + len(layout.levels))])),
-            log_slopes=np.log(spread * slopes),
-            log_rates=np.log(np.array([[H["rate0"]], [H["rough0"]]]) / groups**0.5) + 0 * std.log_rates,
+        centre = map_fields(np.zeros_like, std)._replace(
+            log_stds=np.log(spread * np.array([NOISE, *[AMPLITUDE] * (2 + len(layout.levels))])),
+            log_slopes=np.log(spread * np.array([INTERCEPT, *[SLOPES / inputs**0.5] * (lines.max() + 1)])),
+            log_rates=np.log(RATES / inputs**0.5) * std.log_rates,
         )
-        unit = Kernel(
-            std.shapes,
-            std.modulations,
-            *(
-                0 * part + u
-                for part, u in zip(
-                    std[2:], (H.get("u1", 0.7), H.get("u2", 1.0), H.get("u3", 1.0)), strict=True
-                )
-            ),
-        )
-        return Hyperprior(centre, std, unit._replace(shapes=unit.shapes * H.get("u0", 0.5)))
+        # The data say most of these parameters, so their steps must be shorter.
+        unit = std._replace(shapes=std.shapes / 2, log_stds=std.log_stds / 2, log_slopes=std.log_slopes / 1.5)
+        return Hyperprior(centre, std, unit)
 
 
 def shares_within(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -2,8 +2,9 @@
 
     k(x, x') = g(x)·g(x') + a(x) a(x') exp(−|u − u'|² / 2) + b(x) b(x') exp(−|v − v'|) + Σ c² [same level]
 
-g holds an intercept, slopes, a multiple of the shared mean, and a few learned shapes. u and v are the inputs,
-each over a length of its own. The shapes, log a, log b and the log of the noise are linear in the features.
+g holds an intercept, slopes, a multiple of the shared mean, and a few learned shapes. u and v are the inputs
+and the shared mean, each over a length of its own. The shapes, log a, log b and the log of the noise are
+linear in the features.
 """
 
 from typing import NamedTuple
@@ -58,7 +59,7 @@ class Kernel(NamedTuple):
     log_slopes: Array
     """(blocks + 1,): the log std of the intercept, of each input's slopes, and of the mean's multiple."""
     log_rates: Array
-    """(2, blocks + 1): for u and v, the log of one over each length."""
+    """(2, blocks): for u and v, the log of one over the length of each input, and of the mean."""
 
     def rows(self, layout: Layout, features: Features, mean: Array) -> Rows:
         """`mean` is the shared one, (rows, 1)."""
@@ -72,7 +73,7 @@ class Kernel(NamedTuple):
         stds = xp.exp(self.log_stds[..., None, :3] + changes)
         of_levels = xp.exp(self.log_stds[..., None, 3:]) * (features.levels >= 0)
         slopes = lines * xp.exp(self.log_slopes[..., None, members])
-        rates = xp.exp(self.log_rates[..., members[1:]])
+        rates = xp.exp(self.log_rates[..., members[1:] - 1])
         rows = Rows(
             features=features.broad,
             mean=mean,
@@ -89,17 +90,19 @@ class Kernel(NamedTuple):
 def covariance(first: Rows, second: Rows) -> Array:
     """k of each pair of rows."""
     xp = namespace(first.linear, second.linear)
-
-    def amplitude(term: int) -> Array:
-        return first.stds[..., :, None, term] * second.stds[..., None, :, term]
-
-    total = first.linear @ second.linear.mT
-    total += amplitude(0) * xp.exp(-0.5 * _squared_distances(first.smooth, second.smooth))
     distances = xp.sqrt(_squared_distances(first.rough, second.rough) + ROUNDING**2)
-    total += amplitude(1) * xp.exp(ROUNDING - distances)
+    correlations = [
+        xp.exp(-0.5 * _squared_distances(first.smooth, second.smooth)),
+        xp.exp(ROUNDING - distances),
+    ]
     for category in range(first.levels.shape[-1]):
-        same = first.levels[..., :, None, category] == second.levels[..., None, :, category]
-        total += amplitude(2 + category) * same
+        correlations.append(first.levels[..., :, None, category] == second.levels[..., None, :, category])
+    total = first.linear @ second.linear.mT
+    for term, correlation in enumerate(correlations):
+        part = first.stds[..., :, None, term] * correlation
+        part *= second.stds[..., None, :, term]
+        part += total
+        total = part
     return total
 
 
@@ -108,4 +111,7 @@ def _squared_distances(first: Array, second: Array) -> Array:
     if first.dtype == np.float32:  # The faster form below would cancel too many of its digits.
         return ((first[..., :, None, :] - second[..., None, :, :]) ** 2).sum(-1)
     norms = [xp.einsum("...i,...i", points, points) for points in (first, second)]
-    return abs(first @ (-2 * second).mT + norms[0][..., :, None] + norms[1][..., None, :])
+    distances = first @ (-2 * second).mT
+    distances += norms[0][..., :, None]
+    distances += norms[1][..., None, :]
+    return abs(distances)

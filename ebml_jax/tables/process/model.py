@@ -12,8 +12,7 @@ from ebml_jax.numerics.arrays import Array, joined, map_fields, namespace, taken
 from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI
 from ebml_jax.tables.predictor import LeftOut, Moments
 from ebml_jax.tables.process import adaptation
-from ebml_jax.tables.process.basis import FARTHEST
-from ebml_jax.tables.process.correction import Belief
+from ebml_jax.tables.process.correction import record_of, record_of_others
 from ebml_jax.tables.process.kernel import Rows
 from ebml_jax.tables.process.posterior import Posterior
 from ebml_jax.tables.process.prior import Prior
@@ -25,7 +24,7 @@ EXACT_ROWS = 256
 """A longer support set is answered through so many anchors."""
 LARGEST_LABEL = 1e9
 """In standard deviations. Single precision can hold the squares of such labels over the least noise."""
-AT_ONCE = 2**18
+AT_ONCE = 2**17
 """NumPy works on about so many pairs of rows at once, which bounds its memory and suits the cache."""
 
 
@@ -127,43 +126,38 @@ class _Part:
 
     def rows(self, x: Array, adapt: bool) -> Rows:
         rows = self.prior.rows(self.schema.layout, x)
-        return (
-            adaptation.relaxed(rows, self.schema.layout.split(x)[0].clip(-FARTHEST, FARTHEST))
-            if adapt
-            else rows
-        )
+        return adaptation.relaxed(self.schema.layout, rows) if adapt else rows
 
     def observed(self, adapt: bool) -> tuple[Signal, Evidence]:
         signal = Signal(self.rows(self.x, adapt), self.mask, self.x, EXACT_ROWS, self.schema.layout.time)
         return signal, evidence_of(signal, self.lower, self.upper, self.schema.labels.exact)
 
-    def corrected(self, rows: Rows, belief: Belief) -> Array:
-        return belief.mean + self.prior.correction.of(self.schema.layout, rows, belief)
-
     def predict(self, x: Array) -> tuple[Array, Array]:
         (signal, evidence), queries = self.observed(adapt=False), self.rows(x, adapt=False)
         belief = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean).at(queries, queries.mean)
-        return self.corrected(queries, belief), belief.variance**0.5
+        record = record_of(evidence.deviations(signal))
+        return self.prior.correction.applied(queries, belief, record), belief.variance**0.5
 
     def adapt(self, x: Array) -> tuple[Array, Array]:
         (signal, evidence), queries = self.observed(adapt=True), self.rows(x, adapt=True)
         mixture = adaptation.relaxed_mixture(self.scalable, x.dtype)
-        units, level = adaptation.relaxed_centres(signal.rows, evidence.values, self.mask, self.scalable)
-        posterior = Posterior(signal, evidence, mixture, signal.rows.mean * units + level)
-        belief = posterior.at(queries, queries.mean * units + level)
+        multiples, levels = adaptation.relaxed_centres(signal.rows, evidence.values, self.mask, self.scalable)
+        posterior = Posterior(signal, evidence, mixture, signal.rows.mean * multiples + levels)
+        belief = posterior.at(queries, queries.mean * multiples + levels)
         return belief.mean, belief.variance**0.5
 
     def left_out(self) -> tuple[Array, Array, Array, Array]:
         signal, evidence = self.observed(adapt=False)
         posterior = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean)
         belief, (prior, total) = posterior.left_out(), posterior.energies()
-        mean, variance = self.corrected(signal.rows, belief), belief.variance
+        record = record_of_others(evidence.deviations(signal))
+        mean = self.prior.correction.applied(signal.rows, belief, record)
         if not self.schema.labels.exact:
             # The marginal likelihood is of the stand-ins. Each one's term gives way to that of its label.
-            blurred = variance + evidence.blur
+            blurred = belief.variance + evidence.blur
             terms = (evidence.values - mean) ** 2 / blurred / 2 + namespace(mean).log(blurred) / 2
             total -= ((terms + HALF_LOG_TWO_PI) * self.mask).sum(-1)
-        return mean, variance**0.5, prior, total
+        return mean, belief.variance**0.5, prior, total
 
 
 def _slices(count: int, size: int) -> list[slice]:

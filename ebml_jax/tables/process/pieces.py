@@ -13,9 +13,10 @@ from ebml_jax.tables.process.training import RowPlaces, Training
 
 SIZES = (4, 8, 12, 16, 24)
 BATCH_ROWS = 512
+"""In each call of the compiled objective."""
 MOST_ROWS = 16_000
 MOST_OF_A_TASK = 4
-POWER = 0.5
+"""Pieces."""
 
 
 class Pieces(NamedTuple):
@@ -43,7 +44,7 @@ def cut(
         count = min(max(math.ceil(len(rows) / size - 0.25), 1), most)
         sets += np.array_split(rows[: count * size], count)
         # Pieces of one task repeat what they say of its level, so each counts for less than a task.
-        weights += [count**-POWER] * count
+        weights += [count**-0.5] * count
     count = BATCH_ROWS // size
     sets += [sets[0][:0]] * (-len(sets) % count)
     weights += [0.0] * (-len(weights) % count)

@@ -1,8 +1,9 @@
 """A task given its labels: a mixture of Student-t processes, weighed by their evidence.
 
-Arrays have the axes (noises, ..., tasks, rows, centres), or length one in the place of some.
+Arrays have the axes (covariances, ..., tasks, rows, centres), or length one in the place of some.
 """
 
+import dataclasses
 import math
 
 from ebml_jax.numerics.arrays import Array, namespace
@@ -17,19 +18,24 @@ class Posterior:
     def __init__(self, signal: Signal, evidence: Evidence, mixture: Mixture, centres: Array):
         """`centres` are the prior means of the rows, (..., tasks, rows, centres)."""
         self.xp = xp = namespace(centres, evidence.values)
-        self.signal, self.evidence = signal, evidence
         self.noises = xp.moveaxis(mixture.noises, -1, 0)[..., None, None, None]
         self.log_weights = xp.moveaxis(mixture.log_weights, -2, 0)[..., None, None, :]
         self.scales = xp.moveaxis(mixture.scales, -2, 0)[..., None, None, :]
         self.firmness = mixture.firmness[..., None, None, None]
         self.count = signal.mask.sum(-1)[..., None, None].astype(centres.dtype)
 
-        self.noise = self.noises * signal.rows.noise + evidence.blur[..., None]
+        self.freedoms = xp.moveaxis(mixture.freedoms, -1, 0)[..., None, None, None]
+        self.signal = signal = dataclasses.replace(signal, rows=self.of_kinds(signal.rows))
+        self.evidence = evidence
+        self.noise = signal.rows.noise + evidence.blur[..., None]
         self.system = signal.plus(self.noise[..., 0])
         deviations = (evidence.values[..., None] - centres) * signal.mask[..., None]
         self.solved = self.system.solve(deviations)
         self.misfit = abs(xp.einsum("...ij,...ij->...j", deviations, self.solved))[..., None, :]
         self.log_determinant = self.system.log_determinant[..., None, None]
+
+    def of_kinds(self, rows: Rows) -> Rows:
+        return rows._replace(noise=rows.noise * self.noises, stds=rows.stds * self.freedoms**0.5)
 
     def log_joint(self, misfit: Array, log_determinant: Array, count: Array) -> Array:
         return self.log_weights + log_evidence(misfit, log_determinant, count, self.scales, self.firmness)
@@ -47,6 +53,7 @@ class Posterior:
 
     def at(self, queries: Rows, centres: Array) -> Belief:
         """`centres` are the prior means of the queries."""
+        queries = self.of_kinds(queries)
         shifts, removed = self.system.at(queries, self.solved)
         of_f = (queries.variance - removed).clip(0)[..., None]
         weights, _ = self.weights(self.log_joint(self.misfit, self.log_determinant, self.count))
@@ -64,8 +71,8 @@ class Posterior:
     def mixed(self, rows: Rows, weights: Array, means: Array, of_f: Array, scales: Array) -> Belief:
         """The moments of the mixture. `of_f` is the variance of f, before a kind's scale multiplies it."""
         mean = _over_kinds(weights * means)
-        variances = scales * (of_f + self.noises * rows.noise) + (means - mean[..., None]) ** 2
-        unknown = (_over_kinds(weights * of_f) / rows.variance).clip(0, 1)
+        variances = scales * (of_f + rows.noise) + (means - mean[..., None]) ** 2
+        unknown = _over_kinds(weights * of_f / rows.variance[..., None]).clip(0, 1)
         return Belief(mean, _over_kinds(weights * variances), unknown)
 
     def energies(self) -> tuple[Array, Array]:

@@ -10,6 +10,9 @@ from ebml_jax.tables.process.basis import Basis, Features
 from ebml_jax.tables.process.correction import Correction
 from ebml_jax.tables.process.kernel import Kernel, Rows
 
+RIGID = 1e3
+"""The firmness of a scale that cannot vary."""
+
 
 class SharedMean(NamedTuple):
     """m = hᵀ·products·h + narrow bumps·details + the effects of the row's levels, for broad features h."""
@@ -36,14 +39,16 @@ class SharedMean(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """The kinds of task. Each pairs a multiple of the noise with a centre, and has a scale of its own."""
+    """The kinds of task. Each pairs a covariance with a centre, which is a prior mean, and has its own scale."""
 
     noises: Array
-    """(noises,): multiples of the noise's variance."""
+    """(covariances,): multiples of the noise's variance."""
+    freedoms: Array
+    """(covariances,): multiples of the terms of k other than g(x)·g(x')."""
     log_weights: Array
-    """(noises, centres)."""
+    """(covariances, centres). A fitted prior has one centre, the shared mean."""
     scales: Array
-    """(noises, centres): the mean of the factor on a task's whole covariance."""
+    """(covariances, centres): the mean of the factor on a task's whole covariance."""
     firmness: Array
     """(): that factor is inverse gamma, and its prior counts for so many rows."""
 

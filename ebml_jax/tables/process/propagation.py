@@ -15,6 +15,10 @@ class Evidence(NamedTuple):
     values: Array
     blur: Array
 
+    def deviations(self, signal: Signal) -> Array:
+        """Of the values from the shared mean, and zero at padding."""
+        return (self.values - signal.rows.mean[..., 0]) * signal.mask
+
 
 def evidence_of(signal: Signal, lower: Array, upper: Array, exact: bool) -> Evidence:
     """All labels are updated at once, each against its prediction from the others."""
@@ -26,6 +30,6 @@ def evidence_of(signal: Signal, lower: Array, upper: Array, exact: bool) -> Evid
     for _ in range(SWEEPS):
         system = signal.plus(noise + blur)
         variance = 1 / system.precisions
-        residual = system.solve(((values - mean) * signal.mask)[..., None])[..., 0] * variance
+        residual = system.solve(Evidence(values, blur).deviations(signal)[..., None])[..., 0] * variance
         values, blur = stand_in(values - residual, xp.maximum(variance - blur, noise), lower, upper)
     return Evidence(values, blur)

@@ -4,29 +4,28 @@ import numpy as np
 
 from ebml_jax.numerics.arrays import joined, softmax
 from ebml_jax.tables.process.posterior import Posterior, log_evidence
-from ebml_jax.tables.process.prior import Mixture, Prior
-from ebml_jax.tables.process.training import RowPlaces, Training
+from ebml_jax.tables.process.prior import RIGID, Mixture, Prior
+from ebml_jax.tables.process.training import Observed, RowPlaces, Training
 
-NOISES = np.array([0.3, 1.0, 3.5])
-"""The kinds of task have these multiples of the noise's variance, beside that of the signal."""
+NOISES = np.array([0.7, 3.0])
+FREEDOMS = np.array([0.7, 8.0])
+"""Of a calm task and of a wild one."""
 FIRMNESS = 8.0
-RIGID = 1e3
-"""The firmness of a scale that cannot vary."""
 STEPS = 20
 
 
 def one_kind() -> Mixture:
     """A plain Gaussian process, in the shape of any other mixture."""
     ones = np.ones((len(NOISES), 1))
-    return Mixture(ones[:, 0], np.log(ones / len(NOISES)), ones, np.array(RIGID))
+    return Mixture(ones[:, 0], ones[:, 0], np.log(ones / len(NOISES)), ones, np.array(RIGID))
 
 
 def fit_mixture(training: Training, prior: Prior, tasks: RowPlaces) -> Mixture:
     """Each kind begins with one imagined task, so that none dies out."""
-    usual = NOISES[:, None] ** -0.5
-    mixture = one_kind()._replace(noises=NOISES, scales=usual, firmness=np.array(FIRMNESS))
+    usual = (NOISES * FREEDOMS)[:, None] ** -0.35
+    mixture = one_kind()._replace(noises=NOISES, freedoms=FREEDOMS, scales=usual, firmness=np.array(FIRMNESS))
 
-    def statistics(observed: tuple) -> tuple[np.ndarray, ...]:
+    def statistics(observed: Observed) -> tuple[np.ndarray, ...]:
         _, signal, evidence = observed
         posterior = Posterior(signal, evidence, mixture, signal.rows.mean)
         return posterior.misfit[..., 0, 0], posterior.log_determinant[..., 0, 0], signal.mask.sum(-1)[None]

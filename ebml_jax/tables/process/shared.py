@@ -1,7 +1,9 @@
 """Given the kernel, finds the shared mean by generalised least squares over whole tasks."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from ebml_jax.columns.layout import Layout
@@ -10,10 +12,13 @@ from ebml_jax.tables.process.effects import Effects, Terms
 from ebml_jax.tables.process.levels import Crossed, with_levels
 from ebml_jax.tables.process.prior import Prior, SharedMean, level_places
 from ebml_jax.tables.process.systems import System
-from ebml_jax.tables.process.training import Observed, RowPlaces, Training
+from ebml_jax.tables.process.training import Batch, Observed, RowPlaces, Training
 
 FIRMNESS = 30.0
 """Training takes each task's scale to vary a little, so that one wild task cannot drag the fit."""
+ACCELERATED_ROWS = 100_000
+"""So many rows go to an accelerator, if there is one."""
+ACCELERATED_BATCH = 32_768
 
 
 class Weighed(NamedTuple):
@@ -40,12 +45,15 @@ def fit_shared(
 ) -> tuple[SharedMean, Effects]:
     """`variances` are the last ones of the groups of effects."""
     layout, gram, kept = training.layout, np.zeros(()), []
-    for batch in training.batches(tasks):
-        observed = training.observe(prior, batch)
-        weighed = Weighed.of(prior, layout, observed)
-        gram = gram + _gram(prior, layout, terms, observed, weighed)
-        if layout.levels:
-            kept.append((batch.x, observed.evidence.values, weighed))
+    if _has_accelerator() and sum(map(len, tasks)) >= ACCELERATED_ROWS and not layout.levels:
+        gram = _compiled_gram(training, prior, terms, tasks)
+    else:
+        for batch in training.batches(tasks):
+            observed = training.observe(prior, batch)
+            weighed = Weighed.of(prior, layout, observed)
+            gram = gram + _gram(prior, layout, terms, observed, weighed)
+            if layout.levels:
+                kept.append((batch.x, observed.evidence.values, weighed))
     effects = Effects.given(terms, (gram + gram.T) / 2, variances)
     shared = terms.into(prior.shared, effects.means)
     if layout.levels:
@@ -73,6 +81,31 @@ def _gram(prior: Prior, layout: Layout, terms: Terms, observed: Observed, weighe
     columns = xp.column_stack([terms.design(observed.features), observed.evidence.values.ravel() - of_levels])
     columns *= xp.sqrt(weighed.weights).reshape(-1, 1)
     return weighed.system.gram(columns.reshape(*weighed.weights.shape, -1))
+
+
+def _has_accelerator() -> bool:
+    """On a processor, NumPy's products are done before JAX has compiled its own."""
+    return jax.default_backend() != "cpu"
+
+
+def _compiled_gram(training: Training, prior: Prior, terms: Terms, tasks: RowPlaces) -> np.ndarray:
+    # Members choose other terms. Padding gives them one shape, and so one program.
+    count = len(terms.first)
+    padded = Terms(*(np.pad(field, (0, -len(field) % 128)) for field in terms))
+    with jax.enable_x64(True):
+        arguments = jax.device_put((prior, padded))
+        batches = training.even_batches(tasks, ACCELERATED_BATCH)
+        gram = np.asarray(
+            sum(_gram_of(*arguments, batch, training.layout, training.exact) for batch in batches)
+        )
+    real = np.append(np.arange(count), -1)
+    return gram[np.ix_(real, real)]
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "exact"))
+def _gram_of(prior: Prior, terms: Terms, batch: Batch, layout: Layout, exact: bool) -> Array:
+    observed = Observed.under(prior, layout, batch, exact)
+    return _gram(prior, layout, terms, observed, Weighed.of(prior, layout, observed))
 
 
 def _crossed(prior: Prior, layout: Layout, x: np.ndarray, values: np.ndarray, weighed: Weighed) -> Crossed:

@@ -1,5 +1,7 @@
 """The covariance C = K + diag(noise) of a task's labels, factorised so that it can be solved."""
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -79,33 +81,47 @@ class AnchoredSystem(NamedTuple):
 System = ExactSystem | AnchoredSystem
 
 
+@dataclasses.dataclass(frozen=True)
 class Signal:
     """K of some sets of rows, ready to be joined with any noise. Sets longer than `most` get anchors."""
 
-    def __init__(self, rows: Rows, mask: Array, x: Array, most: int, time: int | None = None):
-        xp = namespace(rows.linear, mask)
-        self.rows, self.mask, self.exact = rows, mask, mask.shape[-1] <= most
-        if self.exact:
-            self.matrix = covariance(rows, rows) * (mask[..., :, None] & mask[..., None, :])
-            return
-        chosen = (xp.arange(len(mask))[:, None], _anchors(x, mask, most, time))
-        self.anchors = map_fields(lambda field: field[..., *chosen, :], rows)
-        real = mask[chosen]
-        among = covariance(self.anchors, self.anchors) * (real[..., :, None] & real[..., None, :])
-        jitter = xp.finfo(among.dtype).eps ** 0.6 * self.anchors.variance
-        self.projection = (whitening(_with_diagonal(among, jitter, real)) * real[..., None, :]).mT
-        self.features = covariance(rows, self.anchors) @ self.projection * mask[..., None]
-        self.unexplained = (rows.variance - _squared_norms(self.features)).clip(0)
+    rows: Rows
+    mask: Array
+    x: Array
+    most: int
+    time: int | None = None
 
     def plus(self, noise: Array) -> System:
-        """`noise` may have further leading axes."""
         xp = namespace(noise)
-        if self.exact:
-            return ExactSystem(self.rows, self.mask, whitening(_with_diagonal(self.matrix, noise, self.mask)))
-        diagonal = xp.where(self.mask, noise + self.unexplained, 1)
-        inner = self.features.mT @ (self.features / diagonal[..., None])
-        whitener = whitening(inner + xp.eye(inner.shape[-1], dtype=inner.dtype))
-        return AnchoredSystem(self.anchors, self.projection, self.features, diagonal, whitener)
+        if self.mask.shape[-1] <= self.most:
+            return ExactSystem(
+                self.rows, self.mask, whitening(_with_diagonal(self._matrix, noise, self.mask))
+            )
+        anchors, projection, features = self._low_rank
+        unexplained = (self.rows.variance - _squared_norms(features)).clip(0)
+        diagonal = xp.where(self.mask, noise + unexplained, 1)
+        scaled = features * diagonal[..., None] ** -0.5
+        whitener = whitening(scaled.mT @ scaled + xp.eye(self.most, dtype=scaled.dtype))
+        return AnchoredSystem(anchors, projection, features, diagonal, whitener)
+
+    @functools.cached_property
+    def _matrix(self) -> Array:
+        return _among(self.rows, self.mask)
+
+    @functools.cached_property
+    def _low_rank(self) -> tuple[Rows, Array, Array]:
+        xp = namespace(self.rows.linear, self.mask)
+        chosen = (xp.arange(len(self.mask))[:, None], _anchors(self.x, self.mask, self.most, self.time))
+        anchors, real = map_fields(lambda field: field[..., *chosen, :], self.rows), self.mask[chosen]
+        jitter = xp.finfo(anchors.linear.dtype).eps ** 0.6 * anchors.variance
+        projection = (whitening(_with_diagonal(_among(anchors, real), jitter, real)) * real[..., None, :]).mT
+        return anchors, projection, covariance(self.rows, anchors) @ projection * self.mask[..., None]
+
+
+def _among(rows: Rows, mask: Array) -> Array:
+    # Padding has no variance, and so no covariance.
+    rows = rows._replace(linear=rows.linear * mask[..., None], stds=rows.stds * mask[..., None])
+    return covariance(rows, rows)
 
 
 def _anchors(x: Array, mask: Array, count: int, time: int | None) -> Array:
@@ -124,7 +140,9 @@ def _anchors(x: Array, mask: Array, count: int, time: int | None) -> Array:
 
 def _with_diagonal(matrix: Array, diagonal: Array, mask: Array) -> Array:
     xp = namespace(matrix, diagonal)
-    return matrix + xp.where(mask, diagonal, 1)[..., None] * xp.eye(mask.shape[-1], dtype=matrix.dtype)
+    total = xp.where(mask, diagonal, 1)[..., None] * xp.eye(mask.shape[-1], dtype=matrix.dtype)
+    total += matrix
+    return total
 
 
 def _inner(values: Array) -> Array:

@@ -46,7 +46,7 @@ class Observed(NamedTuple):
     @property
     def deviations(self) -> Array:
         """From the shared mean, (sets, rows, 1)."""
-        return (self.evidence.values[..., None] - self.signal.rows.mean) * self.signal.mask[..., None]
+        return self.evidence.deviations(self.signal)[..., None]
 
 
 class Training(NamedTuple):
@@ -68,6 +68,15 @@ class Training(NamedTuple):
 
     def observe(self, prior: Prior, batch: Batch) -> Observed:
         return Observed.under(prior, self.layout, batch, self.exact)
+
+    def even_batches(self, sets: RowPlaces, rows: int) -> Iterator[Batch]:
+        """Batches of about so many rows, and of few shapes, for a compiled program."""
+        sizes = 4 ** np.ceil(np.log2([len(each) for each in sets]) / 2).astype(int)
+        for size in np.unique(sizes):
+            chosen, count = [sets[place] for place in np.flatnonzero(sizes == size)], max(rows // size, 1)
+            chosen += [chosen[0][:0]] * (-len(chosen) % count)
+            for start in range(0, len(chosen), count):
+                yield self.batch(chosen[start : start + count], size)
 
     def batches(self, sets: RowPlaces) -> Iterator[Batch]:
         """Sets of like length go together, so that little is padding."""
