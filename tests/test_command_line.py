@@ -254,7 +254,6 @@ def test_a_directory_from_a_newer_release_is_refused(finished, tmp_path, newer):
         ("--config=completion --config.data.path=nowhere", "Found no train-images"),
         ("--config=sine:tsa", "only classifies"),
         ("--config=table", "Name the table"),
-        ("--config=table --config.likelihood.kind=bernoulli", "For table, likelihood.kind is 'bernoulli'"),
         ("--config=sine:cnp --config.train.data_energy.rate=1", "no key 'train.data_energy.rate'"),
         ("--config=drug --config.data.task=assay", "no key 'data.task'"),
         ("--config=images", "pass --config.data.path"),

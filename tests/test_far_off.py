@@ -25,7 +25,6 @@ from ebml_jax.tables.answer import TableAnswer
 from ebml_jax.tables.calibration import TableCalibration
 from ebml_jax.tables.example import farm
 from ebml_jax.tables.exporting import export
-from ebml_jax.tables.model import Engine
 from ebml_jax.task import Points
 from tests.small import assert_close, random_task, with_junk
 
@@ -136,9 +135,9 @@ def test_a_model_checks_its_queries_and_keeps_a_column_of_that_name(table_model,
 
 def test_an_export_refuses_an_offset_that_single_precision_would_lose(tmp_path):
     schema = Schema((Numeric("x"),), (Numeric("seconds", 1e9, 3.0),))
-    engine = Engine(None, TableAnswer(Judge(Statistics(schema), None, None)), False)
+    answer = TableAnswer(Judge(Statistics(schema), None, None))
     with pytest.raises(ebml_jax.UserError, match="cannot tell the values of seconds apart"):
-        export(engine, tmp_path / "model", "never", 0.05, 0.9)
+        export(None, answer, tmp_path / "model", "never", 0.05, 0.9)
     assert not list(tmp_path.iterdir())
 
 

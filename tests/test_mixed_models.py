@@ -1,5 +1,7 @@
 """The learner `deep_mixed`, and the tasks that a table's members are fitted to and judged on."""
 
+import types
+
 import jax
 import numpy as np
 import pandas as pd
@@ -105,7 +107,7 @@ def test_every_task_trains_all_members_but_the_one_that_judges_it():
 
 def test_each_task_is_given_to_the_member_that_left_it_out_and_keeps_its_place():
     folds, groups = GENERATOR.integers(4, size=30), GENERATOR.integers(30, size=100)
-    members, places = CrossFit(None, folds).out_of_fold(
+    members, places = CrossFit(types.SimpleNamespace(members=4), folds).out_of_fold(
         lambda member, own: (np.full(len(own), member), own), np.arange(100), groups
     )
     assert members.tolist() == folds[groups].tolist() and places.tolist() == list(range(100))

@@ -46,6 +46,7 @@ def one_of_each_kind():
         "wild": y.mask(y.index == 3, 5_000),
         "rescaled": 2 * y,
         "far off": 1_000 * y,
+        "too large to square": 1e25 * y,
         "stuck": 0 * y + 7.5,
         "one label": (y + 8).where(y.index == 0),
         "no label": np.nan * y,

@@ -37,10 +37,11 @@ IN_ORDER = (
 """The files of a run, as they are written."""
 
 
-def fit(rows, workdir=None, extra=None):
+def fit(rows, workdir=None, extra=None, learner=""):
+    settings = QUICK | (extra or {})
     with only_plots():
         return ebml_jax.fit(
-            rows, task="farm", target="yield", workdir=workdir, settings=QUICK | (extra or {})
+            rows, task="farm", target="yield", workdir=workdir, learner=learner, settings=settings
         )
 
 
@@ -124,19 +125,18 @@ def test_a_damaged_file_is_named(copy, name):
 
 
 @pytest.mark.parametrize(
-    ("rows", "extra", "message"),
+    ("rows", "change", "message"),
     [
-        (FARMS, {"seed": 1}, "holds another run: seed is 0 there and 1 here"),
-        (FARMS, {"data.folds": 3}, "holds another run: data.folds is 2 there and 3 here"),
-        (FARMS, {"learner.name": "cnp"}, "holds another run: learner.name is 'process' there"),
+        (FARMS, {"extra": {"seed": 1}}, "holds another run: seed is 0 there and 1 here"),
+        (FARMS, {"extra": {"data.folds": 3}}, "holds another run: data.folds is 2 there and 3 here"),
+        (FARMS, {"learner": "cnp"}, "holds another run: learner.name is 'process' there"),
         (FARMS[1:], {}, "The training data differ"),
     ],
 )
-def test_another_config_or_other_data_are_refused_and_nothing_is_lost(copy, rows, extra, message):
-    before, extra = contents(copy), dict(extra)
-    learner = extra.pop("learner.name", "")
+def test_another_config_or_other_data_are_refused_and_nothing_is_lost(copy, rows, change, message):
+    before = contents(copy)
     with pytest.raises(UserError, match=message):
-        ebml_jax.fit(rows, task="farm", target="yield", workdir=copy, learner=learner, settings=QUICK | extra)
+        fit(rows, copy, **change)
     assert contents(copy) == before
 
 
@@ -153,6 +153,12 @@ def test_a_key_of_a_network_gets_a_warning_and_a_misspelt_one_an_error(table, fi
     assert "does not read train.steps" in caplog.text and contents(copy) == contents(finished)
     with pytest.raises(UserError, match="did you mean data.folds"):
         fit(table, extra={"data.fold": 3})
+
+
+def test_a_likelihood_that_no_table_has_is_refused_and_leaves_nothing_behind(tmp_path):
+    with pytest.raises(UserError, match="For table, likelihood.kind is 'bernoulli'"):
+        fit(FARMS, tmp_path / "run", {"likelihood.kind": "bernoulli"}, learner="cnp")
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_command_takes_up_what_fit_began_and_eval_repeats_its_metrics(table, finished, copy, tmp_path):

@@ -86,14 +86,15 @@ def test_explaining_points_at_a_mistyped_row(model, new):
     assert result.support_energy.isna().equals(result["yield"].isna())
 
 
-def test_a_stuck_sensor_is_flagged_with_its_reason_and_answered_by_its_own_mean(model, new):
+def test_a_stuck_sensor_is_flagged_with_its_reason_and_answered_by_its_own_value(model, new):
     new = new[new.farm == "901"]
     result = model.predict_table(new.assign(**{"yield": 0 * new["yield"] + 7.5}), explain=True)
     labels = new["yield"].count()
     assert result.ood_reason[0].startswith(
         f"yield is 7.5 in all {labels} rows; in training it varied by about"
     )
-    assert result.adaptation[0] in ("task mean", "task GP") and result.adapted.all()
+    # Eq. 11 can shrink a task to a constant, so it explains these rows as well as the task's own models do.
+    assert result.adaptation[0] in ("with prior", "task mean", "task GP") and result.adapted.all()
     assert_close(result.prediction.to_numpy(), 7.5, 1e-3)
 
 
