@@ -60,6 +60,18 @@ def error(process, sets, shots=4, adapt=False):
     return ((means.mean((0, 1)) - sets.y[:, shots:]) ** 2).mean()
 
 
+def lasting(seed):
+    """Tasks that drift in time, and end after their first label above a limit."""
+    generator, time = np.random.default_rng(seed), np.linspace(-1.5, 1.5, ROWS)
+    z = (time + 1.5) * generator.normal(size=(150, 1)) / 2 + 0.1 * generator.normal(size=(150, ROWS))
+    alive = np.cumsum(np.roll(z > 0.2, 1, axis=1) & (np.arange(ROWS) > 1), axis=1) == 0
+    return encoded(np.dstack([time + 0 * z, 0 * z]), z[..., None])._replace(mask=alive)
+
+
+def forecast_error(process, sets):
+    return ((process.predict(part(sets, slice(1)), sets.x).means[0, 0] - sets.y)[sets.mask] ** 2).mean()
+
+
 def with_weights(process, weights):
     correction = process.prior.correction._replace(weights=weights)
     return Process(process.schema, process.prior._replace(correction=correction))
@@ -138,9 +150,9 @@ def test_padding_order_and_other_queries_do_not_matter(process, new, adapt, padd
 
 
 def test_anchors_come_near_the_exact_answer_in_any_order(process, monkeypatch):
-    sets = encoded(*simulate(2, tasks=1, rows=200))
+    sets = encoded(*simulate(2, tasks=1, rows=120))
     exact = process.predict(sets, sets.x[:, :20])
-    monkeypatch.setattr(model, "EXACT_ROWS", 64)
+    monkeypatch.setattr(model, "EXACT_ROWS", 48)
     forwards, backwards = (process.predict(part(sets, np.s_[::step]), sets.x[:, :20]) for step in (1, -1))
     np.testing.assert_allclose(forwards.means, backwards.means, atol=1e-6)
     np.testing.assert_allclose(forwards.means, exact.means, atol=NOISE / 3)
@@ -194,7 +206,7 @@ def test_other_units_raise_the_energy_and_adaptation_follows_them(process, new, 
     assert error(process, other, 6, adapt=True) < min(5 * (NOISE * scale) ** 2, error(process, other, 6) / 3)
 
 
-def test_a_single_bound_gives_the_truncated_distribution(process, new):
+def test_a_high_bound_raises_the_prediction_and_a_loose_one_says_nothing(process, new):
     bounded = process.under(dataclasses.replace(SCHEMA, bounded=True))
     x, y = simulate(1)
     exact, above = (encoded(x, y + 3 * sign, bounded.schema, sign + 0 * y) for sign in (0, 1))
@@ -207,6 +219,7 @@ def test_a_single_bound_gives_the_truncated_distribution(process, new):
     # A bound that says nothing changes nothing, and has no energy.
     loose = one._replace(y=one.y - 100)
     np.testing.assert_allclose(bounded.predict(loose, one.x).means, before.means, atol=0.02)
+    np.testing.assert_allclose(bounded.predict(loose, one.x).std, before.std, rtol=0.02)
     np.testing.assert_allclose(bounded.left_out(loose).total, 0, atol=0.1)
 
 
@@ -215,7 +228,7 @@ def test_a_member_sees_nothing_of_its_held_out_tasks(process):
     sets.x[~trains[0]], sets.y[~trains[0]] = 9, 9
     again = fit_process(SCHEMA, task_rows(sets), trains)
     for ours, theirs in zip(
-        *(jax.tree.leaves(each.prior[:-1]) for each in (again, process.member(0))), strict=True
+        *(jax.tree.leaves(each.prior[:4]) for each in (again, process.member(0))), strict=True
     ):
         np.testing.assert_array_equal(ours, theirs)
 
@@ -247,19 +260,16 @@ def test_the_objective_has_the_gradient_of_finite_differences(process, training)
     assert (after - before) / 2 == pytest.approx(gradient @ step, rel=1e-5)
 
 
-def test_an_accelerator_would_find_the_same_shared_mean(process, training, monkeypatch):
-    (table, tasks), prior, terms = training, taken(process.prior, (0, 0)), Terms.main(SCHEMA.layout)
-    tasks = [rows[: 5 + rows[0] % 3] for rows in tasks]
-    _, on_host = shared.fit_shared(table, prior, tasks, terms, terms.usual)
-    for name, value in {
-        "_has_accelerator": lambda: True,
-        "ACCELERATED_ROWS": 0,
-        "ACCELERATED_BATCH": 256,
-    }.items():
-        monkeypatch.setattr(shared, name, value)
-    np.testing.assert_allclose(
-        shared.fit_shared(table, prior, tasks, terms, terms.usual)[1].means, on_host.means, atol=1e-8
+def test_a_network_corrects_a_large_table_alike_in_both_libraries(monkeypatch):
+    monkeypatch.setattr(fitting, "NETWORK_ROWS", 0)
+    process, new = fitted(lasting(0), ordered=True), lasting(1)
+    network = process.prior.network._replace(last=0 * process.prior.network.last)
+    assert forecast_error(process, new) < 0.8 * forecast_error(
+        Process(SCHEMA, process.prior._replace(network=network)), new
     )
+    others = process.predict(part(new, slice(1, None)), new.x[:, :1]).means[:, 0]
+    residuals = jax.jit(process.left_out)(new).residuals[:, :, :1]
+    np.testing.assert_allclose(residuals, new.y[:, :1] - others, atol=2e-3)
 
 
 def test_vague_effects_are_those_of_least_squares():
@@ -303,17 +313,9 @@ def test_other_kinds_of_target_are_predicted(kind):
 
 
 def test_forecasts_learn_that_only_some_tasks_last():
-    def simulated(seed):
-        generator, time = np.random.default_rng(seed), np.linspace(-1.5, 1.5, ROWS)
-        z = (time + 1.5) * generator.normal(size=(150, 1)) / 2 + 0.1 * generator.normal(size=(150, ROWS))
-        # A task ends after its first label above a limit.
-        alive = np.cumsum(np.roll(z > 0.2, 1, axis=1) & (np.arange(ROWS) > 1), axis=1) == 0
-        return encoded(np.dstack([time + 0 * z, 0 * z]), z[..., None])._replace(mask=alive)
-
-    process, new = fitted(simulated(0), ordered=True), simulated(1)
+    process, new = fitted(lasting(0), ordered=True), lasting(1)
     plain = with_weights(process, 0 * process.prior.correction.weights)
-    ours, theirs = (each.predict(part(new, slice(1)), new.x).means[0, 0] - new.y for each in (process, plain))
-    assert (ours[new.mask] ** 2).mean() < 0.8 * (theirs[new.mask] ** 2).mean()
+    assert forecast_error(process, new) < 0.8 * forecast_error(plain, new)
 
 
 def test_a_large_category_gets_an_effect_for_each_level_and_doubt_for_a_new_one():

@@ -9,11 +9,11 @@ from ebml_jax.tables.process.prior import RIGID, Mixture
 
 NOISES = np.array([1.0, 0.1, 10.0, 300.0])
 FREEDOMS = np.array([1.0, 1.0, 100.0, 10.0])
-"""The covariances, as in `Mixture`: the usual one, less noise, a curve of the task's own, and mostly noise."""
+"""The covariances, as in `Mixture`: as usual, less noise, a curve of the task's own, and mostly noise."""
 CENTRES = np.array(
     [(1, 1, 10), (-1, 1, 2), *((0, 10.0**power, 1) for power in (-8, -6, -4, -2, -1, 0, 1, 2, 4, 7))]
 )
-"""Each is a multiple of the shared mean, a scale and a weight: as in training, upside down, or in other units."""
+"""A multiple of the shared mean, a scale and a weight: as in training, upside down, or in other units."""
 FIRMNESS = 2.0
 SLOPES = 0.5
 """The std that a task's slopes gain, over all inputs together."""

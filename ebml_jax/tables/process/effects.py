@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebml_jax.columns.layout import Layout
-from ebml_jax.numerics.arrays import Array, joined, namespace, whitening
+from ebml_jax.numerics.arrays import Array, joined, whitening
 from ebml_jax.tables.process.basis import Features, blocks
 from ebml_jax.tables.process.prior import SharedMean
 
@@ -20,7 +20,7 @@ NARROW_VARIANCE, PRODUCT_VARIANCE = 3e-3, 1e-3
 
 
 class Terms(NamedTuple):
-    """Each effect multiplies a product of two features, which are counted through the broad and the narrow."""
+    """Each effect multiplies a product of two features, numbered as in `Features.every`."""
 
     first: np.ndarray
     """A broad feature, and for a main effect the one."""
@@ -56,8 +56,8 @@ class Terms(NamedTuple):
         return terms
 
     def design(self, features: Features) -> Array:
-        xp, columns = namespace(features.broad), features.every
-        return xp.take(columns, self.first, -1) * xp.take(columns, self.second, -1)
+        columns = features.every
+        return columns.take(self.first, -1) * columns.take(self.second, -1)
 
     def into(self, shared: SharedMean, effects: np.ndarray) -> SharedMean:
         broad = len(shared.products)

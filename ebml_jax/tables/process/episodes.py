@@ -1,40 +1,62 @@
-"""Fits the correction: a ridge regression on the errors of simulated few-shot tasks."""
+"""Fits the correction to the process's errors on simulated few-shot tasks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ebml_jax.tables.process.correction import Belief, Correction, factors, record_of
+from ebml_jax.numerics.arrays import joined, taken
+from ebml_jax.tables.process import descent
+from ebml_jax.tables.process.correction import Belief, Predicted, record_of
+from ebml_jax.tables.process.network import Network
 from ebml_jax.tables.process.posterior import Posterior
 from ebml_jax.tables.process.prior import Prior
 from ebml_jax.tables.process.training import RowPlaces, Training, padded
 
-FEWEST_EPISODES, MOST_EPISODES = 600, 10_000
+FEWEST_EPISODES, MOST_EPISODES = 600, 8_000
 ROWS_PER_EPISODE = 16
 """Between those, a table has an episode for so many of its rows."""
-QUERIES = 10
+QUERIES = 12
 MOST_SHOTS = 16
 FOLDS = 5
 AT_ONCE = 256
 """Episodes."""
 PENALTIES = 10.0 ** np.arange(1, -6.1, -0.5)
 """Of the ridge, as shares of the trace of the Gram matrix."""
-H = dict(p=1.0)
 
 
-def fit_correction(
+class Mistakes(NamedTuple):
+    """Of some queries. The correction c of each should make (errors − gains · c)² small."""
+
+    predicted: Predicted
+    gains: np.ndarray
+    errors: np.ndarray
+
+
+def with_correction(
     training: Training, prior: Prior, tasks: RowPlaces, ordered: bool, generator: np.random.Generator
-) -> Correction:
+) -> Prior:
     """If the tasks are `ordered`, their earliest rows are the labelled ones, as in a forecast."""
     count = np.clip(sum(map(len, tasks)) // ROWS_PER_EPISODE, FEWEST_EPISODES, MOST_EPISODES)
-    owners, size = np.arange(count) % len(tasks), prior.correction.weights.size
+    owners = np.arange(count) % len(tasks)
     tasks = [np.sort(rows) if ordered else rows for rows in tasks[:count]]
-    grams = np.zeros((FOLDS, size + 1, size + 1))
-    for fold, gram in enumerate(grams):
-        own = owners[owners % FOLDS == fold]
+
+    def mistakes(own: np.ndarray) -> Iterator[Mistakes]:
         for start in range(0, len(own), AT_ONCE):
             episodes = [_episode(tasks[owner], ordered, generator) for owner in own[start : start + AT_ONCE]]
-            columns = _regression(training, prior, *map(list, zip(*episodes, strict=True)))
-            gram += columns.T @ columns
-    return prior.correction._replace(weights=_ridge(grams).reshape(prior.correction.weights.shape))
+            yield _mistakes(training, prior, *map(list, zip(*episodes, strict=True)))
+
+    if prior.network.last.size:
+
+        def arrays(own: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            return joined([(each.predicted.inputs(prior.network), *each[1:]) for each in mistakes(own)])
+
+        checks = owners % (2 * FOLDS) == 0
+        network = descent.trained(prior.network, *arrays(owners[~checks]), generator)
+        return prior._replace(network=_checked(network, *arrays(owners[checks])))
+    grams = [sum(map(_gram, mistakes(owners[owners % FOLDS == fold]))) for fold in np.unique(owners % FOLDS)]
+    weights = _ridge(np.array(grams)).reshape(prior.correction.weights.shape)
+    return prior._replace(correction=prior.correction._replace(weights=weights))
 
 
 def _episode(
@@ -49,24 +71,21 @@ def _episode(
     return rows[:shots], rows[shots + generator.choice(later, min(QUERIES, later), replace=False)]
 
 
-def _regression(training: Training, prior: Prior, supports: RowPlaces, queries: RowPlaces) -> np.ndarray:
-    """For each query, the weighted features and then the weighted error."""
+def _mistakes(training: Training, prior: Prior, supports: RowPlaces, queries: RowPlaces) -> Mistakes:
     _, signal, evidence = training.observe(prior, training.batch(supports, max(1, *map(len, supports))))
     places, mask = padded(queries, QUERIES)
     rows = prior.rows(training.layout, training.x[places].astype(float) * mask[..., None])
     belief = Posterior(signal, evidence, prior.mixture, signal.rows.mean).at(rows, rows.mean)
-    belief = prior.correction.tempered(rows, belief, record_of(evidence.deviations(signal)))
-    where, states = (factor[mask] for factor in factors(rows, belief))
-    errors, slopes = _errors(training, places[mask], Belief(*(field[mask] for field in belief)))
+    predicted = taken(prior.correction.tempered(rows, belief, record_of(evidence.deviations(signal))), mask)
+    errors, slopes = _errors(training, places[mask], predicted.belief)
 
     # Each episode counts the same, and so does each size of support set, however small its errors.
     episodes = mask.nonzero()[0]
     shots = signal.mask.sum(-1)[episodes]
-    usual = np.bincount(shots, belief.variance[mask])[shots] / np.bincount(shots)[shots]
+    usual = np.bincount(shots, predicted.belief.variance)[shots] / np.bincount(shots)[shots]
     # Errors of large labels count for more, but not by their square, or one task could decide alone.
-    weights = np.sqrt(slopes / usual ** H["p"] / mask.sum(-1)[episodes])
-    design = where[:, :, None] * (states * weights[:, None])[:, None, :]
-    return np.column_stack([design.reshape(len(where), -1), errors * weights])
+    weights = np.sqrt(slopes / usual / mask.sum(-1)[episodes])
+    return Mistakes(predicted, predicted.std * weights, errors * weights)
 
 
 def _errors(training: Training, places: np.ndarray, belief: Belief) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +97,20 @@ def _errors(training: Training, places: np.ndarray, belief: Belief) -> tuple[np.
     usable = (slopes > 1e-9) & ~training.layout.relation(training.x[places]).any(-1)
     errors = (target.label(training.y[places]) - expected) / np.where(usable, slopes, 1)
     return errors, slopes * usable
+
+
+def _checked(network: Network, inputs: np.ndarray, gains: np.ndarray, errors: np.ndarray) -> Network:
+    """Shrunk as far as is best for tasks that it was not trained on."""
+    corrections = gains * network.of(inputs)[:, 0]
+    share = corrections @ errors / (corrections @ corrections + 1e-300)
+    return network._replace(last=network.last * np.clip(share, 0, 1))
+
+
+def _gram(mistakes: Mistakes) -> np.ndarray:
+    predicted, gains, errors = mistakes
+    design = predicted.places()[:, :, None] * (predicted.states() * gains[:, None])[:, None, :]
+    columns = np.column_stack([design.reshape(len(gains), -1), errors])
+    return columns.T @ columns
 
 
 def _ridge(grams: np.ndarray) -> np.ndarray:

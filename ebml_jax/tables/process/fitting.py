@@ -1,10 +1,11 @@
 """Fits the process by its marginal likelihood, in rounds of expectation maximisation.
 
 Given the kernel, the shared effects have a Gaussian posterior in closed form. Given that posterior, L-BFGS
-improves the kernel. The rounds see a sample of a large table, and the last posterior sees every row.
+improves the kernel. Last come the kinds of task, and the correction.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -14,11 +15,12 @@ from ebml_jax.columns.targets import YesNo
 from ebml_jax.numerics.arrays import stacked
 from ebml_jax.tables.process import pieces, scales
 from ebml_jax.tables.process.basis import Basis, blocks
-from ebml_jax.tables.process.correction import Correction
+from ebml_jax.tables.process.correction import SUMMARIES, Correction
 from ebml_jax.tables.process.effects import Terms
-from ebml_jax.tables.process.episodes import fit_correction
+from ebml_jax.tables.process.episodes import with_correction
 from ebml_jax.tables.process.hyperprior import Hyperprior, shares_within
 from ebml_jax.tables.process.model import LARGEST_LABEL, Process
+from ebml_jax.tables.process.network import UNITS, Network
 from ebml_jax.tables.process.objective import KernelSearch
 from ebml_jax.tables.process.prior import Prior, SharedMean
 from ebml_jax.tables.process.shared import fit_shared, product_scores
@@ -26,12 +28,28 @@ from ebml_jax.tables.process.training import ANCHORS, RowPlaces, Training
 from ebml_jax.tables.rows import TaskRows
 
 ROUNDS = 4
-SAMPLE_ROWS = 20_000
+SAMPLE_ROWS, LAST_ROWS = 20_000, 60_000
+"""A member's rounds see so many rows, and its last posterior so many. Each member draws its own."""
+NETWORK_ROWS, NETWORK_TASKS = 50_000, 100
+"""A table with so many of both is corrected by a network."""
+
+
+class Plan(NamedTuple):
+    """What the whole table decides, so that all members have one shape."""
+
+    ordered: bool
+    piece_size: int
+    units: int
+    """Of the correction's network."""
 
 
 def fit_process(schema: Schema, rows: TaskRows, trains: np.ndarray, seed: int = 0) -> Process:
     """`trains` is (members, tasks), and a member sees nothing of the tasks where it is False."""
-    columns, size = _columns(schema, rows), pieces.piece_size(rows.lengths)
+    large = rows.lengths.sum() >= NETWORK_ROWS and len(rows.lengths) >= NETWORK_TASKS
+    columns, plan = (
+        _columns(schema, rows),
+        Plan(rows.ordered, pieces.piece_size(rows.lengths), UNITS if large else 0),
+    )
     steps = len(trains) * len(columns) * (ROUNDS + 1)
     with tqdm(total=steps, desc="Fitting", unit="step", delay=5, disable=None, leave=False) as bar:
 
@@ -39,7 +57,7 @@ def fit_process(schema: Schema, rows: TaskRows, trains: np.ndarray, seed: int = 
             generator = np.random.default_rng([seed, number])
             chosen = generator.permutation(np.flatnonzero(trains[number]))
             tasks = [rows.starts[task] + generator.permutation(rows.lengths[task]) for task in chosen]
-            return stacked([_fit(each, tasks, rows.ordered, size, generator, bar.update) for each in columns])
+            return stacked([_fit(each, tasks, plan, generator, bar.update) for each in columns])
 
         return Process(schema, stacked([member(number) for number in range(len(trains))]))
 
@@ -60,16 +78,15 @@ def _columns(schema: Schema, rows: TaskRows) -> list[Training]:
 def _fit(
     training: Training,
     tasks: RowPlaces,
-    ordered: bool,
-    piece_size: int,
+    plan: Plan,
     generator: np.random.Generator,
     advance: Callable[[], object],
 ) -> Prior:
     """Of one z, by one member."""
-    layout, sample, binary = training.layout, _sample(tasks), isinstance(training.target, YesNo)
+    layout, sample, binary = training.layout, _sample(tasks, SAMPLE_ROWS), isinstance(training.target, YesNo)
     places = np.concatenate(sample)
     x, y = training.x[places].astype(float), training.y[places]
-    prior, terms = _first_prior(training, x, y), Terms.main(layout)
+    prior, terms = _first_prior(training, x, y, plan.units, generator), Terms.main(layout)
     shared, effects = fit_shared(training, prior, sample, terms, terms.usual)
 
     # What a rough shared mean leaves of the labels sets the scale of the kernel.
@@ -81,31 +98,40 @@ def _fit(
     prior = prior._replace(shared=shared, kernel=search.kernel)
 
     for turn in range(1, ROUNDS + 1):
-        search.improve(pieces.cut(training, prior, terms, effects, sample, piece_size))
+        search.improve(pieces.cut(training, prior, terms, effects, sample, plan.piece_size))
         prior = prior._replace(kernel=search.kernel)
         if turn == 1:
             terms = terms.extended(layout, product_scores(training, prior, sample))
-        seen = tasks if turn == ROUNDS else sample
+        seen = _last_sample(training, tasks) if turn == ROUNDS else sample
         shared, effects = fit_shared(training, prior, seen, terms, effects.variances)
         prior = prior._replace(shared=shared)
         advance()
 
     if not binary:  # A yes or a no says nothing of a scale, and its link has a floor and a ceiling already.
         prior = prior._replace(mixture=scales.fit_mixture(training, prior, sample))
-        prior = prior._replace(correction=fit_correction(training, prior, tasks, ordered, generator))
+        prior = with_correction(training, prior, tasks, plan.ordered, generator)
     advance()
     return prior
 
 
-def _sample(tasks: RowPlaces) -> RowPlaces:
-    """About `SAMPLE_ROWS` rows, of as many tasks as can be."""
-    if sum(map(len, tasks)) <= SAMPLE_ROWS:
+def _sample(tasks: RowPlaces, count: int) -> RowPlaces:
+    """About `count` rows, of as many tasks as can be."""
+    if sum(map(len, tasks)) <= count:
         return tasks
-    cut = [rows[: max(SAMPLE_ROWS // len(tasks), ANCHORS)] for rows in tasks]
-    return cut[: 1 + np.searchsorted(np.cumsum([len(rows) for rows in cut]), SAMPLE_ROWS)]
+    cut = [rows[: max(count // len(tasks), ANCHORS)] for rows in tasks]
+    return cut[: 1 + np.searchsorted(np.cumsum([len(rows) for rows in cut]), count)]
 
 
-def _first_prior(training: Training, x: np.ndarray, y: np.ndarray) -> Prior:
+def _last_sample(training: Training, tasks: RowPlaces) -> RowPlaces:
+    if not training.layout.levels:
+        return _sample(tasks, LAST_ROWS)
+    # A level of a large category has few rows, so all count. A huge task is cut up, to bound the memory.
+    return [rows[start : start + SAMPLE_ROWS] for rows in tasks for start in range(0, len(rows), SAMPLE_ROWS)]
+
+
+def _first_prior(
+    training: Training, x: np.ndarray, y: np.ndarray, units: int, generator: np.random.Generator
+) -> Prior:
     layout, target = training.layout, training.target
     broad, narrow = map(len, blocks(layout))
     levels = sum(layout.levels) + len(layout.levels)
@@ -115,4 +141,5 @@ def _first_prior(training: Training, x: np.ndarray, y: np.ndarray) -> Prior:
         Hyperprior.of(layout, np.ones(broad + 1), 1.0).centre,
         scales.one_kind(),
         Correction.none(broad, 2 * target.scale * target.exponential),
+        Network.untrained(len(layout.columns) + SUMMARIES, units, generator),
     )

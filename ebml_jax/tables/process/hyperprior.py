@@ -14,7 +14,7 @@ SHAPE_STDS = np.array([1.0, 0.3, 0.2, 0.3])
 MODULATION_STDS = np.array([1e-3, 0.2, 0.2, 0.3])
 """The same for the logarithms of the amplitudes and of the noise, whose levels are `log_stds`."""
 LEAST_TRUST = 0.1
-"""A feature that is constant within tasks has few values, so it keeps only this share of its prior variance."""
+"""A feature that is constant within tasks has few values, so it keeps this share of its prior variance."""
 NOISE, AMPLITUDE, INTERCEPT, SLOPES = 0.4, 0.15, 0.3, 0.1
 """Usual stds, as shares of the labels' spread around the shared mean."""
 RATES = np.array([[0.7], [0.3]])

@@ -11,7 +11,7 @@ LONGEST_STEP = 1.0
 
 
 class Minimiser:
-    def __init__(self, start: np.ndarray):
+    def __init__(self, start: np.ndarray) -> None:
         self.point = start
         self.pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=MEMORY)
 

@@ -20,7 +20,7 @@ from ebml_jax.tables.process.propagation import Evidence, evidence_of
 from ebml_jax.tables.process.systems import Signal
 from ebml_jax.tables.rows import RowSets
 
-EXACT_ROWS = 256
+EXACT_ROWS = 128
 """A longer support set is answered through so many anchors."""
 LARGEST_LABEL = 1e9
 """In standard deviations. Single precision can hold the squares of such labels over the least noise."""
@@ -88,9 +88,7 @@ class Process:
 
         # Members and z's become one axis of processes.
         width, count = self.schema.target_width, self.members * self.schema.target_width
-        prior = map_fields(
-            lambda array: xp.asarray(array.reshape(count, *array.shape[2:]), dtype), self.prior
-        )
+        prior = map_fields(lambda a: xp.asarray(a.reshape(count, *a.shape[2:]), dtype), self.prior)
         columns = np.arange(count) % width
         lower, upper = (xp.moveaxis(end, -1, 0) for end in ends)
         scalable = xp.asarray(self.schema.labels.scalable[columns])
@@ -104,10 +102,10 @@ class Process:
 
         rows = mask.shape[1] + sum(array.shape[1] for array in queries_x)
         pairs = rows * min(max(mask.shape[1], 32), EXACT_ROWS)
-        fitting = max(AT_ONCE // pairs, 1) if xp is np else count * max(len(mask), 1)
+        room = max(AT_ONCE // pairs, 1) if xp is np else count * max(len(mask), 1)
+        groups = _slices(len(mask), max(room // count, 1))
         results = [
-            joined([of(processes, tasks) for tasks in _slices(len(mask), max(fitting // count, 1))], axis=1)
-            for processes in _slices(count, fitting)
+            joined([of(processes, tasks) for tasks in groups], 1) for processes in _slices(count, room)
         ]
         return map_fields(lambda array: array.reshape(self.members, width, *array.shape[1:]), joined(results))
 
@@ -136,7 +134,7 @@ class _Part:
         (signal, evidence), queries = self.observed(adapt=False), self.rows(x, adapt=False)
         belief = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean).at(queries, queries.mean)
         record = record_of(evidence.deviations(signal))
-        return self.prior.correction.applied(queries, belief, record), belief.variance**0.5
+        return self.prior.corrected(queries, belief, record), belief.variance**0.5
 
     def adapt(self, x: Array) -> tuple[Array, Array]:
         (signal, evidence), queries = self.observed(adapt=True), self.rows(x, adapt=True)
@@ -151,12 +149,12 @@ class _Part:
         posterior = Posterior(signal, evidence, self.prior.mixture, signal.rows.mean)
         belief, (prior, total) = posterior.left_out(), posterior.energies()
         record = record_of_others(evidence.deviations(signal))
-        mean = self.prior.correction.applied(signal.rows, belief, record)
+        mean = self.prior.corrected(signal.rows, belief, record)
         if not self.schema.labels.exact:
             # The marginal likelihood is of the stand-ins. Each one's term gives way to that of its label.
             blurred = belief.variance + evidence.blur
             terms = (evidence.values - mean) ** 2 / blurred / 2 + namespace(mean).log(blurred) / 2
-            total -= ((terms + HALF_LOG_TWO_PI) * self.mask).sum(-1)
+            total -= ((terms + HALF_LOG_TWO_PI * evidence.worth) * self.mask).sum(-1)
         return mean, belief.variance**0.5, prior, total
 
 

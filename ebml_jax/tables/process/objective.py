@@ -22,7 +22,7 @@ EVALUATIONS = 15
 class KernelSearch:
     """The optimiser's coordinates are zero at the hyperprior's centre, and count in its units."""
 
-    def __init__(self, layout: Layout, hyperprior: Hyperprior, generator: np.random.Generator):
+    def __init__(self, layout: Layout, hyperprior: Hyperprior, generator: np.random.Generator) -> None:
         # The compiled program depends on nothing else in the layout.
         self.layout = Layout(layout.columns, ())
         self.shapes = tuple(part.shape for part in hyperprior.centre)

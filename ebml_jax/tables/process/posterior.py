@@ -7,7 +7,7 @@ import dataclasses
 import math
 
 from ebml_jax.numerics.arrays import Array, namespace
-from ebml_jax.tables.process.correction import Belief
+from ebml_jax.tables.process.correction import TRAITS, Belief
 from ebml_jax.tables.process.kernel import Rows
 from ebml_jax.tables.process.prior import Mixture
 from ebml_jax.tables.process.propagation import Evidence
@@ -15,14 +15,16 @@ from ebml_jax.tables.process.systems import Signal
 
 
 class Posterior:
-    def __init__(self, signal: Signal, evidence: Evidence, mixture: Mixture, centres: Array):
+    def __init__(self, signal: Signal, evidence: Evidence, mixture: Mixture, centres: Array) -> None:
         """`centres` are the prior means of the rows, (..., tasks, rows, centres)."""
         self.xp = xp = namespace(centres, evidence.values)
         self.noises = xp.moveaxis(mixture.noises, -1, 0)[..., None, None, None]
         self.log_weights = xp.moveaxis(mixture.log_weights, -2, 0)[..., None, None, :]
         self.scales = xp.moveaxis(mixture.scales, -2, 0)[..., None, None, :]
         self.firmness = mixture.firmness[..., None, None, None]
-        self.count = signal.mask.sum(-1)[..., None, None].astype(centres.dtype)
+        # A loose bound fits any prediction, and must not pass for a sign of little noise.
+        self.worth = (evidence.worth * signal.mask)[..., None]
+        self.count = self.worth.sum(-2, keepdims=True)
 
         self.freedoms = xp.moveaxis(mixture.freedoms, -1, 0)[..., None, None, None]
         self.signal = signal = dataclasses.replace(signal, rows=self.of_kinds(signal.rows))
@@ -33,6 +35,9 @@ class Posterior:
         self.solved = self.system.solve(deviations)
         self.misfit = abs(xp.einsum("...ij,...ij->...j", deviations, self.solved))[..., None, :]
         self.log_determinant = self.system.log_determinant[..., None, None]
+        # Only the correction reads the traits, and it has a single centre.
+        self.loadings = signal.rows.linear[..., :TRAITS] * signal.mask[..., None]
+        self.traits = self.solved[..., :1].mT @ self.loadings
 
     def of_kinds(self, rows: Rows) -> Rows:
         return rows._replace(noise=rows.noise * self.noises, stds=rows.stds * self.freedoms**0.5)
@@ -57,23 +62,28 @@ class Posterior:
         shifts, removed = self.system.at(queries, self.solved)
         of_f = (queries.variance - removed).clip(0)[..., None]
         weights, _ = self.weights(self.log_joint(self.misfit, self.log_determinant, self.count))
-        return self.mixed(queries, weights, centres + shifts, of_f, self.scale(self.misfit, self.count))
+        scales = self.scale(self.misfit, self.count)
+        return self.mixed(queries, weights, centres + shifts, of_f, scales, self.traits)
 
     def left_out(self) -> Belief:
         """Of each row's z, given the other rows."""
         variance = 1 / self.system.precisions[..., None]
         residuals = self.solved * variance
-        misfit, count = (self.misfit - self.solved * residuals).clip(0), (self.count - 1).clip(0)
+        misfit, count = (self.misfit - self.solved * residuals).clip(0), (self.count - self.worth).clip(0)
         weights, _ = self.weights(self.log_joint(misfit, self.log_determinant - self.xp.log(variance), count))
         means, of_f = self.evidence.values[..., None] - residuals, (variance - self.noise).clip(0)
-        return self.mixed(self.signal.rows, weights, means, of_f, self.scale(misfit, count))
+        traits = self.traits - self.system.solve(self.loadings) * residuals[..., :1]
+        return self.mixed(self.signal.rows, weights, means, of_f, self.scale(misfit, count), traits)
 
-    def mixed(self, rows: Rows, weights: Array, means: Array, of_f: Array, scales: Array) -> Belief:
+    def mixed(
+        self, rows: Rows, weights: Array, means: Array, of_f: Array, scales: Array, traits: Array
+    ) -> Belief:
         """The moments of the mixture. `of_f` is the variance of f, before a kind's scale multiplies it."""
         mean = _over_kinds(weights * means)
         variances = scales * (of_f + rows.noise) + (means - mean[..., None]) ** 2
         unknown = _over_kinds(weights * of_f / rows.variance[..., None]).clip(0, 1)
-        return Belief(mean, _over_kinds(weights * variances), unknown)
+        traits = self.xp.broadcast_to((weights[..., :1] * traits).sum(0), (*mean.shape, TRAITS))
+        return Belief(mean, _over_kinds(weights * variances), unknown, traits)
 
     def energies(self) -> tuple[Array, Array]:
         """The prior energy of the task's coefficients, and the negative log marginal likelihood."""

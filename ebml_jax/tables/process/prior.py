@@ -1,4 +1,4 @@
-"""All that is fitted for one z: the shared mean, the kernel, and the mixture over kinds of task."""
+"""All that is fitted for one z: the shared mean, the kernel, the kinds of task, and the correction."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,9 @@ import numpy as np
 from ebml_jax.columns.layout import Layout
 from ebml_jax.numerics.arrays import Array, map_fields, namespace
 from ebml_jax.tables.process.basis import Basis, Features
-from ebml_jax.tables.process.correction import Correction
+from ebml_jax.tables.process.correction import Belief, Correction
 from ebml_jax.tables.process.kernel import Kernel, Rows
+from ebml_jax.tables.process.network import Network
 
 RIGID = 1e3
 """The firmness of a scale that cannot vary."""
@@ -39,7 +40,7 @@ class SharedMean(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """The kinds of task. Each pairs a covariance with a centre, which is a prior mean, and has its own scale."""
+    """The kinds of task. Each has a covariance, a centre, which is a prior mean, and a scale."""
 
     noises: Array
     """(covariances,): multiples of the noise's variance."""
@@ -61,6 +62,10 @@ class Prior(NamedTuple):
     kernel: Kernel
     mixture: Mixture
     correction: Correction
+    network: Network
+
+    def corrected(self, rows: Rows, belief: Belief, record: Array) -> Array:
+        return self.correction.applied(self.correction.tempered(rows, belief, record), self.network)
 
     def rows(self, layout: Layout, x: Array) -> Rows:
         """Of sets of rows x, (tasks, rows, inputs)."""

@@ -14,6 +14,8 @@ class Evidence(NamedTuple):
 
     values: Array
     blur: Array
+    worth: Array
+    """The share of its variance that the label removes: one if it is exact, and zero if it says nothing."""
 
     def deviations(self, signal: Signal) -> Array:
         """Of the values from the shared mean, and zero at padding."""
@@ -23,13 +25,17 @@ class Evidence(NamedTuple):
 def evidence_of(signal: Signal, lower: Array, upper: Array, exact: bool) -> Evidence:
     """All labels are updated at once, each against its prediction from the others."""
     if exact:
-        return Evidence(lower, 0 * lower)
-    xp, rows = namespace(lower), signal.rows
-    mean, noise = rows.mean[..., 0], rows.noise[..., 0]
-    values, blur = stand_in(mean, rows.variance + noise, lower, upper)
+        return Evidence(lower, 0 * lower, 0 * lower + 1)
+    xp, noise = namespace(lower), signal.rows.noise[..., 0]
+
+    def against(mean: Array, variance: Array) -> Evidence:
+        values, blur = stand_in(mean, variance, lower, upper)
+        return Evidence(values, blur, variance / (variance + blur))
+
+    evidence = against(signal.rows.mean[..., 0], signal.rows.variance + noise)
     for _ in range(SWEEPS):
-        system = signal.plus(noise + blur)
+        system = signal.plus(noise + evidence.blur)
         variance = 1 / system.precisions
-        residual = system.solve(Evidence(values, blur).deviations(signal)[..., None])[..., 0] * variance
-        values, blur = stand_in(values - residual, xp.maximum(variance - blur, noise), lower, upper)
-    return Evidence(values, blur)
+        residual = system.solve(evidence.deviations(signal)[..., None])[..., 0] * variance
+        evidence = against(evidence.values - residual, xp.maximum(variance - evidence.blur, noise))
+    return evidence

@@ -7,9 +7,9 @@ from ebml_jax.tables.process.posterior import Posterior, log_evidence
 from ebml_jax.tables.process.prior import RIGID, Mixture, Prior
 from ebml_jax.tables.process.training import Observed, RowPlaces, Training
 
-NOISES = np.array([0.7, 3.0])
-FREEDOMS = np.array([0.7, 8.0])
-"""Of a calm task and of a wild one."""
+NOISES = np.array([0.3, 1.2, 5.0])
+FREEDOMS = np.array([0.3, 1.2, 12.0])
+"""Of a calm task, a usual one and a wild one."""
 FIRMNESS = 8.0
 STEPS = 20
 
@@ -28,7 +28,11 @@ def fit_mixture(training: Training, prior: Prior, tasks: RowPlaces) -> Mixture:
     def statistics(observed: Observed) -> tuple[np.ndarray, ...]:
         _, signal, evidence = observed
         posterior = Posterior(signal, evidence, mixture, signal.rows.mean)
-        return posterior.misfit[..., 0, 0], posterior.log_determinant[..., 0, 0], signal.mask.sum(-1)[None]
+        return (
+            posterior.misfit[..., 0, 0],
+            posterior.log_determinant[..., 0, 0],
+            posterior.count[None, :, 0, 0],
+        )
 
     parts = [statistics(training.observe(prior, batch)) for batch in training.batches(tasks)]
     misfit, log_determinant, count = joined(parts, axis=1)

@@ -1,24 +1,19 @@
 """Given the kernel, finds the shared mean by generalised least squares over whole tasks."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ebml_jax.columns.layout import Layout
-from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.numerics.arrays import Array, map_fields
 from ebml_jax.tables.process.effects import Effects, Terms
 from ebml_jax.tables.process.levels import Crossed, with_levels
 from ebml_jax.tables.process.prior import Prior, SharedMean, level_places
 from ebml_jax.tables.process.systems import System
-from ebml_jax.tables.process.training import Batch, Observed, RowPlaces, Training
+from ebml_jax.tables.process.training import Observed, RowPlaces, Training
 
 FIRMNESS = 30.0
 """Training takes each task's scale to vary a little, so that one wild task cannot drag the fit."""
-ACCELERATED_ROWS = 100_000
-"""So many rows go to an accelerator, if there is one."""
-ACCELERATED_BATCH = 32_768
 
 
 class Weighed(NamedTuple):
@@ -37,6 +32,8 @@ class Weighed(NamedTuple):
         solved = system.solve(observed.deviations)[..., 0]
         misfit = (observed.deviations[..., 0] * solved).sum(-1, keepdims=True)
         weights = (FIRMNESS + 2 + signal.mask.sum(-1, keepdims=True)) / (FIRMNESS + misfit)
+        # Training never predicts from this system, and its rows would be most of its memory.
+        system = system._replace(rows=map_fields(lambda _: None, system.rows))
         return Weighed(system, solved, weights * signal.mask)
 
 
@@ -45,15 +42,12 @@ def fit_shared(
 ) -> tuple[SharedMean, Effects]:
     """`variances` are the last ones of the groups of effects."""
     layout, gram, kept = training.layout, np.zeros(()), []
-    if _has_accelerator() and sum(map(len, tasks)) >= ACCELERATED_ROWS and not layout.levels:
-        gram = _compiled_gram(training, prior, terms, tasks)
-    else:
-        for batch in training.batches(tasks):
-            observed = training.observe(prior, batch)
-            weighed = Weighed.of(prior, layout, observed)
-            gram = gram + _gram(prior, layout, terms, observed, weighed)
-            if layout.levels:
-                kept.append((batch.x, observed.evidence.values, weighed))
+    for batch in training.batches(tasks):
+        observed = training.observe(prior, batch)
+        weighed = Weighed.of(prior, layout, observed)
+        gram = gram + _gram(prior, layout, terms, observed, weighed)
+        if layout.levels:
+            kept.append((batch.x, observed.evidence.values, weighed))
     effects = Effects.given(terms, (gram + gram.T) / 2, variances)
     shared = terms.into(prior.shared, effects.means)
     if layout.levels:
@@ -76,36 +70,10 @@ def product_scores(training: Training, prior: Prior, tasks: RowPlaces) -> np.nda
 
 def _gram(prior: Prior, layout: Layout, terms: Terms, observed: Observed, weighed: Weighed) -> Array:
     """[Φ y]ᵀ·C⁻¹·[Φ y], where y lacks the effects of the levels."""
-    xp = namespace(weighed.weights)
     of_levels = prior.shared.effects[level_places(layout, observed.features.levels)].sum(-1)
-    columns = xp.column_stack([terms.design(observed.features), observed.evidence.values.ravel() - of_levels])
-    columns *= xp.sqrt(weighed.weights).reshape(-1, 1)
+    columns = np.column_stack([terms.design(observed.features), observed.evidence.values.ravel() - of_levels])
+    columns *= np.sqrt(weighed.weights).reshape(-1, 1)
     return weighed.system.gram(columns.reshape(*weighed.weights.shape, -1))
-
-
-def _has_accelerator() -> bool:
-    """On a processor, NumPy's products are done before JAX has compiled its own."""
-    return jax.default_backend() != "cpu"
-
-
-def _compiled_gram(training: Training, prior: Prior, terms: Terms, tasks: RowPlaces) -> np.ndarray:
-    # Members choose other terms. Padding gives them one shape, and so one program.
-    count = len(terms.first)
-    padded = Terms(*(np.pad(field, (0, -len(field) % 128)) for field in terms))
-    with jax.enable_x64(True):
-        arguments = jax.device_put((prior, padded))
-        batches = training.even_batches(tasks, ACCELERATED_BATCH)
-        gram = np.asarray(
-            sum(_gram_of(*arguments, batch, training.layout, training.exact) for batch in batches)
-        )
-    real = np.append(np.arange(count), -1)
-    return gram[np.ix_(real, real)]
-
-
-@functools.partial(jax.jit, static_argnames=("layout", "exact"))
-def _gram_of(prior: Prior, terms: Terms, batch: Batch, layout: Layout, exact: bool) -> Array:
-    observed = Observed.under(prior, layout, batch, exact)
-    return _gram(prior, layout, terms, observed, Weighed.of(prior, layout, observed))
 
 
 def _crossed(prior: Prior, layout: Layout, x: np.ndarray, values: np.ndarray, weighed: Weighed) -> Crossed:

@@ -45,7 +45,8 @@ class AnchoredSystem(NamedTuple):
     Its cost is linear in the rows. It is exact if every row is an anchor.
     """
 
-    anchors: Rows
+    rows: Rows
+    """The anchors."""
     projection: Array
     """From the covariances with the anchors to F."""
     features: Array
@@ -73,7 +74,7 @@ class AnchoredSystem(NamedTuple):
         return _log_determinant(self.whitener) + namespace(self.diagonal).log(self.diagonal).sum(-1)
 
     def at(self, queries: Rows, solved: Array) -> tuple[Array, Array]:
-        features = covariance(queries, self.anchors) @ self.projection
+        features = covariance(queries, self.rows) @ self.projection
         removed = _squared_norms(features) - _squared_norms(features @ self.whitener.mT)
         return features @ (self.features.mT @ solved), removed
 

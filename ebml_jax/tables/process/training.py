@@ -37,12 +37,6 @@ class Observed(NamedTuple):
     signal: Signal
     evidence: Evidence
 
-    @staticmethod
-    def under(prior: Prior, layout: Layout, batch: Batch, exact: bool) -> "Observed":
-        features = prior.basis.features(layout, batch.x.reshape(-1, batch.x.shape[-1]))
-        signal = Signal(prior.rows_of(layout, features, batch.mask.shape), batch.mask, batch.x, ANCHORS)
-        return Observed(features, signal, evidence_of(signal, batch.lower, batch.upper, exact))
-
     @property
     def deviations(self) -> Array:
         """From the shared mean, (sets, rows, 1)."""
@@ -67,16 +61,9 @@ class Training(NamedTuple):
         return Batch(x, self.lower[places] * mask, self.upper[places] * mask, mask)
 
     def observe(self, prior: Prior, batch: Batch) -> Observed:
-        return Observed.under(prior, self.layout, batch, self.exact)
-
-    def even_batches(self, sets: RowPlaces, rows: int) -> Iterator[Batch]:
-        """Batches of about so many rows, and of few shapes, for a compiled program."""
-        sizes = 4 ** np.ceil(np.log2([len(each) for each in sets]) / 2).astype(int)
-        for size in np.unique(sizes):
-            chosen, count = [sets[place] for place in np.flatnonzero(sizes == size)], max(rows // size, 1)
-            chosen += [chosen[0][:0]] * (-len(chosen) % count)
-            for start in range(0, len(chosen), count):
-                yield self.batch(chosen[start : start + count], size)
+        features = prior.basis.features(self.layout, batch.x.reshape(-1, batch.x.shape[-1]))
+        signal = Signal(prior.rows_of(self.layout, features, batch.mask.shape), batch.mask, batch.x, ANCHORS)
+        return Observed(features, signal, evidence_of(signal, batch.lower, batch.upper, self.exact))
 
     def batches(self, sets: RowPlaces) -> Iterator[Batch]:
         """Sets of like length go together, so that little is padding."""
