@@ -41,12 +41,12 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def assert_predicts_the_table(workdir, **options):
-    expected = pd.read_csv(Path(workdir, "expected.csv"), dtype={"farm": str})
+    expected = pd.read_csv(Path(workdir, "expected.csv"), dtype={"farm": str, "ood_reason": str})
+    expected = expected.fillna({"ood_reason": ""})
     given = expected.iloc[:, : expected.columns.get_loc("prediction")]
     result = ebml_jax.load(workdir).predict_table(given, **options)
     added = ["in_range", "ood_reason"][: 1 + options.get("explain", False)]
     newer = [name for name in added if name not in expected]
-    expected = expected.fillna({"ood_reason": ""})
     assert list(result) == [*expected, *newer]
     result = result.drop(columns=newer)
     pd.testing.assert_frame_equal(result, expected, rtol=2e-3, atol=2e-3, check_dtype=False)
@@ -111,13 +111,15 @@ def test_it_resumes_the_same(expected, no_report):
     assert last == pytest.approx(expected["ten_steps_later"] | {"time": last["time"]}, rel=5e-3, abs=1e-3)
 
 
-@pytest.mark.parametrize("expected", ["format_2_table", "format_2_molecules"], indirect=True)
+@pytest.mark.parametrize("expected", CROSS_FITTED, indirect=True)
 def test_the_command_of_a_finished_table_runs_again_and_keeps_its_members(expected, no_report):
-    before = contents(Path("checkpoints"))
+    before, model = contents(Path("checkpoints")), ebml_jax.load(".")
     for _ in range(2):  # The second time it has the present format.
         experiment.train(update(read_config("table"), expected["settings"]), ".")
     assert contents(Path("checkpoints")) == before and not Path("folds").exists()
-    assert_predicts_the_table(".", adapt="never", explain=True)
+    assert ebml_jax.load(".").targets == model.targets and Workdir(".").learner() == "ebml_deep_mixed"
+    if model.targets == ("moths",):  # One is enough, since each prediction compiles its programs.
+        assert_predicts_the_table(".", adapt="never", explain=True)
 
 
 @pytest.mark.parametrize("expected", ["format_2_counts"], indirect=True)
