@@ -13,7 +13,7 @@ from ebml_jax.tables.process.posterior import Posterior
 from ebml_jax.tables.process.prior import Prior
 from ebml_jax.tables.process.training import RowPlaces, Training, padded
 
-FEWEST_EPISODES, MOST_EPISODES = 600, 8_000
+FEWEST_EPISODES, MOST_EPISODES = 600, 6_000
 ROWS_PER_EPISODE = 16
 """Between those, a table has an episode for so many of its rows."""
 QUERIES = 12

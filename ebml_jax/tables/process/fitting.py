@@ -28,7 +28,7 @@ from ebml_jax.tables.process.training import ANCHORS, RowPlaces, Training
 from ebml_jax.tables.rows import TaskRows
 
 ROUNDS = 4
-SAMPLE_ROWS, LAST_ROWS = 20_000, 60_000
+SAMPLE_ROWS, LAST_ROWS = 15_000, 40_000
 """A member's rounds see so many rows, and its last posterior so many. Each member draws its own."""
 NETWORK_ROWS, NETWORK_TASKS = 50_000, 100
 """A table with so many of both is corrected by a network."""

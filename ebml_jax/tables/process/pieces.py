@@ -14,7 +14,7 @@ from ebml_jax.tables.process.training import RowPlaces, Training
 SIZES = (4, 8, 12, 16, 24)
 BATCH_ROWS = 512
 """In each call of the compiled objective."""
-MOST_ROWS = 8_000
+MOST_ROWS = 5_000
 MOST_OF_A_TASK = 4
 """Pieces."""
 
