@@ -134,5 +134,4 @@ def _rival_forms(case: Case) -> Sequence[str]:
         return ["loop", *BATCHED_FORMS]  # The loop's rate does not depend on the batch.
     if case.sweep == "seeds":
         return ["compile_loop", *BATCHED_FORMS]  # A loop over stacks of members that fit a cache.
-    has_twin = case.work == "train" or case.model == "ebml_cnp"
-    return BATCHED_FORMS if case.sweep in COMPARED_SWEEPS and has_twin else ()
+    return BATCHED_FORMS if case.sweep in COMPARED_SWEEPS else ()

@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from benchmarks.cases import Case
 from benchmarks.timed_models import Work
 from ebml_jax.data import Source
-from ebml_jax.inference.method import Trained
 from ebml_jax.numerics.keys import new_key
-from ebml_jax.training.mesh import TaskMap, place
+from ebml_jax.task import Points
+from ebml_jax.training.mesh import TASKS, place
 from ebml_jax.training.step import Trainer, TrainState
 from ebml_jax.training.together import Together
 
@@ -45,19 +46,26 @@ def _require_updates(reached: TrainState, count: int) -> None:
 
 
 def _test_time(case: Case, trainer: Trainer, source: Source) -> Work:
-    """Scoring or adaptation as evaluation does it, with the transfers of tasks and results."""
-    method, params = trainer.method, trainer.start(new_key(0), source).params
-    trained = place(trainer.mesh, Trained(params, np.float32(0)))
+    """By the public functions, on all devices. An accelerator's tasks and results are copied each time."""
+    method, params = trainer.method, trainer.start(new_key(0), source).params.with_margin(np.float32(0))
+    params, key = place(trainer.mesh, params), jax.random.key(0)
     tasks = jax.jit(jax.vmap(source.sample))(jax.random.split(new_key(0), case.batch))
-    support = jax.device_get(tasks.support)
-    function = method.scores if case.work == "score" else method.adapt
-    mapped = TaskMap(
-        trainer.mesh, lambda shared, item: function(shared, new_key(0), item), trainer.runtime.tasks_at_once()
-    )
+
+    def answer(params: Params, support: Points, x: jax.Array) -> jax.Array:
+        if case.work == "score":
+            return method.score(params, key, support)
+        return method.predict(params, key, support, x, adapt=True).mean
+
+    split = PartitionSpec(TASKS)
+    specs: Any = {"in_specs": (PartitionSpec(), split, split), "out_specs": split, "check_vma": False}
+    answers = jax.jit(jax.shard_map(jax.vmap(answer, (None, 0, 0)), mesh=trainer.mesh, **specs))
+    asked = jax.device_get((tasks.support, tasks.query.x))
+    on_cpu = jax.default_backend() == "cpu"
+    asked = place(trainer.mesh, asked, TASKS) if on_cpu else asked
 
     def work(count: int) -> None:
-        for _ in range(count):
-            mapped(trained, support)
+        results = [answers(params, *asked) for _ in range(count)]
+        jax.block_until_ready(results) if on_cpu else jax.device_get(results)
 
     return work
 
@@ -66,7 +74,7 @@ def flops_per_task(trainer: Trainer, source: Source) -> float | None:
     """XLA's count for one task's loss and gradient, on a backend that gives one."""
 
     def loss(*arguments: Any) -> Any:
-        return sum(trainer.method.losses(*arguments)[0].values())
+        return trainer.method.loss(*arguments)[0]
 
     key = new_key(0)
     params, task = jax.eval_shape(trainer.init, key, source).params, jax.eval_shape(source.sample, key)

@@ -16,7 +16,7 @@ from benchmarks.reproduce import BUDGET, DATA, chosen_tables
 from benchmarks.runs import BUDGETS, DATA_SETS, SEARCHED, read_searches
 from benchmarks.tables import TABLES
 from ebml_jax.config import build, read_config, update
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError
 from ebml_jax.files import replacing
 from ebml_jax.numerics.keys import new_key

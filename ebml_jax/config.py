@@ -17,17 +17,15 @@ from ebml_jax.distributions.latent import likelihood_for
 from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.method import Method
 from ebml_jax.energy.set_prior import FreeSetPrior, SetPrior
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.evaluation.settings import Evaluation
-from ebml_jax.former import FORMER_FORMS
 from ebml_jax.inference.answer import Inference
-from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.inference.selection import Selection
-from ebml_jax.learners import LEARNERS, Learner
+from ebml_jax.learners import LEARNERS, MAML, InnerLoop, Learner
 from ebml_jax.learners.embedding import on_images
-from ebml_jax.learners.st_maml import STMAML
 from ebml_jax.networks.backbone import Frozen, TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.settings import Settings, check_values, derived_names, given
@@ -65,10 +63,10 @@ def new_config(data: str, learner: str) -> ConfigDict:
 def default_sections(data: str, learner: str) -> dict[str, Any]:
     """The settings object behind each section of a config."""
     learner = FOR_MOLECULES if learner == AUTOMATIC else learner
-    kind = _learner_class(learner)
+    kind = learner_class(learner)
     return {
         "data": DATA[data](),
-        "learner": kind(),
+        "learner": _default_learner(kind),
         "likelihood": Likelihood(DATA[data].likelihoods[0]),
         **({"energy": _default_energies(kind)} if learner.startswith(ENERGY_PREFIX) else {}),
         "adapt": Adaptation(),
@@ -90,9 +88,13 @@ def tuned_config(
     config = new_config(data, learner)
     optional: dict[str, Any] = {}
     for kind in LEARNERS.values():
-        optional |= flatten({"learner": _defaults(kind()), "energy": _defaults(_default_energies(kind))})
+        optional |= flatten(
+            {"learner": _defaults(_default_learner(kind)), "energy": _defaults(_default_energies(kind))}
+        )
     elsewhere = optional.keys() - flatten(config).keys()
-    shared = {key: settings[key] for key in _effective(settings, data, learner) if key not in elsewhere}
+    shared = {
+        key: settings[key] for key in effective_settings(settings, data, learner) if key not in elsewhere
+    }
     inherited = {**by_learner.get(base_learner(learner), {}), "paper": settings.get("paper", ())}
     return update(config, shared | inherited | dict(by_learner.get(learner, {})))
 
@@ -128,19 +130,6 @@ def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
-    """The config of a work directory. Keys that were added since it was written keep its mathematics."""
-    names = stored["data"]["name"], stored["learner"]["name"]
-    config, settings = new_config(*names), _effective(flatten(stored), *names)
-    if unknown := settings.keys() - flatten(config).keys():
-        cure = "Newer code wrote it; upgrade ebml-jax, or the file that defines your own learner or data."
-        raise UserError(f"This work directory has the key {min(unknown)}, which is unknown here. {cure}")
-    former = {key: value for key, value in FORMER_FORMS.items() if key in flatten(config)}
-    if issubclass(_learner_class(names[1]), STMAML):
-        del former["learner.convolve_images"]  # It always did.
-    return update(config, former | settings)
-
-
 def build(default: Settings, section: ConfigDict, key: str = "config") -> Settings:
     """A checked settings object like `default`, with the values of the config section `key`."""
     values = {name: value for name, value in section.items() if name != "name"}
@@ -169,7 +158,7 @@ def build_inference(
 def build_method(
     config: ConfigDict, schema: Schema, backbone: Frozen | None = None, tasks: int = 1_000
 ) -> Method:
-    kind, picture = _learner_class(config.learner.name), schema.picture
+    kind, picture = learner_class(config.learner.name), schema.picture
     likelihood = likelihood_for(schema, **config.likelihood)
     if kind().traits.latent_is_set and not likelihood.categorical:
         raise UserError(f"{config.learner.name} only classifies; use it with a config such as `images`.")
@@ -187,13 +176,16 @@ def build_method(
     unmodelled = 0 if "bits" in derived_names(learner) else schema.bits
     if picture:
         conv = Conv4(picture.channels, picture.strided)
-        learner = on_images(given(learner, frozen=backbone, conv=conv), backbone or TrainedConv4(conv))
-    parts = learner, build(Adaptation(), config.adapt, "adapt"), config.eval.samples
+        learner = on_images(learner, backbone or TrainedConv4(conv))
+    adaptation = build(Adaptation(), config.adapt, "adapt")
+    # A data set's `Schema` has standardised it.
+    shared: Any = {"adaptation": adaptation, "samples": config.eval.samples, "standardise": False}
     if "energy" not in config:
-        return Method(*parts)
+        return Method(learner, **shared)
     ebml = build(_default_energies(kind), config.energy, "energy")
-    prior = given(ebml.prior, domains=picture.domains if picture else 1)
-    return EnergyMethod(*parts, ebml=dataclasses.replace(ebml, prior=prior, unmodelled=unmodelled))
+    # The trainer gives the prior a rate of its own, so it needs no other pace.
+    prior = given(ebml.prior, domains=picture.domains if picture else 1, pace=1.0)
+    return dataclasses.replace(ebml, learner=learner, prior=prior, unmodelled=unmodelled, **shared)
 
 
 def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float], ...]:
@@ -202,11 +194,19 @@ def paper_detection(score: str, *percentages: float) -> tuple[tuple[str, float],
     return tuple((f"detect/{score}/{name}", round(value / 100, 4)) for name, value in names)
 
 
+def _default_learner(kind: type[Learner]) -> Learner:
+    """A config starts from the inner loop that the papers have, and says where it departs from that."""
+    learner = kind()
+    if isinstance(learner, MAML) and (learner.inner, learner.head_rate) == (MAML.inner, MAML.head_rate):
+        return dataclasses.replace(learner, inner=InnerLoop(), head_rate=0.0)
+    return learner
+
+
 def _default_energies(kind: type[Learner]) -> EBML:
-    return EBML(prior=SetPrior()) if kind().traits.latent_is_set else EBML()
+    return EBML(kind())
 
 
-def _learner_class(name: str) -> type[Learner]:
+def learner_class(name: str) -> type[Learner]:
     if base_learner(name) not in LEARNERS:
         raise UserError(
             f"There is no learner {name!r}; choose one of {', '.join(LEARNERS)}, with or without the prefix "
@@ -221,14 +221,14 @@ def _unread_keys(data: str, learner: str) -> tuple[str, ...]:
     likelihoods = DATA[data].likelihoods
     return (
         *DATA[data].unread_keys,
-        *_learner_class(learner)().traits.unread_keys,
+        *learner_class(learner)().traits.unread_keys,
         *(() if learner.startswith(ENERGY_PREFIX) else ENERGY_KEYS),
         *(() if "gaussian" in likelihoods else GAUSSIAN_KEYS),
         *(() if "categorical" in likelihoods else IMAGE_KEYS),
     )
 
 
-def _effective(settings: Mapping[str, Any], data: str, learner: str) -> dict[str, Any]:
+def effective_settings(settings: Mapping[str, Any], data: str, learner: str) -> dict[str, Any]:
     unread = tuple(f"{key}." for key in _unread_keys(data, learner))
     return {key: value for key, value in settings.items() if not f"{key}.".startswith(unread)}
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from ebml_jax.errors import UserError
 from ebml_jax.numerics.keys import new_key
 
 Key = PRNGKeyArray
@@ -113,4 +114,19 @@ def traced_once(method: Callable[..., Any]) -> Any:
 
 
 def unpadded(x: Float[Array, "points inputs"], y: Float[Array, "points targets"]) -> Points:
-    return Points(x, y, jnp.ones(len(x), bool))
+    """Points that are all real."""
+    return Points(jnp.asarray(x), jnp.asarray(y), jnp.ones(len(x), bool))
+
+
+def require_points(**named: Points) -> None:
+    """Refuses the shapes that would otherwise broadcast into a wrong answer."""
+    for name, points in named.items():
+        if not isinstance(points, Points):
+            raise UserError(f"The {name} set is a {type(points).__name__}; make it with unpadded(x, y).")
+        x, y, mask = map(np.shape, points)
+        if len(x) < 2 or len(y) != 2 or not x[:1] == y[:1] == mask:
+            rule = "they must be (points, inputs), (points, targets) and (points,), of one task"
+            cure = "Add an axis with y[:, None], and map over a batch of tasks with jax.vmap"
+            raise UserError(
+                f"The {name} set's x, y and mask have the shapes {x}, {y} and {mask}; {rule}. {cure}."
+            )

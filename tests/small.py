@@ -18,6 +18,7 @@ from ebml_jax.config import flatten, read_config, update
 from ebml_jax.data import Source
 from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.method import Method
 from ebml_jax.energy.sgld import SGLD
 from ebml_jax.energy.vector_priors import ResidualPrior
 from ebml_jax.learners import LEARNERS
@@ -40,16 +41,22 @@ SIZES = {
 
 def small_learner(name, **settings):
     kind = LEARNERS[name]
-    sizes = SIZES | {"inner": InnerLoop(steps=1, rate=0.1)}
+    sizes = SIZES | {"inner": InnerLoop(steps=1, rate=0.1), "head_rate": 0.0}
     fields = {field.name for field in dataclasses.fields(kind)}
     return kind(**{key: value for key, value in sizes.items() if key in fields} | settings)
 
 
-def small_ebml(data=None, prior=None, **settings):
+def alone(learner, **settings):
+    """Without energies, and on tasks that are standardised already, as the trainer has it."""
+    return Method(learner, standardise=False, **settings)
+
+
+def small_ebml(learner, data=None, prior=None, **settings):
     sizes = {"hidden": (8,), "sgld": SGLD(steps=2)}
     data, prior = sizes | (data or {}), sizes | (prior or {})
     data_energy = FreeDataEnergy if data.get("form") == "free" else ResidualDataEnergy
-    return EBML(data_energy(**data), ResidualPrior(**prior), **settings)
+    settings = {"standardise": False, "prior": ResidualPrior(**prior)} | settings
+    return EBML(learner, data=data_energy(**data), **settings)
 
 
 class Lines(Source):
@@ -127,8 +134,8 @@ def learn(method, params, tasks, size):
     optimizer, steps = optax.flatten(optax.adam(0.01)), len(tasks.support.x) // size
 
     def loss(params, keys, batch):
-        terms, _ = jax.vmap(method.losses, (None, 0, 0))(params, keys, batch)
-        return sum(terms.values()).mean(), terms["learner"].mean()
+        total, terms = jax.vmap(method.loss, (None, 0, 0))(params, keys, batch)
+        return total.mean(), terms["learner"].mean()
 
     @jax.jit
     def step(params, state, keys, batch):

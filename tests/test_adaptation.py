@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.energy.adaptation import Adaptation, Warp, minimise
-from ebml_jax.inference.method import EnergyMethod, Trained
+from ebml_jax.energy.adaptation import Adaptation, minimise
+from ebml_jax.energy.solution import Warp
 from tests.small import assert_close, query_error, random_task, small_ebml, small_learner, with_junk
 
 KEY, SUPPORT = jax.random.key(0), random_task().support
-METHOD = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
+METHOD = small_ebml(small_learner("cnp"))
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +44,9 @@ def test_the_prior_counts_only_above_the_margin(params):
     @jax.jit
     def terms(params, excess):
         solution = METHOD.solve(params, KEY, SUPPORT)
-        margin = METHOD.ebml.prior_energy(params, solution.states) - excess
+        margin = METHOD.prior_energies(params, solution.states).mean() - excess
         fit = solution.predict(METHOD.learner, params, SUPPORT.x).nll(SUPPORT.y).sum()
-        return METHOD.objective(Trained(params, margin), solution, SUPPORT), fit
+        return METHOD.objective(params.with_margin(margin), solution, SUPPORT), fit
 
     for excess, counted in ((-1.0, 0), (3.0, 3 * METHOD.adaptation.prior_weight)):
         value, fit = terms(params, excess)
@@ -59,10 +59,10 @@ def test_adaptation_fits_the_support_set_and_a_low_margin_holds_it_back(params, 
 
     @jax.jit
     def adapt(margin, support):
-        solution = method.adapt(Trained(params, margin), KEY, support)
-        return query_error(METHOD, params, solution, support), METHOD.ebml.prior_energy(
+        solution = method.adapt(params.with_margin(margin), KEY, support)
+        return query_error(METHOD, params, solution, support), METHOD.prior_energies(
             params, solution.states
-        )
+        ).mean()
 
     strange = SUPPORT._replace(y=SUPPORT.y + 2)
     before = jax.jit(lambda: query_error(METHOD, params, METHOD.solve(params, KEY, strange), strange))()

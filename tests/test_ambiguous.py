@@ -13,7 +13,6 @@ from ebml_jax.evaluation.measures import Measures, covered
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import Limits
-from ebml_jax.inference.method import Trained
 from tests.small import draw, row, small_config
 
 FACES, ATTRIBUTES = 900, 9
@@ -88,6 +87,6 @@ def test_evaluation_gives_a_deterministic_learner_a_coverage_of_one(faces):
     task, key = row(draw(faces.test, 1), 0), jax.random.key(0)
     inference = build_inference(small_config("celeba:prototypes"), faces.schema)
     calibration = jax.device_put(Calibration.absent(2, Limits(np.inf, 6.0)))
-    model = Calibrated(Trained(jax.jit(inference.method.init)(key, task), 0.0), calibration)
+    model = Calibrated(jax.jit(inference.method.init)(key, task), calibration)
     measures = Measures(inference, faces.schema, classifiers=faces.classifiers)
     assert jax.jit(measures.unadapted)(model, key, task).fit.errors["classifiers_covered"] == 1

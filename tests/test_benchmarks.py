@@ -11,14 +11,14 @@ import numpy as np
 import optax
 import pytest
 
-from benchmarks.cases import COMPARED_SWEEPS, HEADLINE_BATCHES, MODELS, TORCH_FORMS, Case, plan
+from benchmarks.cases import COMPARED_SWEEPS, HEADLINE_BATCHES, MODELS, PAPER_MODELS, TORCH_FORMS, Case, plan
 from benchmarks.processes import RemoteError
 from benchmarks.ratios import Comparison, Ratio
 from benchmarks.throughput_report import as_json, markdown
 from benchmarks.timed_models import case_config, trainer_and_source
 from benchmarks.turns import Result, started_ahead, take_turns
 from ebml_jax.config import update
-from ebml_jax.inference.method import Trained
+from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points, Task
 from ebml_jax.training.settings import Optimizer, Training
 from tests.by_hand import KEY, normal, random_params
@@ -88,7 +88,7 @@ def test_pytorch_gives_the_same_loss_and_gradients(model, torch, monkeypatch):
     batch, their_noise = twins[0].draw()
     tasks = as_task(batch, source.sizes.shots)
     assert jax.tree.map(np.shape, row(tasks, 0)) == jax.tree.map(np.shape, jax.eval_shape(source.sample, KEY))
-    one = record_noise(monkeypatch, lambda *given: sum(trainer.method.losses(*given)[0].values()))
+    one = record_noise(monkeypatch, lambda *given: trainer.method.loss(*given)[0])
 
     def mean_loss(params, tasks):
         losses, drawn = jax.vmap(one, (None, 0, 0))(params, jax.random.split(jax.random.key(0), 3), tasks)
@@ -133,24 +133,28 @@ def test_pytorch_makes_the_same_updates(kind, torch):
         assert_close(as_numpy(weights), jax.tree.leaves(params), 1e-5)
 
 
-def test_pytorch_gives_the_same_scores_and_adapted_solutions(torch):
+@pytest.mark.parametrize("model", PAPER_MODELS)
+def test_pytorch_gives_the_same_scores_and_adapted_predictions(model, torch):
     from benchmarks.pytorch import layers, tasks
     from benchmarks.pytorch.inference import TorchAdapter, TorchScorer
 
-    trainer, source, params = timed_model("ebml_cnp", {"adapt.steps": 6})
-    method, batch = trainer.method, tasks.sampler(source)(3)
+    trainer, source, params = timed_model(model, {"adapt.steps": 4, "eval.samples": 3})
+    method, batch, shots, key = trainer.method, tasks.sampler(source)(3), source.sizes.shots, new_key(0)
 
-    def score_and_adapt(trained, support):
-        states, warp = method.adapt(trained, KEY, support)
-        return method.scores(trained, KEY, support), (*row((states.latent, states.weights), 0), warp)
+    def ours(params, task):
+        plain, adapted = (
+            method.predict(params, key, task.support, task.query.x, way) for way in (False, True)
+        )
+        return method.score(params, key, task.support), plain.mean, adapted.mean
 
-    support = as_task(batch, source.sizes.shots).support
-    each = jax.jit(jax.vmap(score_and_adapt, (None, 0)))
-    scores, solutions = jax.device_get(each(Trained(params, np.float32(0)), support))
-    given = layers.as_tensors(params), row(batch, np.s_[:, : source.sizes.shots])
+    each = jax.jit(jax.vmap(ours, (None, 0)))
+    scores, plain, adapted = jax.device_get(each(params.with_margin(np.float32(0)), as_task(batch, shots)))
+    size = getattr(method.learner, "latent_size", 1)
+    noise = jax.vmap(lambda key: jax.random.normal(key, (size,)))(jax.random.split(key, 3))
+    given = layers.as_tensors(params), torch.tensor(np.asarray(noise)), row(batch, np.s_[:, :shots])
     assert_close(as_numpy(TorchScorer(method, "vmap")(*given)), scores)
-    assert all(np.any(part) for part in jax.tree.leaves(solutions))
-    assert_each_array_close(as_numpy(TorchAdapter(method, "vmap")(*given)), solutions, 1e-3)
+    theirs = as_numpy(TorchAdapter(method, "vmap")(*given, batch.x[:, shots:]))
+    assert_each_array_close(theirs - plain, adapted - plain, 0.01)
 
 
 def test_every_comparison_has_a_compiled_rival_that_does_the_same_work():

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from ebml_jax.data import Schema
+from ebml_jax.energy.method import Method
 from ebml_jax.evaluation.calibrating import survey_every_size
 from ebml_jax.evaluation.measures import Measures
 from ebml_jax.inference.answer import Inference
 from ebml_jax.inference.calibration import Survey
-from ebml_jax.inference.method import Method, Trained
 from ebml_jax.numerics.arrays import taken
 from ebml_jax.tables.episodes import with_labels
 from ebml_jax.tables.rows import Episodes, RowSets
@@ -18,10 +18,10 @@ from tests.small import assert_close, random_task
 
 
 def test_a_survey_holds_the_score_and_the_queries_residuals_in_the_mixtures_standard_deviations():
-    method, task = Method(Level()), random_task(shots=3, queries=3)
+    method, task = Method(Level(), standardise=False), random_task(shots=3, queries=3)
     params, (support, query) = random_params(method.init, task), task[:2]
     measures = Measures(Inference(method), Schema.plain(2, 1))
-    survey = jax.jit(lambda task: measures.survey(Trained(params, 0.0), KEY, task))(padded(task))
+    survey = jax.jit(lambda task: measures.survey(params.with_margin(0.0), KEY, task))(padded(task))
     own = params.learner
     latents, width = levels(own, support.y), np.exp(own["width"])
     score = nll(support.y, latents[:, None] + support.x @ own["tilt"], width).mean()

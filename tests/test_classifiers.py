@@ -12,7 +12,6 @@ from ebml_jax.distributions import Likelihood
 from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.set_prior import FreeSetPrior, Sample, SetPrior
 from ebml_jax.energy.sgld import SGLD
-from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.embedding import on_images
 from ebml_jax.learners.prototypes import class_means, unit
@@ -21,7 +20,7 @@ from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.convolution import convolve
 from ebml_jax.task import Points, Task
-from tests.small import assert_close, learn, row, small_ebml, small_learner, stacked, with_junk
+from tests.small import alone, assert_close, learn, row, small_ebml, small_learner, stacked, with_junk
 
 KEY, CLASSES = jax.random.key(0), Likelihood("categorical", targets=3)
 DESCENT = Adaptation(optimizer="sgd", steps=3, rate=0.01, decay=0.0, keep="last", input_scale=0.0)
@@ -48,14 +47,12 @@ TASK, TASKS = colours(0), stacked(map(colours, range(150 * 4)))
 def subject(request):
     name, settings = VARIANTS[request.param]
     learner = small_learner(name, likelihood=CLASSES, **settings)
-    ebml = small_ebml()
+    backbone = TrainedConv4(Conv4(6, name == "maml", blocks=1))
+    method = small_ebml(on_images(learner, backbone), adaptation=DESCENT, samples=2)
     if learner.traits.latent_is_set:
         pooling = "attention" if name == "tsa" else "deep_sets"
-        ebml = dataclasses.replace(
-            ebml, prior=SetPrior(hidden=(8,), sgld=SGLD(steps=2), rank=2, pooling=pooling)
-        )
-    backbone = TrainedConv4(Conv4(6, name == "maml", blocks=1))
-    method = EnergyMethod(on_images(learner, backbone), DESCENT, samples=2, ebml=ebml)
+        prior = SetPrior(hidden=(8,), sgld=SGLD(steps=2), rank=2, pooling=pooling)
+        method = dataclasses.replace(method, prior=prior)
     return method, jax.jit(method.init)(KEY, TASK)
 
 
@@ -64,7 +61,7 @@ def test_padding_order_other_queries_and_other_tasks_change_nothing(subject):
 
     def answer(support, x):
         predicted = method.solve(params, KEY, support).predict(method.learner, params, x)
-        return predicted.mean[:, 0], method.energies(Trained(params, 0.0), KEY, support).total
+        return predicted.mean[:, 0], method.energies(params.with_margin(0.0), KEY, support).total
 
     batched = jax.jit(jax.vmap(answer))
     shuffled = with_junk(TASK.support.take(np.array([3, 0, 5, 4, 2, 1])), value=-5.0)
@@ -96,7 +93,7 @@ def vectors(shots, features=10):
 
 def test_tsas_low_rank_beta_is_gradient_descent_on_the_whole_matrix():
     support, queries = vectors(2), vectors(3).x[::-1] ** 2
-    method = Method(LEARNERS["tsa"](likelihood=CLASSES), adaptation=DESCENT)
+    method = alone(LEARNERS["tsa"](likelihood=CLASSES), adaptation=DESCENT)
     params = method.init(KEY, Task(support, support))
 
     @jax.jit

@@ -7,9 +7,10 @@ import pytest
 
 from ebml_jax import main
 from ebml_jax.cli import keys
-from ebml_jax.config import bundled_configs, flatten, from_stored, read_config
+from ebml_jax.config import bundled_configs, flatten, read_config
 from ebml_jax.errors import UserError, require_extra
 from ebml_jax.learners import LEARNERS
+from ebml_jax.migrations.former_settings import from_stored
 from tests.small import ROOT
 
 
@@ -19,7 +20,7 @@ def test_every_config_takes_every_learner_and_explains_every_key(name):
         config = read_config(f"{ROOT}/configs/{name}.py:{learner}")
         assert config.learner.name == learner and ("energy" in config) == learner.startswith("ebml_")
         meanings = keys.meanings(config)
-        assert {key for key, text in meanings.items() if text} == flatten(config).keys()
+        assert {key for key, text in meanings.items() if text} == flatten(config).keys() - UNLISTED_KEYS
 
 
 def test_the_page_of_keys_is_current():

@@ -10,9 +10,9 @@ from scipy import special, stats
 
 from ebml_jax.distributions import Gaussian, Likelihood
 from ebml_jax.energy.data_energy import ResidualDataEnergy
+from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.energy.sgld import SGLD
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
-from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.task import Task, unpadded
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner, with_junk
 
@@ -81,7 +81,7 @@ def test_contrastive_training_corrects_a_gaussian_head_to_a_known_density():
 
 
 def test_the_base_of_the_prior_is_a_normalised_gaussian():
-    energy, generator = ResidualPrior(hidden=(4,)), np.random.default_rng(0)
+    energy, generator = ResidualPrior(hidden=(4,), pace=1.0), np.random.default_rng(0)
     shapes = jax.eval_shape(energy.init, KEY, np.zeros(3))
     params = jax.tree.map(lambda leaf: generator.normal(size=leaf.shape) / 2, shapes)
     latent, hessian = (
@@ -102,7 +102,7 @@ def test_a_persistent_chain_continues_unless_it_is_new():
 
 @functools.cache
 def first_params(name, targets=1):
-    method = EnergyMethod(small_learner(name, likelihood=Likelihood(targets=targets)), ebml=small_ebml())
+    method = small_ebml(small_learner(name, likelihood=Likelihood(targets=targets)))
     return jax.device_get(jax.jit(method.init)(KEY, random_task(targets=targets)))
 
 
@@ -111,19 +111,19 @@ FORMS = [{"form": form, "joint": joint} for form in ("residual", "free") for joi
 
 @pytest.mark.parametrize("data", FORMS, ids=str)
 def test_masked_points_contribute_nothing_to_losses_or_gradients(data):
-    method = EnergyMethod(small_learner("np"), ebml=small_ebml(data | {"points": 99}, coupling=1.0))
+    method = small_ebml(small_learner("np"), data | {"points": 99}, coupling=1.0)
     params = jax.jit(method.init)(KEY, TASK)
-    run = jax.jit(jax.value_and_grad(lambda params, task: sum(method.losses(params, KEY, task)[0].values())))
+    run = jax.jit(jax.value_and_grad(lambda params, task: method.loss(params, KEY, task)[0]))
     one, other = (Task(*(with_junk(part, value=value) for part in TASK[:2])) for value in (0.0, -9.0))
     assert_close(run(params, one), run(params, other), 1e-5)
 
 
 @pytest.mark.parametrize("coupling", [0.0, 1.0])
 def test_coupling_decides_whether_the_energies_train_the_learner(coupling):
-    method = EnergyMethod(small_learner("np"), ebml=small_ebml(coupling=coupling))
+    method = small_ebml(small_learner("np"), coupling=coupling)
 
     def energy_terms(params):
-        terms, _ = method.losses(params, KEY, TASK)
+        _, terms = method.loss(params, KEY, TASK)
         return terms["data_energy"] + terms["prior_energy"]
 
     gradient = jax.jit(jax.grad(energy_terms))(first_params("np"))
@@ -132,24 +132,24 @@ def test_coupling_decides_whether_the_energies_train_the_learner(coupling):
 
 
 def test_the_energy_sum_adds_each_point_and_the_prior():
-    method = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
+    method = small_ebml(small_learner("cnp"))
     params = first_params("cnp", 1)
     state = jax.jit(method.learner.infer)(params.learner, KEY, TASK.support)
-    of_points = jax.jit(functools.partial(method.ebml.point_energies, method.learner))
+    of_points = jax.jit(method.data_energies)
     each = [of_points(params, state, TASK.support.take(slice(j, j + 1))).item() for j in range(5)]
-    scores = jax.jit(method.scores)(Trained(params, 0.0), KEY, with_junk(TASK.support))
-    prior = jax.jit(method.ebml.prior)(params.prior_energy, state.latent)
+    scores = jax.jit(method.scores)(params.with_margin(0.0), KEY, with_junk(TASK.support))
+    prior = jax.jit(method.prior)(params.prior_energy, state.latent)
     assert_close(scores["energy_sum"], sum(each) + prior.item())
 
 
 def rough_predictor(targets):
     """An energy whose correction is far from flat."""
     task = random_task(queries=2, targets=targets)
-    method = EnergyMethod(small_learner("cnp", likelihood=Likelihood(targets=targets)), ebml=small_ebml())
+    method = small_ebml(small_learner("cnp", likelihood=Likelihood(targets=targets)))
     params = copy.deepcopy(first_params("cnp", targets))
     params.data_energy["network"]["output"]["kernel"] *= 8
-    return method.energy_predictor(
-        jax.device_put(params), method.solve(params, KEY, task.support), task.query.x
+    return EnergyPredictor.of(
+        method, jax.device_put(params), method.solve(params, KEY, task.support), task.query.x
     )
 
 

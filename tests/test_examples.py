@@ -1,13 +1,15 @@
 """The worked examples, as they are but for their reports' figures, and a smaller network for molecules."""
 
+import re
 import runpy
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import ebml_jax
-from tests.small import ROOT, only_plots, small_settings
+from tests.small import ROOT, finish, only_plots, small_settings, start
 
 SMALL = {"data.folds": 2, "data.shots": 8, "data.max_shots": 16, "eval.task_energy": False}
 SMALL |= {"eval.adapt": False, "eval.fewer_shots": (), "eval.calibration_tasks": 32, "train.batch_size": 4}
@@ -57,3 +59,18 @@ def test_more_chosen_compounds_predict_the_others_better(run, data_dir, tmp_path
     assert set(example["chosen"].groupby("task").size()) == {12} and example["chosen"].index.is_unique
     assert example["errors"].suggested[12] < example["errors"].suggested[2]
     assert example["model"].importance().input.tolist() == ["smiles"]
+
+
+def printed(name):
+    return finish(start([sys.executable, f"examples/{name}.py"]))
+
+
+def test_an_own_network_flags_a_shifted_task_and_adapts_to_it():
+    familiar, shifted = (re.findall(r"\d+\.\d+", line) for line in printed("own_network").splitlines()[-2:])
+    (familiar_p, error, _), (shifted_p, before, after) = np.array([familiar, shifted], float)
+    assert familiar_p > 0.05 > shifted_p and error < 0.3 and after < before
+
+
+def test_the_sharded_loop_learns_on_two_devices():
+    output = printed("sharded_loop")
+    assert "on 2 devices" in output and float(re.findall(r"MSE is (\d+\.\d+)", output)[0]) < 0.3

@@ -125,10 +125,11 @@ def test_one_typo_anywhere_among_many_rows_is_flagged_and_clean_tasks_are_not(ta
 
 
 def test_a_model_checks_its_queries_and_keeps_a_column_of_that_name(table_model, caplog):
-    table = new_farm().assign(in_range="mine")
+    table = new_farm().assign(in_range="mine", prediction="mine", ebml_prediction="mine")
     table.loc[5, ["yield", "rain"]] = np.nan, 1e6
     result = table_model.predict_table(table, adapt="never")
     assert result.ebml_in_range.tolist() == 5 * [True] + [False] and (result.in_range == "mine").all()
+    assert (result.ebml_prediction == "mine").all() and result.ebml_ebml_prediction.notna().all()
     assert "row 5: rain is far outside" in caplog.text and not result.is_ood.any()
     assert (result.upper - result.lower)[5] > 2 * (result.upper - result.lower)[:5].max()
 

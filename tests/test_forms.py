@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.learners import inner_loop
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.networks.convolution import convolve
@@ -22,7 +21,7 @@ from ebml_jax.training.mesh import TASKS, place, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Training
 from ebml_jax.training.step import Trainer
-from tests.small import Lines, assert_close, norm, random_task, small_ebml, small_learner, with_junk
+from tests.small import Lines, alone, assert_close, norm, random_task, small_ebml, small_learner, with_junk
 from tests.test_training import Spoiled, advance
 
 
@@ -36,7 +35,7 @@ def in_both_forms(make):
 
 
 def test_training_agrees_also_in_the_updates_that_it_skips():
-    method = EnergyMethod(small_learner("maml", head_rate=1.0), ebml=small_ebml())
+    method = small_ebml(small_learner("maml", head_rate=1.0))
     plan, source = Training(steps=20, batch_size=6, warmup=0), Spoiled(np.float32(0.05))
     first = Trainer(method, plan, task_mesh(1)).start(new_key(0), Spoiled(np.float32(0)))
     on_cpu, on_accelerator = in_both_forms(
@@ -47,7 +46,7 @@ def test_training_agrees_also_in_the_updates_that_it_skips():
 
 
 def test_a_step_for_a_gpu_has_no_branch_and_no_loop_over_pivots():
-    method = EnergyMethod(small_learner("maml", head_rate=1.0), ebml=small_ebml())
+    method = small_ebml(small_learner("maml", head_rate=1.0))
 
     def program():
         trainer, source = Trainer(method, Training(batch_size=4), task_mesh(1)), Spoiled(np.float32(0))
@@ -128,10 +127,10 @@ def test_low_rank_inner_steps_give_the_loss_and_gradient_of_whole_ones(name, fir
 
 def test_clipped_steps_stay_factors_until_clipping_binds_and_are_then_taken_in_full():
     learner = small_learner("maml", hidden=(96, 96), inner=InnerLoop(steps=1, rate=0.05, clip=1.0))
-    trainer, key = Trainer(Method(learner), Training(batch_size=3), task_mesh(1)), new_key(0)
+    trainer, key = Trainer(alone(learner), Training(batch_size=3), task_mesh(1)), new_key(0)
     params = trainer.start(key, Lines()).params
     quick = Trainer(
-        Method(learner.quicker_form(params.learner, key, Lines().sample(key))), trainer.settings, trainer.mesh
+        alone(learner.quicker_form(params.learner, key, Lines().sample(key))), trainer.settings, trainer.mesh
     )
 
     @jax.jit
@@ -160,7 +159,7 @@ def test_no_element_exceeds_the_bound_of_its_factors(seed, rank):
 
 @pytest.mark.parametrize(("width", "micro_batch", "expected"), [(12, 0, 32), (256, 0, 4), (256, 3, 3)])
 def test_wide_tasks_are_taken_a_few_at_a_time(width, micro_batch, expected):
-    method = Method(small_learner("maml", hidden=(width, width)))
+    method = alone(small_learner("maml", hidden=(width, width)))
     trainer = Trainer(method, Training(), task_mesh(1), Runtime(micro_batch))
     params = jax.eval_shape(trainer.init, new_key(0), Lines()).params
     assert trainer.tasks_at_once(new_key(0), Lines(), params) == expected

@@ -16,10 +16,10 @@ from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
 from ebml_jax.data.table import Table
 from ebml_jax.distributions.latent import likelihood_for
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
-from ebml_jax.inference.method import Method
 from ebml_jax.tables.baselines.nearest_molecule import nearest_distances
 from ebml_jax.tables.reading import smiles
 from ebml_jax.tables.reading.frames import frame_sheet
@@ -141,5 +141,7 @@ def test_the_molecule_model_learns_what_the_assays_share(folder):
     for number in range(120):
         own, state = step(own, state, row(tasks, number % 40))
     alone = Params(learner.variants(params | {"molecules": own})[-1], {}, {})
-    figures = list(splits.protocols["test"](plain_predictor(Method(learner), alone, layout.bits)))
+    figures = list(
+        splits.protocols["test"](plain_predictor(Method(learner, standardise=False), alone, layout.bits))
+    )
     assert len(figures) == 4 and means_over_tasks(figures)["id_4_shot/delta_auprc"] > 0.4

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from ebml_jax.distributions import LIKELIHOODS, Likelihood
-from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.learners import LEARNERS
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.task import Task
@@ -61,7 +60,7 @@ class Subject:
 
     def __init__(self, name, settings):
         self.name, self.learner = name, small_learner(name, **settings)
-        self.method = EnergyMethod(self.learner, ebml=small_ebml(), samples=2)
+        self.method = small_ebml(self.learner, samples=2)
         self.params = jax.jit(self.method.init)(KEY, TASK)
         self.alone = jax.jit(self.answer)
         self.together = jax.jit(jax.vmap(self.answer_padded, (None, None, 0), (0, 0, None)))
@@ -72,7 +71,7 @@ class Subject:
 
     def answer(self, params, key, task):
         predicted = self.method.solve(params, key, task.support).predict(self.learner, params, task.query.x)
-        scores = self.method.scores(Trained(params, 0.0), key, task.support)
+        scores = self.method.scores(params.with_margin(0.0), key, task.support)
         return Answer(predicted, scores, self.learner.loss(params.learner, key, task)[0])
 
     def answer_padded(self, params, key, case):
@@ -156,11 +155,11 @@ def test_all_parameters_get_a_gradient_and_a_small_problem_is_learned(subject, l
 
 
 def test_programs_that_share_a_method_trace_the_learner_once():
-    method = EnergyMethod(small_learner("cnp"), ebml=small_ebml())
+    method = small_ebml(small_learner("cnp"))
     params, kind = jax.eval_shape(method.init, KEY, TASK), type(method.learner)
     with mock.patch.object(kind, "infer", autospec=True, side_effect=kind.infer) as infer:
         jax.eval_shape(method.solve, params, KEY, TASK.support)
-        jax.eval_shape(method.scores, Trained(params, 0.0), KEY, TASK.support)
+        jax.eval_shape(method.scores, params.with_margin(0.0), KEY, TASK.support)
     assert infer.call_count == 1
 
 
@@ -173,7 +172,7 @@ def test_takes_several_targets_of_any_kind(subject, likelihood):
     def run(task):
         params = method.init(KEY, task)
         predicted = method.solve(params, KEY, task.support).predict(method.learner, params, task.query.x)
-        return predicted.mean, method.losses(params, KEY, task)[0]
+        return predicted.mean, method.loss(params, KEY, task)[1]
 
     mean, losses = jax.eval_shape(run, random_task(targets=3))
     assert mean.shape[1:] == (7, 3)

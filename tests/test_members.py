@@ -14,9 +14,8 @@ from benchmarks.fit_time import made_up
 from ebml_jax import experiment, main
 from ebml_jax.cli.overrides import parse_seeds
 from ebml_jax.config import read_config, update
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError
-from ebml_jax.inference.method import EnergyMethod
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.runs import comparison
 from ebml_jax.runs.experiment import _align
@@ -53,7 +52,7 @@ def saved(workdir):
 @pytest.mark.parametrize("devices", [1, 4])
 def test_each_member_takes_the_steps_of_its_own_run(devices):
     """One device vectorises the members. Four make a mesh of members by tasks."""
-    method = EnergyMethod(small_learner("cnp"), ebml=small_ebml(prior={"persistent": 2}))
+    method = small_ebml(small_learner("cnp"), prior={"persistent": 2})
     settings = Training(steps=20, batch_size=6, warmup=0, learner=Optimizer("muon", 0.004, weight_decay=0.5))
     doubled = dataclasses.replace(settings, learner=dataclasses.replace(settings.learner, rate=0.008))
     alone = shared_trainer(method, settings)

@@ -8,12 +8,13 @@ import pytest
 from scipy import stats
 
 from ebml_jax.distributions import Likelihood
-from ebml_jax.energy.adaptation import Adaptation, Warp
+from ebml_jax.energy.adaptation import Adaptation
 from ebml_jax.energy.data_energy import FreeDataEnergy, ResidualDataEnergy
 from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.method import Method
 from ebml_jax.energy.sgld import SGLD
+from ebml_jax.energy.solution import Warp
 from ebml_jax.energy.vector_priors import FreePrior, ResidualPrior
-from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from tests.by_hand import (
     KEY,
     Level,
@@ -48,21 +49,25 @@ LEARNER = LeftOut(likelihood=Likelihood(targets=2))
 DATA = {"hidden": (3,), "sgld": SGLD(2, 0.6, 0.7), "penalty": 0.3, "points": 5}
 PRIOR = {"hidden": (3,), "sgld": SGLD(2, 0.5, 0.8), "penalty": 0.2, "jitter": 0.4}
 FORMS = {
-    "joint": EBML(
-        ResidualDataEnergy(**DATA, input_min_std=0.2, input_weight=0.6),
-        ResidualPrior(**PRIOR, near_share=1.0),
-        coupling=0.3,
-        prior_weight=0.7,
-    ),
-    "own head": EBML(
-        ResidualDataEnergy(**DATA, joint=False),
-        ResidualPrior(**PRIOR, form="gaussian", near_share=0.0),
-        coupling=0.6,
-        own_head=(3,),
-        unmodelled=1,
-    ),
-    "free": EBML(FreeDataEnergy(**DATA), FreePrior(**PRIOR, near_share=0.0), coupling=1.0),
+    "joint": {
+        "data": ResidualDataEnergy(**DATA, input_min_std=0.2, input_weight=0.6),
+        "prior": ResidualPrior(**PRIOR, near_share=1.0, pace=1.0),
+        "coupling": 0.3,
+        "prior_weight": 0.7,
+    },
+    "own head": {
+        "data": ResidualDataEnergy(**DATA, joint=False),
+        "prior": ResidualPrior(**PRIOR, form="gaussian", near_share=0.0, pace=1.0),
+        "coupling": 0.6,
+        "own_head": (3,),
+        "unmodelled": 1,
+    },
+    "free": {"data": FreeDataEnergy(**DATA), "prior": FreePrior(**PRIOR, near_share=0.0), "coupling": 1.0},
 }
+
+
+def in_form(form, **settings):
+    return EBML(LEARNER, standardise=False, **FORMS[form], **settings)
 
 
 def langevin(sgld, energy, u):
@@ -159,16 +164,16 @@ def eq_8(ebml, fixed):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_terms_of_eq_8_and_their_gradients(form):
-    method = EnergyMethod(LEARNER, ebml=FORMS[form])
+    method = in_form(form)
     params = random_params(method.init, TASK)
 
     def total(params, task):
-        losses = method.losses(params, KEY, task)[0]
+        losses = method.loss(params, KEY, task)[1]
         terms = {name: losses[name] for name in ("data_energy", "prior_energy")}
         return sum(terms.values()), terms
 
     gradient, terms = with_known_noise(jax.grad(total, has_aux=True), params, PADDED)
-    expected = eq_8(method.ebml, params)
+    expected = eq_8(method, params)
     assert_close(terms, expected(params))
     assert_gradient(gradient, lambda params: sum(expected(params).values()), params)
 
@@ -186,29 +191,29 @@ def eq_9(ebml, params, latents):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_energy_sum_of_eq_9_and_the_scores_that_it_is_compared_with(form):
-    method = EnergyMethod(LEARNER, ebml=FORMS[form])
+    method = in_form(form)
     params = random_params(method.init, TASK)
 
     @jax.jit
     def run(trained, support):
-        alone = Method(LEARNER).energies(trained, KEY, support).total
-        return method.scores(trained, KEY, support), alone, method.prior_energy(trained.params, KEY, support)
+        alone = Method(LEARNER, standardise=False).energies(trained, KEY, support).total
+        return method.scores(trained, KEY, support), alone, method.sampled_prior_energy(trained, KEY, support)
 
-    scores, alone, for_margin = run(Trained(params, 0.0), PADDED.support)
-    own, latents, prior = params.learner, levels(params.learner, SUPPORT.y), method.ebml.prior
+    scores, alone, for_margin = run(params.with_margin(0.0), PADDED.support)
+    own, latents, prior = params.learner, levels(params.learner, SUPPORT.y), method.prior
     snll = nll(SUPPORT.y, latents[:, None] + SUPPORT.x @ own["tilt"], np.exp(own["width"])).mean()
     expected = {"snll": snll, "std": np.hypot(np.exp(own["width"]), own["spread"]).mean()}
     if form != "free":
         gaussian = np.mean([prior_parts(prior, params.prior_energy, each)[1] for each in latents])
         expected["gaussian_prior"] = 3 * snll + gaussian
-    assert_close(scores, expected | eq_9(method.ebml, params, latents))
+    assert_close(scores, expected | eq_9(method, params, latents))
     assert_close(alone, snll)
     assert_close(for_margin, np.mean([prior_energy(prior, params.prior_energy, each) for each in latents]))
 
 
 def eq_11(method, trained):
     """The objective as a function of one vector of variables, and the latents and the warp that they give."""
-    (params, margin), adapt = trained, method.adaptation
+    params, margin, adapt = trained, trained.prior_energy["margin"], method.adaptation
     own, (x, y, _) = params.learner, SUPPORT
     scales = [adapt.latent_scale, adapt.weight_scale, adapt.input_scale, adapt.target_scale]
 
@@ -225,11 +230,11 @@ def eq_11(method, trained):
             means = (latents[:, None] + warped[0] @ tilt) * stretch + warp.y_shift
             total = nll(y, means, np.exp(own["width"]) * stretch).sum() / 2
         else:
-            volume = np.prod(np.exp(warp.x_log_scale)) ** method.ebml.data.joint / np.prod(stretch)
-            each = [data_energies(method.ebml, params, latent, *warped, tilt) for latent in latents]
+            volume = np.prod(np.exp(warp.x_log_scale)) ** method.data.joint / np.prod(stretch)
+            each = [data_energies(method, params, latent, *warped, tilt) for latent in latents]
             total = (np.mean(each, 0) - np.log(volume)).sum()
         if margin < np.inf:
-            priors = np.array([prior_energy(method.ebml.prior, params.prior_energy, z) for z in latents])
+            priors = np.array([prior_energy(method.prior, params.prior_energy, z) for z in latents])
             total += adapt.prior_weight * (priors - margin).clip(0).mean()
         return total + adapt.decay * variables @ variables / 2
 
@@ -269,9 +274,7 @@ ADAPT = Adaptation(
 def with_a_margin_between_the_solutions(method):
     params = random_params(method.init, TASK)
     latents = levels(params.learner, SUPPORT.y)
-    return Trained(
-        params, np.mean([prior_energy(method.ebml.prior, params.prior_energy, z) for z in latents])
-    )
+    return params.with_margin(np.mean([prior_energy(method.prior, params.prior_energy, z) for z in latents]))
 
 
 def assert_adapts_to(method, trained, expected):
@@ -288,7 +291,7 @@ def assert_adapts_to(method, trained, expected):
     ],
 )
 def test_adaptation_descends_eq_11_by_each_optimizers_own_steps(form, settings):
-    method = EnergyMethod(LEARNER, dataclasses.replace(ADAPT, **settings), ebml=FORMS[form])
+    method = in_form(form, adaptation=dataclasses.replace(ADAPT, **settings))
     trained = with_a_margin_between_the_solutions(method)
     objective, moved = eq_11(method, trained)
     assert_adapts_to(method, trained, moved(descend(objective, method.adaptation)[-1]))
@@ -297,21 +300,23 @@ def test_adaptation_descends_eq_11_by_each_optimizers_own_steps(form, settings):
 @pytest.mark.parametrize(("keep", "kept"), [("best", 0), ("last", 1)])
 def test_a_step_that_overshoots_is_kept_only_if_asked_for_and_never_warps_discrete_targets(keep, kept):
     adapt = dataclasses.replace(ADAPT, rate=1.0, steps=1, keep=keep)
-    method = Method(Level(likelihood=Likelihood("bernoulli", targets=2)), adapt)
-    trained = Trained(random_params(method.init, TASK), np.inf)
-    objective, moved = eq_11(Method(LEARNER, dataclasses.replace(adapt, target_scale=0.0)), trained)
+    method = Method(Level(likelihood=Likelihood("bernoulli", targets=2)), adaptation=adapt, standardise=False)
+    trained = random_params(method.init, TASK).with_margin(np.inf)
+    objective, moved = eq_11(
+        Method(LEARNER, adaptation=dataclasses.replace(adapt, target_scale=0.0)), trained
+    )
     path = descend(objective, adapt)
     assert objective(path[1]) > objective(path[0])
     assert_adapts_to(method, trained, moved(path[kept]))
 
 
 def test_refining_lowers_the_energies_by_moving_the_latent_alone():
-    method = EnergyMethod(LEARNER, ADAPT, ebml=dataclasses.replace(FORMS["free"], refine_steps=2))
+    method = in_form("free", adaptation=ADAPT, refine_steps=2)
     trained = with_a_margin_between_the_solutions(method)
     frozen = dict.fromkeys(("weight_scale", "input_scale", "target_scale"), 0.0)
     refining = dataclasses.replace(ADAPT, steps=2, data_term="energy", decay=1.0, **frozen)
     objective, moved = eq_11(dataclasses.replace(method, adaptation=refining), trained)
-    expected = eq_9(method.ebml, trained.params, moved(descend(objective, refining)[-1])[0])
+    expected = eq_9(method, trained, moved(descend(objective, refining)[-1])[0])
     assert_close(method.energies(trained, KEY, PADDED.support).total, expected["energy_sum"], 1e-5)
 
 

@@ -8,13 +8,12 @@ import pytest
 
 from ebml_jax.data.base import Sizes
 from ebml_jax.energy.adaptation import Adaptation
-from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.training.settings import Optimizer, Training
 from tests.by_hand import random_params
-from tests.small import assert_close, random_task, row, small_ebml, small_learner, stacked
+from tests.small import alone, assert_close, random_task, row, small_ebml, small_learner, stacked
 
 SOURCE = types.SimpleNamespace(sizes=Sizes(shots=3, min_shots=2, queries=2), noise=0.1)
-MAML = Method(small_learner("maml", hidden=(8, 8)))
+MAML = alone(small_learner("maml", hidden=(8, 8)))
 SETTINGS = Training(batch_size=2, warmup=1, learner=Optimizer("muon", rate=0.1))
 
 
@@ -92,11 +91,12 @@ def test_traced_adaptation_gives_the_solutions_of_vmap_for_new_tasks(torch, grap
     from benchmarks.pytorch.inference import TorchAdapter
     from benchmarks.pytorch.layers import Episode, as_tensors
 
-    method = EnergyMethod(small_learner("cnp"), Adaptation(steps=3), ebml=small_ebml())
+    method = small_ebml(small_learner("cnp"), adaptation=Adaptation(steps=3))
     params = as_tensors(some_params(method, inputs=1))
     traced, plain = TorchAdapter(method, "compile"), TorchAdapter(method, "vmap")
     torch.manual_seed(0)
     for _ in range(2):
         support = Episode(*torch.randn(2, 2, 3, 1), torch.ones(2, 3))
-        assert_close(copied(traced(params, support)), copied(plain(params, support)), 1e-5)
+        given = params, torch.zeros(2, 1), support, torch.randn(2, 4, 1)
+        assert_close(copied(traced(*given)), copied(plain(*given)), 1e-5)
     assert len(graphs) == 2

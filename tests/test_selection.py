@@ -8,9 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ebml_jax.distributions import Likelihood
-from ebml_jax.energy.adaptation import Solution, Warp
-from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.solution import Solution, Warp
 from ebml_jax.inference.replies import Verdict
 from ebml_jax.inference.selection import Selection, cross_validation_masks
 from ebml_jax.task import Points
@@ -20,17 +20,17 @@ from tests.small import assert_close
 WIDTH, SPREAD, SHARES = 0.4, 0.3, (0.0, 0.6, 1.0)
 """Each way of solving a task predicts its share of the support set's mean."""
 PARAMS = {"gain": [0.0], "width": [np.log(WIDTH)], "spread": [SPREAD], "tilt": [[0.0]]}
-TRAINED = Trained(Params({name: np.array(value) for name, value in PARAMS.items()}, {}, {}), SHARES[1])
+TRAINED = Params({name: np.array(value) for name, value in PARAMS.items()}, {}, {"margin": SHARES[1]})
 
 
 class Shrinking(Method):
     """Adapts in closed form, with the margin as its share."""
 
     def margins(self, trained):
-        return {"with prior": trained.margin, "without prior": SHARES[2]}
+        return {"with prior": trained.prior_energy["margin"], "without prior": SHARES[2]}
 
     def adapt(self, trained, key, support):
-        params = trained.params.learner | {"gain": jnp.full(1, trained.margin)}
+        params = trained.learner | {"gain": jnp.full(1, trained.prior_energy["margin"])}
         return Solution(self.learner.solutions(params, key, support, 2), Warp.identity(support))
 
 
@@ -52,7 +52,9 @@ def test_a_task_adapts_if_it_gains_enough_and_cross_validation_allows_it():
     masks = generator.permuted(np.arange(5) < generator.integers(1, 5, (300, 1)), axis=1)
     y = generator.normal(size=(300, 1)) + generator.normal(size=(300, 5))
     supports = Points(np.zeros((300, 5, 1)), y[..., None], masks)
-    choose = jax.vmap(lambda support: selection.choose(Shrinking(Level()), TRAINED, KEY, support))
+    choose = jax.vmap(
+        lambda support: selection.choose(Shrinking(Level(), standardise=False), TRAINED, KEY, support)
+    )
     ways, (_, residuals, _, solutions) = jax.device_get(jax.jit(choose)(supports))
 
     def expected(*settings):
@@ -69,7 +71,7 @@ def test_a_task_adapts_if_it_gains_enough_and_cross_validation_allows_it():
 def test_without_folds_a_task_adapts_under_the_prior():
     support = Points(np.zeros((2, 1)), np.array([[1.0], [3.0]]), np.ones(2, bool))
     way, (*_, solution) = jax.jit(
-        lambda: Selection(folds=0).choose(Shrinking(Level()), TRAINED, KEY, support)
+        lambda: Selection(folds=0).choose(Shrinking(Level(), standardise=False), TRAINED, KEY, support)
     )()
     assert_close((way, np.mean(np.asarray(solution.states.latent))), (1, SHARES[1] * 2))
 

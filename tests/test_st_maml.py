@@ -13,7 +13,6 @@ from ebml_jax.evaluation.measures import Measures, Scored
 from ebml_jax.inference.answer import Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import Limits
-from ebml_jax.inference.method import EnergyMethod, Trained
 from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.networks.sets import RIDGE, _ridge_coefficients
 from tests.small import assert_close, norm, random_task, small_ebml, small_learner
@@ -28,13 +27,13 @@ def first_params(learner):
 
 
 def test_query_targets_reach_the_training_posterior_but_no_prediction():
-    method = EnergyMethod(small_learner("st_maml"), ebml=small_ebml(), samples=3)
+    method = small_ebml(small_learner("st_maml"), samples=3)
     measures, params = Measures(Inference(method), Schema.plain(2, 1)), jax.jit(method.init)(KEY, TASK)
     calibration = jax.device_put(Calibration.absent(1, Limits(6.0, 6.0)))
 
     @jax.jit
     def answers(task):
-        model, points = Calibrated(Trained(params, 0.0), calibration), task.points
+        model, points = Calibrated(params.with_margin(0.0), calibration), task.points
         plain = measures.unadapted(model, KEY, task)
         adapted = measures.answered("always", model, KEY, Scored(task, plain.verdict))
         for_energies = method.learner.loss(params.learner, KEY, task)[1]

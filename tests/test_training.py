@@ -10,7 +10,6 @@ import pytest
 from etils import epath
 
 from ebml_jax.errors import UserError
-from ebml_jax.inference.method import EnergyMethod, Method
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.loop import Loop
@@ -18,13 +17,13 @@ from ebml_jax.training.mesh import place, task_mesh
 from ebml_jax.training.runtime import Runtime
 from ebml_jax.training.settings import Optimizer, Training
 from ebml_jax.training.step import Trainer
-from tests.small import Lines, assert_close, norm, small_ebml, small_learner
+from tests.small import Lines, alone, assert_close, norm, small_ebml, small_learner
 
 SETTINGS = Training(steps=20, batch_size=10, warmup=0, checkpoint_every=10, validate_every=5)
-PLAIN = Method(small_learner("cnp"))
+PLAIN = alone(small_learner("cnp"))
 METHODS = {
-    "chains": EnergyMethod(small_learner("cnp"), ebml=small_ebml(prior={"persistent": 2})),
-    "inner loop": Method(small_learner("st_maml", head_rate=1.0)),
+    "chains": small_ebml(small_learner("cnp"), prior={"persistent": 2}),
+    "inner loop": alone(small_learner("st_maml", head_rate=1.0)),
 }
 
 
@@ -166,7 +165,7 @@ def test_rematerialisation_and_micro_batches_bound_the_memory():
     def scratch_bytes(batch_size, steps, remat):
         inner = dataclasses.replace(small_learner("maml").inner, steps=steps, remat=remat)
         settings = dataclasses.replace(SETTINGS, batch_size=batch_size)
-        trainer = Trainer(Method(small_learner("maml", inner=inner)), settings, task_mesh(1), Runtime(32))
+        trainer = Trainer(alone(small_learner("maml", inner=inner)), settings, task_mesh(1), Runtime(32))
         state = jax.eval_shape(trainer.init, new_key(0), Lines())
         return trainer.advance.lower(state, Lines(), 1, 1).compile().memory_analysis().temp_size_in_bytes
 

@@ -164,7 +164,6 @@ def test_the_export_gives_what_the_model_gives(folder, model, new):
     [
         (lambda f: f.drop(columns="rain"), "no column 'rain'"),
         (lambda f: f.assign(fertiliser="lots"), "line 2: fertiliser is 'lots'"),
-        (lambda f: f.assign(prediction=1), "already has a column 'prediction'"),
     ],
 )
 def test_a_bad_table_is_named_and_the_old_output_is_kept(folder, new, tmp_path, change, message):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ebml_jax.data import Source
-from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.method import Method
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
 from ebml_jax.training.mesh import place, task_mesh
 from ebml_jax.training.settings import Optimizer, Training
 from ebml_jax.training.step import Trainer

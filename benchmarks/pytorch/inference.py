@@ -1,5 +1,6 @@
-"""EBML-CNP at test time, on a batch of support sets: its OOD scores, and adaptation by Eq. 11."""
+"""Test time, on a batch of support sets: the OOD score, and the predictions after adaptation by Eq. 11."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,17 +11,11 @@ from benchmarks.pytorch import layers
 from benchmarks.pytorch.ebml_cnp import data_coordinates, whiten_latent
 from benchmarks.pytorch.forms import in_form
 from benchmarks.pytorch.layers import Episode, Tree, masked_mean, mlp
-from ebml_jax.inference.method import EnergyMethod
+from benchmarks.pytorch.solving import Solved, solver_for
+from ebml_jax.energy import EBML, Method
 
 ADAM_DECAY = 0.9
 """Of both moments."""
-
-
-class Solution(NamedTuple):
-    latent: Tensor
-    film: list[tuple[Tensor, Tensor]]
-    warp: tuple[Tensor, Tensor, Tensor, Tensor]
-    """The log scale and the shift of x, and those of y."""
 
 
 class Search(NamedTuple):
@@ -35,75 +30,76 @@ class Search(NamedTuple):
 
 
 class TorchScorer:
-    def __init__(self, method: EnergyMethod, form: str) -> None:
-        self.method = method
-        self.run_scores = in_form(form, torch.func.vmap(self.scores, (None, 0)))
+    """Eq. 9, or SNLL without energies. `noise` has a row for each solution of a stochastic learner."""
 
-    def __call__(self, params: Tree, support: Episode) -> dict[str, Tensor]:
-        return self.run_scores(params, support)
+    def __init__(self, method: Method, form: str) -> None:
+        self.method, self.solver = method, solver_for(method.learner)
+        self.run = in_form(form, torch.func.vmap(self.score, (None, None, 0)))
 
-    def scores(self, params: Tree, support: Episode) -> dict[str, Tensor]:
+    def __call__(self, params: Tree, noise: Tensor, support: Episode) -> Tensor:
+        return self.run(params, noise, support)
+
+    def score(self, params: Tree, noise: Tensor, support: Episode) -> Tensor:
         x, y, mask = support
-        latent = layers.encode_set(params["learner"]["encoder"], x, y, mask)
-        outputs = mlp(params["learner"]["decoder"], x, latent)
-        mean, std = layers.gaussian(self.method.learner.likelihood, outputs)
-        nll = layers.gaussian_nll(mean, std, y)
-        data = nll + mlp(params["data_energy"]["network"], data_coordinates(x, y, mean, std), latent)[:, 0]
-        base, learned = _prior_energies(params["prior_energy"], latent)
-        prior = self.method.ebml.prior_weight * (base + learned)
-        return {
-            "std": masked_mean(std.mean(-1), mask),
-            "snll": masked_mean(nll, mask),
-            "gaussian_prior": (nll * mask).sum() + base,
-            "data_energy": masked_mean(data, mask),
-            "prior_energy": prior,
-            "energy_sum": (data * mask).sum() + prior,
-        }
+        latent, mean, std = self.solver(params["learner"], noise, support, None)
+        nll = layers.gaussian_nll(mean, std, y).mean(0)
+        if not isinstance(self.method, EBML):
+            return masked_mean(nll, mask)
+        learned = mlp(params["data_energy"]["network"], data_coordinates(x, y, mean[0], std[0]), latent[0])
+        prior = self.method.prior_weight * _prior_energy(params["prior_energy"], latent[0])
+        return ((nll + learned[:, 0]) * mask).sum() + prior
 
 
 class TorchAdapter:
-    """Adam on one flat ζ for each task, with one input and one target. One step is compiled, not the loop."""
+    """Adam on one flat ζ for each task, with one target. One step is compiled, not the loop."""
 
-    def __init__(self, method: EnergyMethod, form: str, margin: float = 0.0) -> None:
-        self.likelihood, self.rule, self.margin = method.learner.likelihood, method.adaptation, margin
+    def __init__(self, method: Method, form: str, margin: float = 0.0) -> None:
+        self.method, self.rule, self.margin = method, method.adaptation, margin
+        self.solver = solver_for(method.learner)
         self.run_step = in_form(form, self.step)
-        self.run_solve = in_form(form, torch.func.vmap(self.solve, (None, 0, 0)))
+        self.run_predict = in_form(form, torch.func.vmap(self.predict, (None, None, 0, 0, 0)))
 
-    def __call__(self, params: Tree, support: Episode) -> Solution:
-        count, size = len(support.x), sum(_part_sizes(params))
+    def __call__(self, params: Tree, noise: Tensor, support: Episode, x: Tensor) -> Tensor:
+        count, size = len(support.x), sum(self.part_sizes(support))
         point, first, second, best = (torch.zeros(count, size) for _ in range(4))
         search = Search(torch.zeros(()), point, first, second, best, torch.full((count,), math.inf))
         for _ in range(self.rule.steps + 1):  # The last turn only judges the last point.
-            search = self.run_step(params, support, search)
-        return self.run_solve(params, support, search.best)
+            search = self.run_step(params, noise[: self.rule.samples], support, search)
+        return self.run_predict(params, noise, support, search.best, x)
 
-    def solve(self, params: Tree, support: Episode, variables: Tensor) -> Solution:
-        offset, *film, x_warp, y_warp = variables.split(_part_sizes(params))
+    def part_sizes(self, support: Episode) -> list[int]:
+        """Of ζ: the offset of φ, each hidden layer's FiLM, and the warps of x and of y."""
+        widths = self.method.learner.hidden  # type: ignore[attr-defined]
+        return [self.solver.offset_size, *(2 * width for width in widths), 2 * support.x.shape[-1], 2]
+
+    def solve(
+        self, params: Tree, noise: Tensor, support: Episode, variables: Tensor, x: Tensor | None
+    ) -> Solved:
+        """At x, or else at the support set, in the task's own units."""
+        offset, *film, x_warp, y_warp = variables.split(self.part_sizes(support))
         x_log_scale, x_shift = (self.rule.input_scale * x_warp).chunk(2)
         y_log_scale, y_shift = (self.rule.target_scale * y_warp).chunk(2)
-        x, y = support.x * x_log_scale.exp() + x_shift, (support.y - y_shift) * (-y_log_scale).exp()
-        latent = layers.encode_set(params["learner"]["encoder"], x, y, support.mask)
-        pairs = [(self.rule.weight_scale * layer).chunk(2) for layer in film]
-        return Solution(
-            latent + self.rule.latent_scale * offset,
-            [(scale, shift) for scale, shift in pairs],
-            (x_log_scale, x_shift, y_log_scale, y_shift),
-        )
+        x_scale, y_scale = x_log_scale.exp(), y_log_scale.exp()
+        warped = Episode(support.x * x_scale + x_shift, (support.y - y_shift) / y_scale, support.mask)
+        offsets = self.rule.latent_scale * offset, [(self.rule.weight_scale * each).chunk(2) for each in film]
+        queries = None if x is None else x * x_scale + x_shift
+        latent, mean, std = self.solver(params["learner"], noise, warped, queries, *offsets)
+        return Solved(latent, mean * y_scale + y_shift, std * y_scale)
 
-    def objective(self, params: Tree, support: Episode, variables: Tensor) -> Tensor:
-        latent, film, (x_log_scale, x_shift, y_log_scale, y_shift) = self.solve(params, support, variables)
-        outputs = mlp(
-            params["learner"]["decoder"], support.x * x_log_scale.exp() + x_shift, latent, film=film
-        )
-        mean, std = layers.gaussian(self.likelihood, outputs)
-        nll = layers.gaussian_nll(mean * y_log_scale.exp() + y_shift, std * y_log_scale.exp(), support.y)
-        base, learned = _prior_energies(params["prior_energy"], latent)
-        excess = self.rule.prior_weight * (base + learned - self.margin).relu()
-        return (nll * support.mask).sum() + excess + 0.5 * self.rule.decay * variables.square().sum()
+    def predict(self, params: Tree, noise: Tensor, support: Episode, variables: Tensor, x: Tensor) -> Tensor:
+        return self.solve(params, noise, support, variables, x).mean.mean(0)
 
-    def step(self, params: Tree, support: Episode, search: Search) -> Search:
+    def objective(self, params: Tree, noise: Tensor, support: Episode, variables: Tensor) -> Tensor:
+        latent, mean, std = self.solve(params, noise, support, variables, None)
+        value = (layers.gaussian_nll(mean, std, support.y).mean(0) * support.mask).sum()
+        if isinstance(self.method, EBML):
+            excess = _prior_energy(params["prior_energy"], latent[0]) - self.margin
+            value = value + self.rule.prior_weight * excess.relu()
+        return value + 0.5 * self.rule.decay * variables.square().sum()
+
+    def step(self, params: Tree, noise: Tensor, support: Episode, search: Search) -> Search:
         point = search.point.detach().requires_grad_()
-        values = torch.func.vmap(self.objective, (None, 0, 0))(params, support, point)
+        values = torch.func.vmap(functools.partial(self.objective, params, noise))(support, point)
         (slope,) = torch.autograd.grad(values.sum(), point)
         better = values < search.lowest
         best = torch.where(better[:, None], search.point, search.best)
@@ -116,14 +112,6 @@ class TorchAdapter:
         return Search(search.step + 1, search.point - rate * direction, first, second, best, lowest)
 
 
-def _part_sizes(params: Tree) -> list[int]:
-    """Of ζ: the offset of φ, each hidden layer's FiLM, and the warps of x and of y."""
-    decoder = params["learner"]["decoder"]
-    widths = [len(layer["bias"]) for name, layer in decoder.items() if name.startswith("layer_")]
-    return [len(params["prior_energy"]["mean"]), *(2 * width for width in widths), 2, 2]
-
-
-def _prior_energies(params: Tree, latent: Tensor) -> tuple[Tensor, Tensor]:
-    """The Gaussian base of E_λ, and its learned part."""
+def _prior_energy(params: Tree, latent: Tensor) -> Tensor:
     white, base = whiten_latent(params, latent)
-    return base, mlp(params["network"], white)[0]
+    return base + mlp(params["network"], white)[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ebml_jax.distributions import Likelihood
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 
 Tree = Any
 Gradient = Callable[[Callable[[Tree], Tensor], Tree], Tree]
@@ -59,7 +59,7 @@ def mlp(
     x: Tensor,
     context: Tensor | None = None,
     context_layer: int = 0,
-    film: Sequence[tuple[Tensor, Tensor]] = (),
+    film: Sequence[Sequence[Tensor]] = (),
 ) -> Tensor:
     for index in range(sum(name.startswith("layer_") for name in params)):
         x = dense(params[f"layer_{index}"], x)

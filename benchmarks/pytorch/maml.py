@@ -1,6 +1,7 @@
 """The losses of second-order MAML, on curves and on images, and of ST-MAML, for one task."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +21,8 @@ class MAMLTwin:
     def noise_shapes(self) -> dict[str, tuple[int, ...]]:
         return {}
 
-    def hidden(self, weights: Tree, x: Tensor) -> Tensor:
-        hidden = mlp(weights["body"], x, weights.get("context"), self.learner.body.context_layer)
+    def hidden(self, weights: Tree, x: Tensor, film: Sequence[Sequence[Tensor]] = ()) -> Tensor:
+        hidden = mlp(weights["body"], x, weights.get("context"), self.learner.body.context_layer, film)
         return hidden * weights["gate"] if "gate" in weights else hidden
 
     def step(self, weights: Tree, slope: Tree) -> Tree:
@@ -44,15 +45,18 @@ class MAMLTwin:
             weights = self.step(weights, self.gradient(inner_loss, weights))
         return weights
 
+    def implicit_step(self, hidden: Tensor, mean: Tensor, task: Episode) -> Tensor:
+        seen, residuals = hidden[: self.shots] * task.mask[: self.shots, None], (task.y - mean)[: self.shots]
+        gram = seen @ seen.T + torch.eye(self.shots, device=seen.device) / self.learner.head_rate
+        # Plain `solve` waits for the GPU to check its result, which a CUDA graph forbids.
+        return seen.T @ torch.linalg.solve_ex(gram, residuals)[0]
+
     def query_loss(self, weights: Tree, task: Episode) -> Tensor:
-        weights, y, mask = self.fine_tune(weights, task), task.y[: self.shots], task.mask[: self.shots]
+        weights = self.fine_tune(weights, task)
         hidden = self.hidden(weights, task.x if self.learner.head_rate else task.x[self.shots :])
         mean, std = layers.gaussian(self.learner.likelihood, dense(weights["head"], hidden))
         if self.learner.head_rate:
-            seen = hidden[: self.shots] * mask[:, None]
-            gram = seen @ seen.T + torch.eye(self.shots, device=y.device) / self.learner.head_rate
-            # Plain `solve` waits for the GPU to check its result, which a CUDA graph forbids.
-            change = seen.T @ torch.linalg.solve_ex(gram, y - mean[: self.shots])[0]
+            change = self.implicit_step(hidden, mean, task)
             mean, std = mean[self.shots :] + hidden[self.shots :] @ change, std[self.shots :]
         return layers.training_loss(self.learner.likelihood, mean, std, task.y[self.shots :]).mean()
 

@@ -13,8 +13,9 @@ from benchmarks.pytorch.forms import in_form
 from benchmarks.pytorch.layers import Episode, Tree
 from benchmarks.pytorch.maml import Conv4MAMLTwin, MAMLTwin, STMAMLTwin
 from benchmarks.pytorch.optimizers import Arrays, optimise, rate_factor
-from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.method import EnergyMethod, Method
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
 from ebml_jax.training.settings import Training
 
 CPU_CHUNK = 256
@@ -89,7 +90,7 @@ class TorchTrainer:
 def _twin(method: Method, source: Any, form: str) -> EnergyTwin | MAMLTwin:
     gradient = layers.autograd_gradient if form == "loop" else layers.functional_gradient
     learner: Any = method.learner
-    if isinstance(method, EnergyMethod):
-        return EnergyTwin(learner, method.ebml, source.sizes.shots, source.sizes.points, gradient)
+    if isinstance(method, EBML):
+        return EnergyTwin(learner, method, source.sizes.shots, source.sizes.points, gradient)
     kind = Conv4MAMLTwin if learner.backbone else STMAMLTwin if learner.stochastic else MAMLTwin
     return kind(learner, source.sizes.shots, gradient)

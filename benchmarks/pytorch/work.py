@@ -18,7 +18,7 @@ from benchmarks.pytorch.inference import TorchAdapter, TorchScorer
 from benchmarks.pytorch.layers import Episode, Tree
 from benchmarks.pytorch.training import CPU_CHUNK, TorchTrainer
 from benchmarks.timed_models import Work
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.step import Trainer
 
@@ -82,11 +82,15 @@ def _compute_as_xla_does() -> None:
 
 def _test_time(case: Case, method: Any, source: Any, params: Tree) -> Callable[[], Any]:
     """With the transfers of tasks and results, as on ebml-jax's side."""
-    support = Episode(
-        *(part[:, : source.sizes.shots].contiguous() for part in tasks.sampler(source)(case.batch))
+    batch, shots = tasks.sampler(source)(case.batch), source.sizes.shots
+    support, queries = (
+        Episode(*(part[:, :shots].contiguous() for part in batch)),
+        batch.x[:, shots:].contiguous(),
     )
-    twin = TorchScorer(method, case.form) if case.work == "score" else TorchAdapter(method, case.form)
-    compute: Callable[[], Any] = functools.partial(twin, params, support)
+    noise = torch.randn(method.samples, getattr(method.learner, "latent_size", 1))
+    compute: Callable[[], Any] = functools.partial(TorchScorer(method, case.form), params, noise, support)
+    if case.work == "adapt":
+        compute = functools.partial(TorchAdapter(method, case.form), params, noise, support, queries)
     if not on_gpu():
         return compute
     compute = replayed(compute) if case.form == "cuda_graph" else compute

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config import ENERGY_PREFIX, default_sections, flatten, new_config
 from ebml_jax.data import DATA
 from ebml_jax.learners import LEARNERS
+from ebml_jax.migrations.former_settings import UNLISTED_KEYS
 
 OWN_KEYS = {
     "seed": "Decides the initial weights and the training tasks. Test tasks follow `eval.seed`.",
@@ -53,7 +54,7 @@ def meanings(config: ConfigDict) -> dict[str, str]:
     found = {key: text for name, each in sections.items() for key, text in _attributes(each, f"{name}.")}
     known = flatten(config)
     in_order = OWN_KEYS | found
-    return {key: in_order.get(key, "") for key in in_order | known if key in known}
+    return {key: in_order.get(key, "") for key in in_order | known if key in known.keys() - UNLISTED_KEYS}
 
 
 def explained(config: ConfigDict, everything: bool, overridden: Collection[str]) -> str:
@@ -95,7 +96,11 @@ def _meaning_by_data(key: str, configs: Mapping[str, ConfigDict]) -> str:
 
 
 def _defaults(values: Mapping[str, Any], section: str) -> str:
-    own = {key.rpartition(".")[2]: values[key] for key in values if key.rpartition(".")[0] == section}
+    own = {
+        key.rpartition(".")[2]: values[key]
+        for key in values
+        if key.rpartition(".")[0] == section and key not in UNLISTED_KEYS
+    }
     return ", ".join(f"`{name}={own[name]!r}`".replace(", ", ",") for name in own if name != "name")
 
 

@@ -2,73 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
 
-from ebml_jax.distributions import Distribution, Gaussian, Latent
-from ebml_jax.energy.ebml import Params
-from ebml_jax.learners import Learner, Offsets, TaskState
+from ebml_jax.energy.solution import Solution, Warp
+from ebml_jax.learners import Learner, Offsets
 from ebml_jax.settings import Count, Natural, NonNegative
 from ebml_jax.task import Key, Points, PyTree, Scalar
 
 OPTIMIZERS: dict[str, Callable[[float, int], optax.GradientTransformation]] = {
-    "adam": lambda rate, steps: optax.adam(optax.cosine_decay_schedule(rate, max(steps, 1)), b2=0.9),
+    # eps_root keeps the gradient through a frozen variable's steps finite.
+    "adam": lambda rate, steps: optax.adam(
+        optax.cosine_decay_schedule(rate, max(steps, 1)), b2=0.9, eps_root=1e-20
+    ),
     "sgd": lambda rate, _: optax.sgd(rate),
     "adadelta": lambda rate, _: optax.adadelta(rate),
 }
-
-
-class Warp(NamedTuple):
-    """A scale and a shift for each column, which carry a task to where the learner is at home."""
-
-    x_log_scale: Float[Array, " inputs"]
-    x_shift: Float[Array, " inputs"]
-    y_log_scale: Float[Array, " targets"]
-    y_shift: Float[Array, " targets"]
-
-    @staticmethod
-    def identity(points: Points) -> "Warp":
-        x, y = jnp.zeros(points.x.shape[-1]), jnp.zeros(points.y.shape[-1])
-        return Warp(x, x, y, y)
-
-    def inputs(self, x: Array) -> Array:
-        return x * jnp.exp(self.x_log_scale) + self.x_shift
-
-    def targets(self, y: Array) -> Array:
-        return (y - self.y_shift) * jnp.exp(-self.y_log_scale)
-
-    def points(self, points: Points) -> Points:
-        return Points(self.inputs(points.x), self.targets(points.y), points.mask)
-
-    def restore(self, y: Array) -> Array:
-        """The inverse of `targets`."""
-        return y * jnp.exp(self.y_log_scale) + self.y_shift
-
-    def restore_distribution(self, predicted: Distribution) -> Distribution:
-        if not isinstance(predicted, Gaussian | Latent):
-            return predicted
-        return predicted.rescaled(self.y_shift, jnp.exp(self.y_log_scale))
-
-
-class Solution(NamedTuple):
-    """A learner's solutions of one task, along a leading axis, and the warp under which they hold."""
-
-    states: TaskState
-    warp: Warp
-
-    def predict(self, learner: Learner, params: Params, x: Array) -> Distribution:
-        x = self.warp.inputs(x)
-        each = jax.vmap(lambda state: learner.predict(params.learner, state, x))
-        return self.warp.restore_distribution(each(self.states))
-
-    def predict_support(self, learner: Learner, params: Params, support: Points) -> Distribution:
-        x, places = self.warp.inputs(support.x), jnp.arange(len(support.x))
-        each = jax.vmap(lambda state: learner.predict_left_out(params.learner, state, x, places))
-        return self.warp.restore_distribution(each(self.states))
 
 
 @dataclasses.dataclass(frozen=True)

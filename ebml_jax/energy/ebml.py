@@ -1,49 +1,39 @@
-"""EBML's meta-training objective (Eq. 8) and its Energy Sum (Eq. 9)."""
+"""EBML: the meta-training objective (Eq. 8), the Energy Sum (Eq. 9) and what adaptation lowers (Eq. 11)."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution, scale_gradient
 from ebml_jax.energy.data_energy import DataEnergy, ResidualDataEnergy
+from ebml_jax.energy.method import EnergySum, Losses, Method
+from ebml_jax.energy.params import MARGIN, Params
 from ebml_jax.energy.prior import Chain, Prior
+from ebml_jax.energy.set_prior import SetPrior
+from ebml_jax.energy.solution import Solution
 from ebml_jax.energy.vector_priors import ResidualPrior
-from ebml_jax.learners import Learner, TaskState
+from ebml_jax.learners import TaskState
 from ebml_jax.networks.mlp import MLP, apply, initialize
 from ebml_jax.settings import LayerWidth, Natural, NonNegative, Share, derived
-from ebml_jax.task import Key, Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, Scalar, Task, traced_once
 
 
-class Params(NamedTuple):
-    """Everything that meta-training learns. A learner without energies leaves the last two empty."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EBML(Method):
+    """Two energies around a learner (config section `energy`).
 
-    learner: PyTree
-    """ψ."""
-    data_energy: PyTree
-    """ω."""
-    prior_energy: PyTree
-    """λ."""
-
-
-class EnergySum(NamedTuple):
-    """Eq. 9 and its two terms, each averaged over the learner's solutions."""
-
-    total: Scalar
-    data: Float[Array, " points"]
-    prior: Scalar
-
-
-@dataclasses.dataclass(frozen=True)
-class EBML:
-    """The two energies (config section `energy`).
+    `loss` is Eq. 8, `score` is Eq. 9, and `predict(adapt=True)` follows Eq. 11.
 
     Attributes:
         data: E_ω.
-        prior: E_λ.
+        prior: E_λ. Where φ is a set of prototypes, the default is a `SetPrior`.
         coupling: How much of the energies' gradient reaches the learner through φ. Eq. 8 has 1; at 0 the
             learner trains exactly as it would alone.
         prior_weight: The weight of E_λ in the Energy Sum. Eq. 9 has 1.
@@ -61,83 +51,156 @@ class EBML:
     unmodelled: int = derived(0)
     """Inputs at the end of x that E_ω leaves out: a fingerprint, whose density favours small molecules."""
 
-    def init(self, key: Key, learner: Learner, learner_params: PyTree, task: Task) -> Params:
-        infer_key, data_key, prior_key = jax.random.split(key, 3)
-        state = learner.infer(learner_params, infer_key, task.support)
-        predicted = learner.predict(learner_params, state, task.support.x)
-        viewed = task.support._replace(x=self.view(learner, learner_params, state, task.support.x))
-        prior_params = self.prior.init(prior_key, state.latent)
-        context = self.prior.context(prior_params, state.latent)
-        data_params = self.data.init(data_key, context, predicted, viewed)
+    main_score = "energy_sum"
+    loss_names = Params._fields
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.learner.traits.latent_is_set and self.prior is EBML.prior:
+            object.__setattr__(self, "prior", SetPrior())
+
+    def _init(self, key: Key, task: Task) -> Params:
+        learner_key, energy_key = jax.random.split(key)
+        infer_key, data_key, prior_key = jax.random.split(energy_key, 3)
+        learner = self.learner.init(learner_key, task)
+        state = self.learner.infer(learner, infer_key, task.support)
+        params = Params(learner, {}, self.prior.init(prior_key, state.latent))
+        x, context = self.data_inputs(params, state, task.support.x)
+        predicted = self.learner.predict(learner, state, task.support.x)
+        data = self.data.init(data_key, context, predicted, task.support._replace(x=x))
         if self.own_head:
-            head_key = jax.random.fold_in(data_key, 0)
-            data_params["head"] = initialize(self.head(learner), head_key, viewed.x, context)
-        return Params(learner_params, data_params, prior_params)
+            data["head"] = initialize(self.head, jax.random.fold_in(data_key, 0), x, context)
+        return params._replace(data_energy=data)
 
-    def head(self, learner: Learner) -> MLP:
-        return MLP(self.own_head, learner.likelihood.outputs, output_gain=0.3)
-
-    def view(self, learner: Learner, learner_params: PyTree, state: TaskState, x: Array) -> Array:
-        viewed = learner.view(learner_params, state, x)
-        return viewed[:, : viewed.shape[-1] - self.unmodelled]
-
-    def inputs(self, learner: Learner, params: Params, state: TaskState, x: Array) -> tuple[Array, Array]:
-        """x and φ as the data energy reads them."""
-        context = self.prior.context(params.prior_energy, state.latent)
-        return self.view(learner, params.learner, state, x), context
-
-    def base(
-        self, learner: Learner, params: Params, state: TaskState, x: Array, places: Array | None = None
-    ) -> Distribution:
-        """The distribution of y that a residual data energy corrects. See `predict_left_out`."""
-        if self.own_head:
-            viewed, context = self.inputs(learner, params, state, x)
-            outputs = apply(self.head(learner), params.data_energy["head"], viewed, context)
-            return learner.likelihood.distribution(outputs)
-        if places is None:
-            return learner.predict(params.learner, state, x)
-        return learner.predict_left_out(params.learner, state, x, places)
-
-    def objective(
-        self, learner: Learner, params: Params, key: Key, task: Task, state: TaskState, chain: Chain = None
-    ) -> tuple[dict[str, Scalar], Array]:
+    def _loss_parts(self, params: Params, key: Key, task: Task, chain: Chain) -> tuple[Losses, Array]:
         """The terms of Eq. 8 for φ ~ q(φ | support), and the prior chain's new position.
 
         They are negated, and divided by the task's size as the learner's own loss is.
         """
-        data_key, prior_key = jax.random.split(key)
+        learner_key, energy_key = jax.random.split(key)
+        data_key, prior_key = jax.random.split(energy_key)
+        own, state = self.learner.loss(params.learner, learner_key, task)
         latent = scale_gradient(state.latent, self.coupling)
-        everywhere = jnp.arange(len(task.points.x))
-        # Even strides, so that support and query points are both among them.
-        some = slice(None, None, -(-len(everywhere) // self.data.points))
-        points, coupled, data = task.points.take(some), state._replace(latent=latent), jnp.zeros(())
-        if self.own_head:
-            at_all = self.base(learner, params, coupled, task.points.x)
-            data = task.points.mean(at_all.nll(task.points.y))
-            predicted = jax.tree.map(lambda part: part[some], at_all)
-        else:
-            predicted = self.base(learner, params, coupled, points.x, everywhere[some])
-        x, context = self.inputs(learner, params, coupled, points.x)
-        predicted, x = jax.lax.stop_gradient((predicted, x))
-        data += self.data.loss(params.data_energy, data_key, context, predicted, points._replace(x=x))
+        data = self._data_loss(params, data_key, state._replace(latent=latent), task.points)
         prior, chain = self.prior.loss(params.prior_energy, prior_key, latent, chain)
         entropy = scale_gradient(jnp.asarray(state.entropy), self.coupling)
-        return {"data_energy": data, "prior_energy": (prior - entropy) / task.points.size}, chain
+        return {
+            "learner": own,
+            "data_energy": data,
+            "prior_energy": (prior - entropy) / task.points.size,
+        }, chain
 
-    def point_energies(self, learner: Learner, params: Params, state: TaskState, support: Points) -> Array:
-        """E_ω(x, y, φ) at each support point, for one solution."""
-        x, y, _ = support
-        predicted = self.base(learner, params, state, x, jnp.arange(len(x)))
-        x, context = self.inputs(learner, params, state, x)
-        return self.data(params.data_energy, context, predicted, x, y)
+    def _data_loss(self, params: Params, key: Key, state: TaskState, every: Points) -> Scalar:
+        # Even strides, so that support and query points are both among them.
+        places = slice(None, None, -(-len(every.x) // self.data.points))
+        some, head_loss = every.take(places), jnp.zeros(())
+        if self.own_head:
+            at_all = self.base(params, state, every.x)
+            head_loss = every.mean(at_all.nll(every.y))
+            predicted = jax.tree.map(lambda part: part[places], at_all)
+        else:
+            predicted = self.base(params, state, some.x, jnp.arange(len(every.x))[places])
+        x, context = self.data_inputs(params, state, some.x)
+        predicted, x = jax.lax.stop_gradient((predicted, x))
+        return head_loss + self.data.loss(params.data_energy, key, context, predicted, some._replace(x=x))
 
-    def prior_energy(self, params: Params, states: TaskState) -> Scalar:
-        """The mean of E_λ(φ) over solutions."""
-        return jax.vmap(lambda latent: self.prior(params.prior_energy, latent))(states.latent).mean()
+    @traced_once
+    def energies(self, params: Params, key: Key, support: Points) -> EnergySum:
+        solution = (
+            self._refining.adapt(params, key, support)
+            if self.refine_steps
+            else self.infer(params, key, support)
+        )
+        return self.energy_sum(params, solution.states, solution.warp.points(support))
 
-    def energy_sum(self, learner: Learner, params: Params, states: TaskState, support: Points) -> EnergySum:
-        """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9): the higher, the less familiar the task."""
-        each = jax.vmap(lambda state: self.point_energies(learner, params, state, support))
-        data, prior = each(states).mean(0), self.prior_weight * self.prior_energy(params, states)
+    @functools.cached_property
+    def _refining(self) -> "EBML":
+        return dataclasses.replace(self, adaptation=self.adaptation.latent_only(self.refine_steps))
+
+    def energy_sum(self, params: Params, states: TaskState, support: Points) -> EnergySum:
+        """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9), for a support set in the learner's units."""
+        data = jax.vmap(lambda state: self.data_energies(params, state, support))(states).mean(0)
+        prior = self.prior_weight * self.prior_energies(params, states).mean()
         chex.assert_equal_shape([data, support.mask])
         return EnergySum(support.sum(data) + prior, data, prior)
+
+    def objective(self, params: Params, solution: Solution, support: Points) -> Scalar:
+        """Σ_j E_ω(x_j, y_j, φ) + max(E_λ(φ) − m, 0) (Eq. 11)."""
+        states, warp = solution
+        if self.adaptation.data_term == "energy":
+            # The Jacobian keeps this a density of the task's own columns, whatever the warp.
+            log_jacobian = warp.y_log_scale.sum() - (warp.x_log_scale.sum() if self.data.joint else 0)
+            data = self.energy_sum(params, states, warp.points(support)).data + log_jacobian
+        else:
+            data = self.support_nll(params, solution, support)
+        excess = jax.nn.relu(self.prior_energies(params, states) - self.margin(params))
+        return support.sum(data) + self.adaptation.prior_weight * excess.mean()
+
+    def margin(self, params: Params) -> ArrayLike:
+        """m of Eq. 11. Unless it was measured, it is the mean energy that the prior itself expects."""
+        if MARGIN in params.prior_energy:
+            return params.prior_energy[MARGIN]
+        return self.prior.expected_energy(params.prior_energy)
+
+    def margins(self, params: Params) -> dict[str, ArrayLike]:
+        return {"with prior": self.margin(params)} | super().margins(params)
+
+    def data_energies(self, params: Params, state: TaskState, support: Points) -> Array:
+        """E_ω(x, y, φ) at each support point, for one solution."""
+        predicted = self.base(params, state, support.x, jnp.arange(len(support.x)))
+        x, context = self.data_inputs(params, state, support.x)
+        return self.data(params.data_energy, context, predicted, x, support.y)
+
+    def prior_energies(self, params: Params, states: TaskState) -> Array:
+        """E_λ(φ) of each solution."""
+        return jax.vmap(self.prior, (None, 0))(params.prior_energy, states.latent)
+
+    def data_inputs(self, params: Params, state: TaskState, x: Array) -> tuple[Array, Array]:
+        """x and φ as the data energy reads them."""
+        viewed = self.learner.view(params.learner, state, x)
+        context = self.prior.context(params.prior_energy, state.latent)
+        return viewed[:, : viewed.shape[-1] - self.unmodelled], context
+
+    @property
+    def head(self) -> MLP:
+        return MLP(self.own_head, self.learner.likelihood.outputs, output_gain=0.3)
+
+    def base(self, params: Params, state: TaskState, x: Array, places: Array | None = None) -> Distribution:
+        """The distribution of y that a residual data energy corrects. See `predict_left_out`."""
+        if self.own_head:
+            outputs = apply(self.head, params.data_energy["head"], *self.data_inputs(params, state, x))
+            return self.learner.likelihood.distribution(outputs)
+        if places is None:
+            return self.learner.predict(params.learner, state, x)
+        return self.learner.predict_left_out(params.learner, state, x, places)
+
+    def scores(self, params: Params, key: Key, support: Points) -> dict[str, Scalar]:
+        scores = super().scores(params, key, support)
+        latents = self.infer(params, key, support).states.latent
+        gaussian = jax.vmap(self.prior.gaussian_nll, (None, 0))(params.prior_energy, latents)
+        if gaussian is not None:
+            scores["gaussian_prior"] = support.size * scores["snll"] + gaussian.mean()
+        total, data, prior = self.energies(params, key, support)
+        return scores | {"data_energy": support.mean(data), "prior_energy": prior, "energy_sum": total}
+
+    def sampled_prior_energy(self, params: Params, key: Key, support: Points) -> Scalar:
+        support = self.units(params, support).points(support)
+        return self.prior_energies(params, self.learner.solutions(params.learner, key, support, 1)).mean()
+
+    @property
+    def takes_any_classes(self) -> bool:
+        reads_the_labels = self.data.form == "free" or not self.data.joint or self.own_head
+        return super().takes_any_classes and not (reads_the_labels or self.prior.fixes_classes)
+
+    def new_chains(self, params: Params, key: Key, task: Task, batch_size: int) -> Array | None:
+        if not self.prior.persistent:
+            return None
+        latent = self.for_columns_of(task.support).infer(params, key, task.support).states.latent[0]
+        return jnp.full((self.prior.persistent, batch_size, *latent.shape), jnp.nan)
+
+    def refitted(self, params: Params, draw_features: Callable[[int], Any]) -> Params:
+        return params._replace(prior_energy=self.prior.refit(params.prior_energy, draw_features))
+
+
+def has_energy_density(method: Method) -> TypeGuard[EBML]:
+    return isinstance(method, EBML) and method.learner.likelihood.gaussian

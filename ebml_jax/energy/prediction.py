@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Gaussian, mixture_std
-from ebml_jax.energy.ebml import EBML, Params
-from ebml_jax.learners import Learner, TaskState
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.solution import Solution
+from ebml_jax.learners import TaskState
 from ebml_jax.numerics.keys import new_key
 
 GRID_HALF_WIDTH = 5.0
@@ -23,19 +25,23 @@ Targets = Float[Array, "points targets"]
 class EnergyPredictor(NamedTuple):
     """The data energy as a function of y, at the inputs `x` of one task. It needs continuous targets."""
 
-    learner: Learner
     ebml: EBML
     params: Params
     states: TaskState
     x: Float[Array, "points inputs"]
 
+    @staticmethod
+    def of(ebml: EBML, params: Params, solution: Solution, x: Array) -> "EnergyPredictor":
+        """It works in the solution's warped columns."""
+        return EnergyPredictor(ebml, params, solution.states, solution.warp.inputs(x))
+
     def _heads(self) -> Gaussian:
-        each = jax.vmap(lambda state: self.ebml.base(self.learner, self.params, state, self.x))
+        each = jax.vmap(lambda state: self.ebml.base(self.params, state, self.x))
         predicted = each(self.states)
         return Gaussian(predicted.mean, predicted.std)
 
     def _energy(self, state: TaskState, head: Gaussian, y: Targets) -> Float[Array, " points"]:
-        x, context = self.ebml.inputs(self.learner, self.params, state, self.x)
+        x, context = self.ebml.data_inputs(self.params, state, self.x)
         return self.ebml.data(self.params.data_energy, context, head, x, y)
 
     def nll(self, y: Float[Array, "*batch points targets"]) -> Float[Array, "*batch points"]:

@@ -64,6 +64,10 @@ class Prior(abc.ABC):
         real = self.jittered(jitter_key, self.coordinates(params, latent))
         return self.contrastive_loss(params, chain_key, real, chain)
 
+    def expected_energy(self, params: PyTree) -> Scalar:
+        """About the mean of E_λ under the prior itself. The penalty keeps f near zero."""
+        return jnp.zeros(())
+
     def coordinates(self, params: PyTree, latent: Array) -> Array:
         """u."""
         return latent

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from ebml_jax.distributions import HALF_LOG_TWO_PI
 from ebml_jax.energy.prior import Contrast, Prior
 from ebml_jax.networks.mlp import apply, energy_network, initialize
+from ebml_jax.settings import derived
 from ebml_jax.task import Key, PyTree, Scalar
 
 Latent = Float[Array, " latent"]
@@ -41,6 +42,9 @@ class ResidualPrior(Prior):
     The Gaussian is fitted by maximum likelihood. The chains move in u, so one step size suits any φ.
     """
 
+    pace: float = derived(8.0)
+    """The log scales are stored divided by this. They have far to go, at an optimizer's rate for weights."""
+
     def init(self, key: Key, latent: Latent) -> PyTree:
         network, size = initialize(energy_network(self.hidden), key, latent), len(latent)
         gaussian = {"mean": latent, "log_scale": jnp.zeros(size), "shear": jnp.zeros((size, size))}
@@ -49,13 +53,20 @@ class ResidualPrior(Prior):
     def __call__(self, params: PyTree, latent: Latent) -> Scalar:
         return self.gaussian_nll(params, latent) + self.learned(params, self.whiten(params, latent))
 
+    def log_scale(self, params: PyTree) -> Latent:
+        return self.pace * params["log_scale"]
+
+    def expected_energy(self, params: PyTree) -> Scalar:
+        """The Gaussian's entropy, which at its maximum likelihood is the mean NLL of the training tasks."""
+        return (0.5 + self.log_scale(params) + HALF_LOG_TWO_PI).sum()
+
     def whiten(self, params: PyTree, latent: Latent) -> Latent:
         """By a triangular map, whose determinant is the product of its scales."""
         centred = latent - params["mean"]
-        return (centred + centred @ jnp.triu(params["shear"], 1)) * jnp.exp(-params["log_scale"])
+        return (centred + centred @ jnp.triu(params["shear"], 1)) * jnp.exp(-self.log_scale(params))
 
     def gaussian_nll(self, params: PyTree, latent: Latent) -> Scalar:
-        return (0.5 * self.whiten(params, latent) ** 2 + params["log_scale"] + HALF_LOG_TWO_PI).sum()
+        return (0.5 * self.whiten(params, latent) ** 2 + self.log_scale(params) + HALF_LOG_TWO_PI).sum()
 
     def learned(self, params: PyTree, u: Latent) -> Scalar:
         if self.form == "gaussian":

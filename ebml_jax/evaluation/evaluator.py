@@ -10,6 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ebml_jax.data import Source, Splits
+from ebml_jax.energy.ebml import has_energy_density
+from ebml_jax.energy.params import NO_PRIOR, Params
 from ebml_jax.evaluation import metrics
 from ebml_jax.evaluation.calibrating import first_points, survey_every_size
 from ebml_jax.evaluation.detectors import FeatureDetectors
@@ -17,7 +19,6 @@ from ebml_jax.evaluation.measures import Fit, Measured, Measures, Scored
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.inference.answer import Calibrated, Inference
 from ebml_jax.inference.calibration import Calibration, LearningCurve, at_most
-from ebml_jax.inference.method import Trained, has_energy_density
 from ebml_jax.inference.replies import ALPHA, LEVEL
 from ebml_jax.inference.task_models import input_relevance
 from ebml_jax.numerics.keys import new_key
@@ -85,10 +86,10 @@ class Evaluator:
             )
         return self._drawn[split, count]
 
-    def choose(self, trained: Trained, count: int) -> Trained:
+    def choose(self, params: Params, count: int) -> Params:
         """Of the learner's variants, the simplest, unless validation tasks confirm that another is better."""
-        forms = self.method.learner.variants(trained.params.learner)
-        simplest, *others = (trained._replace(params=trained.params._replace(learner=form)) for form in forms)
+        forms = self.method.learner.variants(params.learner)
+        simplest, *others = (params._replace(learner=form) for form in forms)
         if not others:
             return simplest
         tasks, name = self.draw("validation", count), self.measures.error_name
@@ -102,22 +103,22 @@ class Evaluator:
                 confirmed[float((base[name] - errors[name]).mean())] = other
         return confirmed[max(confirmed)]
 
-    def validate(self, trained: Trained, count: int) -> dict[str, float]:
+    def validate(self, params: Params, count: int) -> dict[str, float]:
         """The figures of the training curves, with one that should be low first."""
-        errors, scores = self._validated(trained, self.draw("validation", count))
+        errors, scores = self._validated(params, self.draw("validation", count))
         figures = {name: float(errors[name].mean()) for name in self.method.learner.likelihood.criteria}
         if self.splits.ood_validation is not None:
-            _, ood_scores = self._validated(trained, self.draw("ood_validation", count))
+            _, ood_scores = self._validated(params, self.draw("ood_validation", count))
             figures["auroc"] = metrics.detection(scores, ood_scores).auroc
         return figures
 
-    def calibrate(self, trained: Trained, step: int) -> tuple[Calibrated, LearningCurve]:
+    def calibrate(self, params: Params, step: int) -> tuple[Calibrated, LearningCurve]:
         schema, tasks = self.splits.schema, self.draw("calibration", self.settings.calibration_tasks)
-        surveyed = survey_every_size(functools.partial(self._survey, trained), tasks, bool(schema.picture))
+        surveyed = survey_every_size(functools.partial(self._survey, params), tasks, bool(schema.picture))
         calibration = surveyed.calibration(step)
         if self.measures.inference.selection.falls_back:
             calibration = calibration._replace(relevance=input_relevance(schema.layout, tasks.support))
-        return Calibrated(trained, calibration), surveyed.curve
+        return Calibrated(params, calibration), surveyed.curve
 
     def evaluate(self, model: Calibrated) -> dict[str, Results]:
         """Results for "id", for "ood" if there are such tasks, and for "id_<n>_shot" and "ood_<n>_shot"."""
@@ -128,7 +129,7 @@ class Evaluator:
         results = {split: self._in_full(model, name) for split, name in present.items()}
         if "ood" in results and self.splits.schema.picture:
             domains = self.splits.schema.picture.domains
-            sample = self._training.features(model.trained.params, self.splits.train, domains)
+            sample = self._training.features(model.params, self.splits.train, domains)
             detectors = FeatureDetectors(sample)
             for each in results.values():
                 features, mask = np.asarray(each.measured.features), np.asarray(each.tasks.support.mask)
@@ -156,7 +157,7 @@ class Evaluator:
         errors, (simple_errors, simple_scores) = results.errors, self._simple_models(split)
         if has_energy_density(self.method):
             errors["nll_head"] = errors.pop("nll")
-            errors |= {} if ood else self._by_energy(model.trained, tasks)
+            errors |= {} if ood else self._by_energy(model.params, tasks)
         errors |= simple_errors
         results.scores.update(simple_scores)
         return self._with_adaptation(model, results, ood) if self.settings.adapt else results
@@ -179,11 +180,9 @@ class Evaluator:
         errors[f"{name}_adapted"] = always.errors[name]
         if name == "accuracy":
             errors["accuracy_gain"] = always.errors[name] - errors[name]
-        if ood and len(self.method.margins(model.trained)) > 1 and not self.method.learner.traits.fine_tunes:
+        if ood and len(self.method.margins(model.params)) > 1 and not self.method.learner.traits.fine_tunes:
             # An infinite margin drops the prior without a new compilation.
-            unbounded = model._replace(
-                trained=model.trained._replace(margin=np.full_like(model.trained.margin, np.inf))
-            )
+            unbounded = model._replace(params=model.params.with_margin(NO_PRIOR))
             errors[f"{name}_adapted_without_prior"] = self._always(unbounded, scored).errors[name]
         errors[f"{name}_auto"], errors["auto_adapts"] = errors[name].copy(), np.zeros(len(results.groups))
         if len(doubtful := np.flatnonzero(results.measured.doubtful)):

@@ -9,11 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ebml_jax.data import Schema
-from ebml_jax.distributions import Distribution, Likelihood, mixture_nll, mixture_std
+from ebml_jax.distributions import Distribution, Likelihood, mixture_nll
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.evaluation.detectors import confidence_scores
 from ebml_jax.inference.answer import Answer, Calibrated, Inference
 from ebml_jax.inference.calibration import Survey
-from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.inference.replies import Verdict
 from ebml_jax.task import Key, Points, Scalar, Task
 
@@ -77,24 +80,23 @@ class Measures:
         change = self.likelihood.log_jacobian(points.y) + np.log(self.schema.target_scale).sum()
         return points.mean(encoded_nll + change)
 
-    def survey(self, trained: Trained, key: Key, task: Task) -> Survey:
+    def survey(self, params: Params, key: Key, task: Task) -> Survey:
         """What calibration needs of a task."""
         support, query = task[:2]
-        total, rows, prior = self.method.energies(trained, key, support)
-        solution = self.method.infer(trained.params, key, support)
-        means, std = self.method.moments(trained.params, solution, support.size, query.x)
+        total, rows, prior = self.method.energies(params, key, support)
+        solution = self.method.infer(params, key, support)
+        means, std = self.method.moments(params, solution, support.size, query.x)
         error = self.error(self.likelihood.expected(means, std).mean(0), query)
         residuals = self.likelihood.residuals(means.mean(0), std, query)
         return Survey(total, prior, support.mean(rows), residuals, error)
 
-    def validation(self, trained: Trained, key: Key, task: Task) -> tuple[dict[str, Scalar], Scalar]:
+    def validation(self, params: Params, key: Key, task: Task) -> tuple[dict[str, Scalar], Scalar]:
         """The learner's own errors and the main score, which need no calibration."""
-        solution, query = self.method.solve(trained.params, key, task.support), task.query
-        predicted = solution.predict(self.method.learner, trained.params, query.x)
-        expected = self.likelihood.expected(predicted.mean, mixture_std(predicted)).mean(0)
-        errors = self.errors(expected, query)
-        errors["nll"] = self.nll(mixture_nll(predicted, query.y), query)
-        return errors, self.method.energies(trained, key, task.support).total
+        support, query = task[:2]
+        _, std, solutions = self.method.predict(params, key, support, query.x)
+        errors = self.errors(self.likelihood.expected(solutions.mean, std).mean(0), query)
+        errors["nll"] = self.nll(mixture_nll(solutions, query.y), query)
+        return errors, self.method.score(params, key, support)
 
     def answered(self, adapt: str, model: Calibrated, key: Key, scored: Scored) -> Fit:
         task, verdict = scored
@@ -108,7 +110,7 @@ class Measures:
 
     def unadapted(self, model: Calibrated, key: Key, task: Task) -> Measured:
         """The answer with adapt="never", and all that the report says of the learner's solutions."""
-        learner, params, (support, query) = self.method.learner, model.trained.params, task[:2]
+        learner, params, (support, query) = self.method.learner, model.params, task[:2]
         answer = self.inference.answer("never", model, key, support)
         solution = answer.solution
 
@@ -130,7 +132,7 @@ class Measures:
                 fit.errors[f"{self.error_name}_{name}"] = errors.mean()
             expected = self.likelihood.expected(predicted.mean, predicted.std)
             fit.errors["spread"] = query.mean((expected.std(0) * self.schema.target_scale).mean(-1))
-        scores, features = self.method.scores(model.trained, key, support), None
+        scores, features = self.method.scores(model.params, key, support), None
         scores["alarm"] = answer.verdict.score
         first = jax.tree.map(lambda leaf: leaf[0], self.method.infer(params, key, support).states)
         if learner.likelihood.categorical:
@@ -140,10 +142,10 @@ class Measures:
         vectors = learner.embeddings(params.learner, first)
         return Measured(fit, answer.verdict, answer.doubtful, scores, latent, vectors, features)
 
-    def by_energy(self, trained: Trained, key: Key, task: Task) -> dict[str, Scalar]:
+    def by_energy(self, params: Params, key: Key, task: Task) -> dict[str, Scalar]:
         """The NLL under the energy's own density, and the error of its minimum (Eq. 10)."""
-        solution = self.method.solve(trained.params, key, task.support)
-        predictor = cast(EnergyMethod, self.method).energy_predictor(trained.params, solution, task.query.x)
+        solution = self.method.solve(params, key, task.support)
+        predictor = EnergyPredictor.of(cast(EBML, self.method), params, solution, task.query.x)
         nll = self.nll(predictor.nll(task.query.y), task.query)
         return {"nll": nll, "mse_energy_minimum": self.error(predictor.minimum(), task.query)}
 

@@ -9,10 +9,10 @@ from jaxtyping import Array
 
 from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.data.base import Figure, Predict
-from ebml_jax.energy.adaptation import Solution
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.solution import Solution
 from ebml_jax.evaluation.metrics import mean_metric
-from ebml_jax.inference.method import Method
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points
 

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ebml_jax.energy.ebml import EnergySum
+from ebml_jax.energy.method import EnergySum, Method
+from ebml_jax.energy.params import Params
 from ebml_jax.inference.calibration import Calibration
-from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.replies import Verdict, finite
 from ebml_jax.task import Key, Points
 
@@ -17,7 +17,7 @@ Subsets = Int[Array, "subsets rows"]
 
 def assess(
     method: Method,
-    trained: Trained,
+    params: Params,
     calibration: Calibration,
     key: Key,
     support: Points,
@@ -27,7 +27,7 @@ def assess(
     most = method.learner.traits.most_support
 
     def energies(points: Points) -> EnergySum:
-        return finite(method.energies(trained, key, points))
+        return finite(method.energies(params, key, points))
 
     total, rows, prior = energies(support.at_most(most))
     if subsets is None and len(support.x) <= min(calibration.every_size_up_to, most):

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from ebml_jax.columns.schema import Schema
-from ebml_jax.energy.adaptation import Solution, Warp
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.solution import Solution, Warp
 from ebml_jax.inference.alarm import Subsets, assess
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.fallback import MARGIN_WITHOUT_OUTLIERS, own_errors, without_outlier
 from ebml_jax.inference.far_off import FURTHEST, Span, clipped, half_width, ignorance
-from ebml_jax.inference.method import Method, Trained
 from ebml_jax.inference.replies import ADAPTATIONS, LEVEL, ONE_SIGMA, WIDEST_EXPONENT, Forecast, Verdict
 from ebml_jax.inference.selection import Selection
 from ebml_jax.inference.task_models import MOST_ROWS, TaskModels
@@ -24,7 +25,7 @@ TASK_MEAN = ADAPTATIONS.index("task mean")
 
 
 class Calibrated(NamedTuple):
-    trained: Trained
+    params: Params
     calibration: Calibration
 
 
@@ -80,22 +81,22 @@ class Inference:
 
     def solve(self, adapt: str, model: Calibrated, key: Key, support: Points, verdict: Verdict) -> Answer:
         """`answer` for a task that has been scored."""
-        method, learner, (trained, calibration) = self.method, self.method.learner, model
+        method, learner, (params, calibration) = self.method, self.method.learner, model
         limits, given = calibration.limits, support.size
         doubtful = verdict.passes(self.selection.gate) & (given > 0)
         units = limits.units(support, verdict.far_off, learner.likelihood.scalable)
         support = limits.into_range(support, verdict.far_off, units).at_most(learner.traits.most_support)
 
         def plain() -> Choice:
-            solution = method.solve(trained.params, key, support, like_adapted=adapt == "auto")
+            solution = method.solve(params, key, support, like_adapted=adapt == "auto")
             return Choice(0, solution, 1.0, support.mask)
 
         if adapt == "auto":
             choice = jax.lax.cond(doubtful, lambda: self.choose(model, key, support, given), plain)
         elif adapt == "always":
-            usual_way, *_ = method.margins(trained)
+            usual_way, *_ = method.margins(params)
             choice = Choice(
-                ADAPTATIONS.index(usual_way), method.adapt(trained, key, support), 1.0, support.mask
+                ADAPTATIONS.index(usual_way), method.adapt(params, key, support), 1.0, support.mask
             )
         else:
             choice = plain()
@@ -118,12 +119,12 @@ class Inference:
 
     def choose(self, model: Calibrated, key: Key, support: Points, given: Array) -> Choice:
         """What "auto" does with a doubtful task, which had `given` rows before far-off ones were left out."""
-        method, selection, (trained, calibration) = self.method, self.selection, model
+        method, selection, (params, calibration) = self.method, self.selection, model
         likelihood, rows = method.learner.likelihood, support.size
         if selection.falls_back:
-            support = support._replace(mask=without_outlier(method, trained, key, support))
-        way, trial = selection.choose(method, trained, key, support)
-        names = jnp.array([ADAPTATIONS.index(name) for name in ("none", *method.margins(trained))])
+            support = support._replace(mask=without_outlier(method, params, key, support))
+        way, trial = selection.choose(method, params, key, support)
+        names = jnp.array([ADAPTATIONS.index(name) for name in ("none", *method.margins(params))])
         usual_residual = calibration.at(support.size).width(ONE_SIGMA).mean()
         if likelihood.has_intervals and not likelihood.continuous:
             usual_residual = jnp.maximum(usual_residual, 0.5)  # Most whole numbers may have none.
@@ -148,7 +149,7 @@ class Inference:
         Where the learner's are not finite, the mean of all targets and their range stand in.
         """
         x = answer.span.clip(x)
-        means, std = self.method.moments(model.trained.params, answer.solution, answer.size, x)
+        means, std = self.method.moments(model.params, answer.solution, answer.size, x)
         if answer.support is not None:
             own = self.task_models(model).moments(answer.support, x)
             mean, variance = (part[(answer.adaptation - TASK_MEAN).clip(0)] for part in own)

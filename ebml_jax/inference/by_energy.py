@@ -7,27 +7,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Gaussian
-from ebml_jax.energy.adaptation import Solution
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.prediction import EnergyPredictor
+from ebml_jax.energy.solution import Solution
 from ebml_jax.inference.answer import TASK_MEAN, Answer, Calibrated, Inference
-from ebml_jax.inference.method import EnergyMethod
 from ebml_jax.inference.replies import EnergyForecast
 
 VALUES_AT_ONCE = 64
 
 
-def energy_minimum(method: EnergyMethod, params: Params, solution: Solution, x: Array) -> Array:
-    return solution.warp.restore(method.energy_predictor(params, solution, x).minimum())
+def energy_minimum(method: EBML, params: Params, solution: Solution, x: Array) -> Array:
+    return solution.warp.restore(EnergyPredictor.of(method, params, solution, x).minimum())
 
 
 def energy_log_density(
-    method: EnergyMethod,
+    method: EBML,
     params: Params,
     solution: Solution,
     x: Array,
     y: Float[Array, "values queries targets"],
 ) -> Float[Array, "values queries"]:
-    nll = method.energy_predictor(params, solution, x).nll
+    nll = EnergyPredictor.of(method, params, solution, x).nll
     return (
         -jax.lax.map(nll, solution.warp.targets(y), batch_size=VALUES_AT_ONCE)
         - solution.warp.y_log_scale.sum()
@@ -37,8 +38,8 @@ def energy_log_density(
 def energy_forecast(
     inference: Inference, model: Calibrated, answer: Answer, x: Array, values: Float[Array, "values targets"]
 ) -> EnergyForecast:
-    method, units = cast(EnergyMethod, inference.method), answer.units
-    solved = method, model.trained.params, answer.solution, answer.span.clip(x)
+    method, units = cast(EBML, inference.method), answer.units
+    solved = method, model.params, answer.solution, answer.span.clip(x)
     minimum = units.restore(energy_minimum(*solved))
     asked = jnp.broadcast_to(values[:, None], (len(values), *minimum.shape))
     log_density = energy_log_density(*solved, units.targets(asked)) - units.y_log_scale.sum()

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ebml_jax.distributions import Likelihood, mixture_std
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
 from ebml_jax.inference.selection import cross_validation_masks, label_error
 from ebml_jax.inference.task_models import TaskModels
 from ebml_jax.task import Key, Points, Scalar
@@ -21,7 +22,7 @@ MARGIN_WITHOUT_OUTLIERS = 2.0
 """Once wrong rows are left out, the learner answers until it has so many times its own models' error."""
 
 
-def without_outlier(method: Method, trained: Trained, key: Key, support: Points) -> Bool[Array, " points"]:
+def without_outlier(method: Method, params: Params, key: Key, support: Points) -> Bool[Array, " points"]:
     """The mask of the support set, less one row if that is wrong and the others agree.
 
     A wrong label also sways the task's latent, and so makes its neighbours look wrong. So the task is solved
@@ -31,16 +32,14 @@ def without_outlier(method: Method, trained: Trained, key: Key, support: Points)
 
     def without(row: Array) -> tuple[Scalar, Array]:
         rest = support._replace(mask=support.mask & (rows != row))
-        solution = method.infer(trained.params, key, rest)
-        places = jnp.where(rows == row, len(rows), rows)
-        each = jax.vmap(
-            lambda state: learner.predict_left_out(trained.params.learner, state, support.x, places)
-        )
-        predicted = each(solution.states)
+        solution = method.infer(params, key, rest)
+        x, places = solution.warp.inputs(support.x), jnp.where(rows == row, len(rows), rows)
+        each = jax.vmap(lambda state: learner.predict_left_out(params.learner, state, x, places))
+        predicted = solution.warp.restore_distribution(each(solution.states))
         residuals = learner.likelihood.residuals(predicted.mean.mean(0), mixture_std(predicted), support)
         return rest.sum(predicted.nll(support.y).mean(0)), jnp.nan_to_num(residuals).max(-1)
 
-    surprises = method.support_nll(trained.params, method.infer(trained.params, key, support), support)
+    surprises = method.support_nll(params, method.infer(params, key, support), support)
     suspects = jnp.argsort(jnp.where(support.mask, -surprises, jnp.inf))[:SUSPECTS]
     nll, residuals = jax.vmap(without)(suspects)
     best = jnp.nan_to_num(nll, nan=jnp.inf).argmin()

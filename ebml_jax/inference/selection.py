@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution, Likelihood, mixture_std
-from ebml_jax.energy.adaptation import Solution
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.solution import Solution
 from ebml_jax.errors import require_range
-from ebml_jax.inference.method import Method, Trained
 from ebml_jax.settings import NonNegative, Share
 from ebml_jax.task import Key, Points, Scalar
 
@@ -65,17 +66,17 @@ class Selection:
     def falls_back(self) -> bool:
         return self.fallback and self.folds > 0
 
-    def choose(self, method: Method, trained: Trained, key: Key, support: Points) -> tuple[Any, Trial]:
+    def choose(self, method: Method, params: Params, key: Key, support: Points) -> tuple[Any, Trial]:
         """For a task that passed the gate. Way 0 is not to adapt, and the others are `method.margins`."""
         if self.mode == "always":
-            return 1, Trial(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), method.adapt(trained, key, support))
+            return 1, Trial(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), method.adapt(params, key, support))
 
         def adapted_under(margin: Array) -> Trial:
-            return trial(partial(method.adapt, trained._replace(margin=margin), key))
+            return trial(partial(method.adapt, params.with_margin(margin), key))
 
-        trial = partial(self.trial, method, trained, support)
-        plain = trial(partial(method.solve, trained.params, key, like_adapted=True))
-        adapted = jax.vmap(adapted_under)(jnp.array([*method.margins(trained).values()]))
+        trial = partial(self.trial, method, params, support)
+        plain = trial(partial(method.solve, params, key, like_adapted=True))
+        adapted = jax.vmap(adapted_under)(jnp.array([*method.margins(params).values()]))
         can_leave_out = support.size > 1
         gains_enough = plain.nll - adapted.nll.min() > self.min_gain
         errors = jnp.append(self.tolerance * plain.error, adapted.error)
@@ -85,10 +86,10 @@ class Selection:
         return way, chosen._replace(residual=jnp.where(can_leave_out, chosen.residual, 0))
 
     def trial(
-        self, method: Method, trained: Trained, support: Points, solve: Callable[[Points], Solution]
+        self, method: Method, params: Params, support: Points, solve: Callable[[Points], Solution]
     ) -> Trial:
         """Solves the task without each fold, and last with all its rows."""
-        likelihood, params = method.learner.likelihood, trained.params
+        likelihood = method.learner.likelihood
         fold, masks = cross_validation_masks(likelihood, support, self.folds)
 
         def solved(mask: Array) -> tuple[Solution, Distribution, Scalar]:

@@ -8,18 +8,42 @@ from ebml_jax.learners.deep_kernel import DeepKernel
 from ebml_jax.learners.deep_mixed import DeepMixed
 from ebml_jax.learners.f_pacoh import FPACOH
 from ebml_jax.learners.hsml import HSML
+from ebml_jax.learners.inner_loop import InnerLoop
 from ebml_jax.learners.maml import MAML
 from ebml_jax.learners.meta_sgd import MetaSGD
 from ebml_jax.learners.metafun import MetaFun
 from ebml_jax.learners.mmaml import MMAML
 from ebml_jax.learners.neural_process import NP
 from ebml_jax.learners.prototypes import NearestPrototype
-from ebml_jax.learners.released import with_released_members
 from ebml_jax.learners.simple_cnaps import SimpleCNAPs
 from ebml_jax.learners.st_maml import STMAML
 from ebml_jax.learners.tsa import TSA
 
-__all__ = ["LEARNERS", "Learner", "Offsets", "TaskState", "Traits", "register_learner"]
+__all__ = [
+    "ABML",
+    "BMAML",
+    "CNP",
+    "DeepKernel",
+    "DeepMixed",
+    "FPACOH",
+    "HSML",
+    "InnerLoop",
+    "Learner",
+    "MAML",
+    "MMAML",
+    "MetaFun",
+    "MetaSGD",
+    "NP",
+    "NearestPrototype",
+    "STMAML",
+    "SimpleCNAPs",
+    "TSA",
+    "register_learner",
+    "LEARNERS",
+    "Offsets",
+    "TaskState",
+    "Traits",
+]
 
 LEARNERS: dict[str, type[Learner]] = {
     "cnp": CNP,
@@ -43,4 +67,4 @@ LEARNERS: dict[str, type[Learner]] = {
 
 def register_learner(name: str, learner: type[Learner]) -> None:
     """Lets configs name a learner of your own, as `name` or, with the energies, as `ebml_<name>`."""
-    LEARNERS[name] = with_released_members(learner)
+    LEARNERS[name] = learner

@@ -68,7 +68,7 @@ class ABML(MAML):
     ) -> TaskState:
         return self.head_state(self.draw(params, key, support, training)[0], offsets)
 
-    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+    def outer_loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         weights, kl = self.draw(params, key, task.support, training=True)
         state, log_precision = self.head_state(weights, None), -2 * params["log_std"]
         gamma = PRECISION_RATE * jnp.exp(log_precision) - (PRECISION_SHAPE - 1) * log_precision

@@ -87,14 +87,14 @@ class BMAML(MAML):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """One shift of all the heads, and a scale and a shift for each hidden unit."""
-        return super().zero_offsets(jax.tree.map(lambda leaf: leaf[0], params), support)
+        return super().zero_offsets({"start": jax.tree.map(lambda leaf: leaf[0], params["start"])}, support)
 
     def width_loss(self, weights: PyTree, query: Points) -> Scalar:
         """The chaser loss cannot see a Gaussian's width, so the NLL trains the head's part in that alone."""
         predicted = self.forward({**jax.lax.stop_gradient(weights), "head": weights["head"]}, query.x)
         return query.mean(Gaussian(jax.lax.stop_gradient(predicted.mean), predicted.std).nll(query.y))
 
-    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+    def outer_loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """‖chaser − leader‖², where the leader has taken one more step, on all of the task's points."""
         chaser = self.chase(params, task.support, training=True)
         leader = self.move(jax.lax.stop_gradient(chaser), task.points, steps=1)

@@ -65,7 +65,7 @@ class HSML(ConditionedMAML):
         weights = self.fine_tune(self.initial_weights(params, embedding), support, training)
         return TaskState(embedding, weights if offsets is None else {**weights, "film": offsets.weights})
 
-    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+    def outer_loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         embedding, reconstruction = self.autoencode(params, task.support)
         weights = self.fine_tune(self.initial_weights(params, embedding), task.support, training=True)
         state = TaskState(embedding, weights)

@@ -4,19 +4,23 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from ebml_jax.distributions import Distribution
+from ebml_jax.errors import UserError
 from ebml_jax.learners.base import Learner, Offsets, TaskState, Traits, fit_loss
 from ebml_jax.learners.inner_loop import NARROWEST_FACTORED, InnerLoop, implicit_step
-from ebml_jax.learners.released import Released
 from ebml_jax.networks.backbone import TrainedConv4
 from ebml_jax.networks.conv4 import Conv4
 from ebml_jax.networks.mlp import MLP, Dense, Film, apply, fourier_features, initialize, zero_film
+from ebml_jax.networks.own import Network, OwnNetwork
 from ebml_jax.settings import Layers, NonNegative, Octaves, Width, derived
 from ebml_jax.task import Key, Points, PyTree, Scalar, Task
 
+LONGEST_LATENT = 65
+"""Of the head of your own network. A longer one's covariance would take the prior too long to learn."""
 THUMBNAIL = (8, 8, 3)
 IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
 """The first layers of a task's encoder on pixels. Checkpoints hold its weights under "glance"."""
@@ -26,11 +30,13 @@ IMAGE_ENCODER = Conv4(channels=6, strided=True, blocks=2)
 class MAML(Learner):
     """Learns the weights θ from which a few gradient steps solve a task. φ is the adapted head.
 
-    θ is {"body", "head"}, and "backbone" for images. A task's weights may also hold "context", a vector that
-    joins one of the body's layers, "film", a scale and shift for each of them, "changes" to their kernels,
-    and "gate", a factor for each of the head's inputs.
+    θ is {"body", "head"}, with "backbone" for images, and "network" for your own. A task's weights may also
+    hold "context", a vector that joins one of the body's layers, "film", a scale and shift for each of them,
+    "changes" to their kernels, and "gate", a factor for each of the head's inputs. So read a task's network
+    through `last_hidden` or `forward`.
 
     Attributes:
+        network: Your own body, from (points, inputs) to (points, features). It takes the place of `hidden`.
         hidden: The body's layers.
         octaves: Fourier features of x; 0 for none.
         inner: The inner loop.
@@ -38,40 +44,68 @@ class MAML(Learner):
         adapt_backbone: On Conv4, whether the inner loop moves it too. If not, a step costs far less.
     """
 
+    network: Network | None = derived(None)
     hidden: Layers = (40, 40)
     octaves: Octaves = 0
-    inner: InnerLoop = InnerLoop()
-    head_rate: NonNegative = 0.0
+    inner: InnerLoop = InnerLoop(steps=1)
+    head_rate: NonNegative = 0.1
     adapt_backbone: bool = True
     backbone: TrainedConv4 | None = derived(None)
+    dropout_key: Key | None = derived(None)
 
     @property
     def traits(self) -> Traits:
         return super().traits._replace(backbones=(TrainedConv4,) if self.adapt_backbone else ())
 
     @property
+    def layers(self) -> tuple[int, ...]:
+        """The widths of our own layers before the head."""
+        return self.hidden if self.network is None else ()
+
+    @property
     def body(self) -> MLP:
-        return MLP(self.hidden)
+        return MLP(self.layers)
 
     @property
     def head(self) -> Dense:
         return Dense(self.likelihood.outputs, gain=0.3, per_task=True)
 
     def body_inputs(self, weights: PyTree, x: Array) -> Array:
-        return self.backbone(weights, x) if self.backbone else fourier_features(x, self.octaves)
+        if self.backbone:
+            return self.backbone(weights, x)
+        if self.network is None:
+            return fourier_features(x, self.octaves)
+        return OwnNetwork(self.network, self.dropout_key)(
+            weights["network"], fourier_features(x, self.octaves)
+        )
 
     def view(self, params: PyTree, state: TaskState, x: Array) -> Array:
-        return self.backbone(state.weights, x) if self.backbone else super().view(params, state, x)
+        return (
+            self.body_inputs(state.weights, x)
+            if x.ndim > 2 or self.backbone
+            else super().view(params, state, x)
+        )
 
     def init(self, key: Key, task: Task) -> PyTree:
         return {"start": self.init_weights(key, task)}
 
     def init_weights(self, key: Key, task: Task, context: Array | None = None) -> PyTree:
         body_key, head_key = jax.random.split(key)
-        x = task.support.x
+        x, targets = task.support.x, task.support.y.shape[-1]
+        if targets != self.likelihood.targets and not self.likelihood.categorical:
+            raise UserError(
+                f"y has {targets} columns; give the learner likelihood=Likelihood(targets={targets})."
+            )
         weights = self.backbone.init(jax.random.fold_in(key, 0), x) if self.backbone else {}
-        body = initialize(self.body, body_key, self.body_inputs(weights, x), context)
-        head = initialize(self.head, head_key, jnp.zeros(self.hidden[-1]))
+        if self.network is not None:
+            weights["network"] = OwnNetwork(self.network).init(
+                jax.random.fold_in(key, 0), fourier_features(x, self.octaves)
+            )
+        inputs = self.body_inputs(weights, x)
+        body = initialize(self.body, body_key, inputs, context)
+        head = initialize(
+            self.head, head_key, jnp.zeros(self.layers[-1] if self.layers else inputs.shape[-1])
+        )
         return weights | {"body": body, "head": head}
 
     def last_hidden(self, weights: PyTree, x: Array) -> Array:
@@ -104,8 +138,7 @@ class MAML(Learner):
         def loss(weights: PyTree) -> Scalar:
             return self.inner_loss({**weights, "film": film}, support)
 
-        # A user's subclass may read the adapted kernels, and know nothing of "changes".
-        if training and rates is None and not isinstance(self, Released):
+        if training and rates is None:
             descended = self.inner.descend_body(loss, weights, len(support.x))
         else:
             descended = self.inner.descend(loss, weights, self.inner.length(training), rates)
@@ -120,11 +153,14 @@ class MAML(Learner):
     def head_state(self, weights: PyTree, offsets: Offsets | None) -> TaskState:
         """The state whose φ is the head of `weights`."""
         if offsets is not None:
-            head = jax.tree.map(jnp.add, weights["head"], offsets.latent)
+            # The offsets of all features add up, and together should move a prediction as far as one.
+            reach = 1 if self.network is None else len(weights["head"]["kernel"]) ** -0.5
+            head = optax.tree.add_scale(weights["head"], reach, offsets.latent)
             weights = {**weights, "head": head, "film": offsets.weights}
         # The inner loss never moves the columns that give a Gaussian's width, so φ leaves them out.
         adapted = jax.tree.map(lambda part: part[..., : self.likelihood.targets], weights["head"])
-        return TaskState(ravel_pytree(adapted)[0], weights)
+        latent = ravel_pytree(adapted)[0]
+        return TaskState(latent if self.network is None else _folded(latent), weights)
 
     def infer(self, params: PyTree, key: Key, support: Points, offsets: Offsets | None = None) -> TaskState:
         return self.solve(params, key, support, offsets, training=False)
@@ -134,15 +170,22 @@ class MAML(Learner):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The head, and a scale and a shift for each hidden unit."""
-        return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), zero_film(self.hidden))
+        return Offsets(jax.tree.map(jnp.zeros_like, params["start"]["head"]), zero_film(self.layers))
 
     def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+        if self.network is None:
+            return self.outer_loss(params, key, task)
+        key, dropout_key = jax.random.split(key)
+        return dataclasses.replace(self, dropout_key=dropout_key).outer_loss(params, key, task)
+
+    def outer_loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+        """The queries' loss after the inner loop. Relatives override this."""
         state = self.solve(params, key, task.support, None, training=True)
         return fit_loss(self, params, state, task.query), state
 
     def quicker_form(self, params: PyTree, key: Key, task: Task) -> Learner | None:
         """Clipping seldom binds, and until it does a wide layer's steps can stay factors."""
-        if not self.inner.clip or max(self.hidden) < NARROWEST_FACTORED:
+        if not self.inner.clip or max(self.layers, default=0) < NARROWEST_FACTORED:
             return None
         quick = dataclasses.replace(self, inner=dataclasses.replace(self.inner, optimistic=True))
         _, state = jax.eval_shape(quick.loss, params, key, task)
@@ -160,6 +203,11 @@ class ConditionedMAML(MAML):
     latent_size: Width = 16
     convolve_images: bool = True
 
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """Your own network is followed by one layer of ours, which the embedding can act on."""
+        return self.hidden if self.network is None else self.hidden[-1:]
+
     def init_image_encoder(self, key: Key, x: Array) -> PyTree:
         if not (self.backbone and self.convolve_images):
             return {}
@@ -167,7 +215,7 @@ class ConditionedMAML(MAML):
 
     def encoder_inputs(self, params: PyTree, x: Array) -> Array:
         if not self.backbone:
-            return fourier_features(x, self.octaves)
+            return fourier_features(x.reshape(len(x), -1).astype(jnp.float32), self.octaves)
         if self.convolve_images:
             return apply(IMAGE_ENCODER, params["glance"], x)
         return jax.image.resize(x / 127.5 - 1, (len(x), *THUMBNAIL), "linear").reshape(len(x), -1)
@@ -178,4 +226,11 @@ class ConditionedMAML(MAML):
 
     def zero_offsets(self, params: PyTree, support: Points) -> Offsets:
         """The embedding, and a scale and a shift for each hidden unit."""
-        return Offsets(jnp.zeros(self.latent_size), zero_film(self.hidden))
+        return Offsets(jnp.zeros(self.latent_size), zero_film(self.layers))
+
+
+def _folded(latent: Array) -> Array:
+    """A long vector as the sum of its pieces."""
+    if len(latent) <= LONGEST_LATENT:
+        return latent
+    return jnp.pad(latent, (0, -len(latent) % LONGEST_LATENT)).reshape(-1, LONGEST_LATENT).sum(0)

@@ -33,7 +33,7 @@ class MMAML(ConditionedMAML):
 
     @property
     def modulator(self) -> Dense:
-        return Dense(2 * sum(self.hidden), gain=0.3)
+        return Dense(2 * sum(self.layers), gain=0.3)
 
     def init(self, key: Key, task: Task) -> PyTree:
         start_key, encoder_key, modulator_key = jax.random.split(key, 3)
@@ -47,7 +47,7 @@ class MMAML(ConditionedMAML):
 
     def film(self, params: PyTree, embedding: Array) -> Film:
         both = apply(self.modulator, params["modulator"], embedding).reshape(2, -1)
-        return [(scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.hidden)[:-1], axis=1)]
+        return [(scale, shift) for scale, shift in jnp.split(both, np.cumsum(self.layers)[:-1], axis=1)]
 
     def solve(
         self, params: PyTree, key: Key, support: Points, offsets: Offsets | None, training: bool

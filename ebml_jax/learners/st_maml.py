@@ -62,7 +62,7 @@ class STMAML(ConditionedMAML):
 
     @property
     def body(self) -> MLP:
-        return MLP(self.hidden, context_layer=self.context_layer)
+        return MLP(self.layers, context_layer=min(self.context_layer, len(self.layers) - 1))
 
     @property
     def encoder(self) -> SetEncoder:
@@ -125,10 +125,10 @@ class STMAML(ConditionedMAML):
         prior = self.task_variable(params, support, support.mask)
         return self.solve_from(params, key, prior, support, offsets, training)
 
-    def loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
+    def outer_loss(self, params: PyTree, key: Key, task: Task) -> tuple[Scalar, TaskState]:
         """The negative ELBO (Eq. 16), per query point."""
         if self.deterministic:
-            return super().loss(params, key, task)
+            return super().outer_loss(params, key, task)
         prior_key, posterior_key = jax.random.split(key)
         both = self.task_variable(params, task.points, support_and_all(task))
         prior, posterior = map(Gaussian, both.mean, both.std)

@@ -4,8 +4,8 @@ import operator
 
 import jax
 
-from ebml_jax.inference.method import Trained
+from ebml_jax.energy.params import Params
 
 
-def unstacked(trained: Trained, members: int) -> list[Trained]:
+def unstacked(trained: Params, members: int) -> list[Params]:
     return [jax.tree.map(operator.itemgetter(member), trained) for member in range(members)]

@@ -110,5 +110,7 @@ def energy_network(hidden: Sequence[int]) -> MLP:
 
 def fourier_features(x: Float[Array, "*rows inputs"], octaves: int) -> Float[Array, "*rows features"]:
     """x beside its sines and cosines at frequencies 1, 2, 4, ..., which let an MLP draw fine detail."""
+    if not octaves:
+        return x
     angles = [x * 2.0**octave for octave in range(octaves)]
     return jnp.concatenate([x, *map(jnp.sin, angles), *map(jnp.cos, angles)], axis=-1)

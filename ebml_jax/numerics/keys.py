@@ -71,3 +71,8 @@ def new_key(seed: int | Array) -> PRNGKeyArray:
 def from_words(words: Array) -> PRNGKeyArray:
     """The inverse of `jax.random.key_data`, which is how a checkpoint holds a key."""
     return jax.random.wrap_key_data(words, impl=GENERATOR)
+
+
+def as_own_key(key: Array) -> PRNGKeyArray:
+    """Any key of JAX's as one of ours, with which a step compiles and runs faster."""
+    return from_words(jax.random.key_data(key)[-2:])

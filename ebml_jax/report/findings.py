@@ -9,9 +9,10 @@ import numpy as np
 
 from ebml_jax.data import Splits
 from ebml_jax.distributions import Likelihood
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
 from ebml_jax.evaluation.evaluator import Results
 from ebml_jax.evaluation.metrics import detection_metrics, mean_metric
-from ebml_jax.inference.method import Method, Trained
 from ebml_jax.numerics.compiling import hasty
 from ebml_jax.report.measurements import Measurements, TaskFigures
 
@@ -27,7 +28,7 @@ def compiled_for(method: Method) -> Callable[[Callable], Callable]:
 class Findings(Measurements):
     splits: Splits
     method: Method
-    model: Trained
+    params: Params
     step: int
     results: dict[str, Results]
     compiled: Callable[[Callable], Callable]

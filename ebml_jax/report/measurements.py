@@ -12,16 +12,6 @@ from ebml_jax.evaluation.importance import Importance
 from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
 from ebml_jax.inference.calibration import Calibration, LearningCurve
 
-NEWER_COLUMNS = (
-    "classifiers_covered",
-    "alarm",
-    "task_energy",
-    "tails",
-    "patterns",
-    "blur",
-    "nearest_tanimoto",
-)
-
 
 class TaskFigures(NamedTuple):
     """Of one set of held-out tasks, along a leading axis."""
@@ -91,8 +81,6 @@ class Measurements:
             measured = dict(sorted(figures.errors.items())) | figures.scores
             parts.append(pd.DataFrame(identity | measured).assign(p_value=figures.p_values))
         table = pd.concat(parts, ignore_index=True)
-        # Released columns keep their places.
-        table = table[sorted(table, key=lambda name: (name in NEWER_COLUMNS, name.endswith("_mixed_model")))]
         return as_inert(table).to_csv(index=False, lineterminator="\n")
 
 

@@ -10,6 +10,7 @@ from ebml_jax.report import page
 from ebml_jax.report.canvas import drawn
 from ebml_jax.report.findings import Findings
 from ebml_jax.report.method_plots import domains, fits, latents
+from ebml_jax.report.plain_words import in_plain_words
 from ebml_jax.report.plots import inputs, overview, trust
 from ebml_jax.report.tables import tables
 from ebml_jax.report.verdict import verdict
@@ -39,13 +40,19 @@ def figures_csv(figures: Sequence[Figure]) -> str:
 
 
 def text_summary(findings: Findings) -> str:
-    return page.text_summary(verdict(findings), _facts(findings), tables(findings))
+    return page.text_summary(_conclusions(findings), _facts(findings), tables(findings))
 
 
 def report_html(findings: Findings) -> str:
     title = f"{findings.settings['learner.name']} on {findings.settings['data.name']}"
     facts = [*_facts(findings), *findings.splits.notes, *findings.splits.warnings]
-    return page.page(title, findings, verdict(findings), facts, tables(findings), drawn(MAKERS, findings))
+    return page.page(
+        title, findings, _conclusions(findings), facts, tables(findings), drawn(MAKERS, findings)
+    )
+
+
+def _conclusions(findings: Findings) -> list[str]:
+    return [*verdict(findings), *in_plain_words(findings)]
 
 
 def _facts(findings: Findings) -> list[str]:
@@ -56,6 +63,6 @@ def _facts(findings: Findings) -> list[str]:
         facts.append("The model is the one that did best on validation tasks.")
     return [
         *facts,
-        *confirmed_parts(findings.method.learner, [findings.model.params.learner]),
+        *confirmed_parts(findings.method.learner, [findings.params.learner]),
         *page.caveats(findings),
     ]

@@ -1,5 +1,6 @@
 """The report's page, and its summary in the terminal."""
 
+import textwrap
 from collections.abc import Sequence
 
 import jinja2
@@ -10,9 +11,11 @@ from ebml_jax.report.canvas import Plot
 from ebml_jax.report.measurements import Measurements
 from ebml_jax.report.tables import Table
 
+WIDTH = 100
+
 
 def text_summary(verdict: Sequence[str], facts: Sequence[str], tables: Sequence[Table]) -> str:
-    blocks = [" ".join(verdict), " ".join(facts)]
+    blocks = [textwrap.fill(" ".join(sentences), WIDTH) for sentences in (verdict, facts)]
     for table in (table for table in tables if not table.caption):
         rows = [table.header, *table.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

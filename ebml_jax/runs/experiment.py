@@ -17,7 +17,7 @@ from ebml_jax.data import Schema, Splits
 from ebml_jax.data.base import Figure
 from ebml_jax.data.images import backbone
 from ebml_jax.data.rows import RowTasks
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.evaluator import Evaluator, Results
 from ebml_jax.evaluation.importance import Importance, importances
@@ -25,7 +25,6 @@ from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.files import as_npz
 from ebml_jax.inference.answer import Calibrated
-from ebml_jax.inference.method import Trained
 from ebml_jax.learners.base import TrainingRows
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
@@ -164,8 +163,8 @@ class Experiment:
         def with_memory(params: Params) -> Params:
             return params._replace(learner=params.learner | memory) if memory else params
 
-        def choose(model: Trained) -> Trained:
-            return self.evaluator.choose(model._replace(params=with_memory(model.params)), count)
+        def choose(model: Params) -> Params:
+            return self.evaluator.choose(with_memory(model), count)
 
         return Loop(self.trainer, train, validate, folder, self.splits.stream, choose, with_memory)
 
@@ -184,13 +183,13 @@ class Experiment:
             self.splits.schema, held_out.tasks, functools.partial(self.evaluator.plain_errors, model)
         )
 
-    def by_protocol(self, model: Trained) -> list[Figure]:
+    def by_protocol(self, model: Params) -> list[Figure]:
         if (protocol := self.splits.protocols.get(self.config.eval.split)) is None:
             return []
-        return list(protocol(plain_predictor(self.trainer.method, model.params, self.splits.schema.bits)))
+        return list(protocol(plain_predictor(self.trainer.method, model, self.splits.schema.bits)))
 
     def report(
-        self, model: Trained, history: History, step: int, folder: Workdir, briefly: bool = False
+        self, model: Params, history: History, step: int, folder: Workdir, briefly: bool = False
     ) -> dict[str, float]:
         from ebml_jax.report import outputs  # Matplotlib and pandas need not delay the first step.
 
@@ -222,7 +221,7 @@ class Experiment:
             history=history,
             splits=splits,
             method=method,
-            model=model,
+            params=model,
             step=step,
             results=results,
             compiled=self._compiled,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ml_collections import ConfigDict
 
 from ebml_jax.config import build, flatten, update
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError, require_choice
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key

@@ -11,21 +11,17 @@ from ml_collections import ConfigDict
 
 from ebml_jax.columns.schema import Schema
 from ebml_jax.config import build_data, build_inference
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import Calibrated, Inference
-from ebml_jax.inference.method import EnergyMethod, Trained, has_energy_density
 from ebml_jax.migrations.stacked_members import unstacked
+from ebml_jax.runs.method_engines import method_engine, table_engine
 from ebml_jax.runs.workdir import Workdir
-from ebml_jax.serving.batching import MethodAnswerer
 from ebml_jax.serving.classifier import Classifier
 from ebml_jax.serving.saving import Origin
 from ebml_jax.tables.adapting import Auto
-from ebml_jax.tables.alarm.judging import Judge
-from ebml_jax.tables.alarm.statistics import Statistics
-from ebml_jax.tables.answer import TableAnswer
-from ebml_jax.tables.answerer import TableAnswerer
 from ebml_jax.tables.calibration import TableCalibration
-from ebml_jax.tables.model import Answerer, Engine, Model
+from ebml_jax.tables.model import Engine, Model
 from ebml_jax.tables.settings import section_of
 from ebml_jax.tables.trained import Programs, TrainedPredictor
 from ebml_jax.training.checkpoints import History
@@ -44,7 +40,7 @@ def holds_stacked_members(folder: Workdir) -> bool:
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
     config: ConfigDict
-    members: tuple[Trained, ...]
+    members: tuple[Params, ...]
     history: History
     """That of the first member."""
     step: int
@@ -81,21 +77,8 @@ class TrainedModel:
 
     def engine(self, calibration: TableCalibration, schema: Schema, seed: int) -> Engine:
         """By the answer for tables."""
-        predictor, method = (
-            dataclasses.replace(self.predictor(schema), seed=seed),
-            self.inference(schema).method,
-        )
-        judge = Judge(Statistics(schema), predictor, calibration, predictor.ranks)
-        answer = TableAnswer(judge, section_of(self.config, "auto", Auto), isinstance(method, EnergyMethod))
-        answerer: Answerer = TableAnswerer(answer, predictor)
-        learner = method.learner
-        return Engine(
-            answerer,
-            answer,
-            has_energy_density(method),
-            learner.traits.most_support,
-            learner.likelihood.require_targets,
-        )
+        predictor = dataclasses.replace(self.predictor(schema), seed=seed)
+        return table_engine(predictor, calibration, schema, section_of(self.config, "auto", Auto))
 
     def open(self, folder: Workdir, origin: Origin) -> Model | Classifier:
         stored = folder.read()
@@ -107,13 +90,11 @@ class TrainedModel:
             return Classifier(
                 build_inference(self.config, stored.schema, backbone), model, picture, backbone, origin
             )
-        by_method = functools.cache(lambda schema: MethodAnswerer(self.inference(schema), model))
+        is_table = self.config.data.name == "table" or calibration.alarm is not None
+        by_method = functools.cache(lambda schema: method_engine(self.inference(schema), model))
 
         def engine(schema: Schema, seed: int) -> Engine:
-            for_tables = self.engine(calibration, schema, seed)
-            if self.config.data.name == "table" or calibration.alarm is not None:
-                return for_tables
-            return for_tables._replace(answerer=by_method(schema).seeded(seed))
+            return self.engine(calibration, schema, seed) if is_table else by_method(schema)(schema, seed)
 
         return Model(engine, stored.schema, self.config.data.get("task"), origin)
 

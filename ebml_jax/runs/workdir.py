@@ -9,13 +9,18 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ebml_jax.columns.schema import Schema
-from ebml_jax.config import from_stored, read_config
+from ebml_jax.config import read_config
 from ebml_jax.config_keys import CLOSED_FORM, PLACE_KEYS, flatten, update
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, as_user_error
-from ebml_jax.former import LENGTHENED, REVISED_DEFAULTS
 from ebml_jax.inference.calibration import Calibration
-from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
+from ebml_jax.inference.far_off import Limits
+from ebml_jax.migrations.former_settings import (
+    ASSUMED_LIMITS,
+    from_stored,
+    inherited_keys,
+    with_former_defaults,
+)
 from ebml_jax.networks.backbone import Frozen
 from ebml_jax.runs.folder import BACKBONE, CALIBRATION, CONFIG, EVALUATED, UNREADABLE, Folder, description
 from ebml_jax.tables.calibration import TableCalibration
@@ -24,8 +29,6 @@ from ebml_jax.training.runtime import describe_devices
 
 FREE_KEYS = (*PLACE_KEYS, "train.steps", "train.checkpoint_every", "train.patience", "paper")
 """Keys that may differ when a run resumes."""
-ASSUMED_LIMITS = dict.fromkeys(("table", "drug", "weather", "sinusoids"), NARROWEST_LIMIT) | {"curves": 16.0}
-"""For a calibration that records none. A user's own kind of data may not be standardised at all."""
 
 
 class Description(NamedTuple):
@@ -86,7 +89,8 @@ class Workdir(Folder):
         if self.learner() in ("", CLOSED_FORM):
             return config
         if config.data.name != "table":
-            return self._with_former_defaults(config, passed)
+            with self._reading():
+                return with_former_defaults(config, self.read_stored(), passed)
         stored, new = self.read().config, flatten(config)
         defaults = flatten(read_config(f"table:{config.learner.name}"))
         defaults["learner.name"] = read_config("table").learner.name
@@ -95,21 +99,6 @@ class Workdir(Folder):
             return config
         of_this_call = {key: value for key, value in new.items() if key.startswith(("runtime.", "data.path"))}
         return update(stored, of_this_call | own)
-
-    def _with_former_defaults(self, config: ConfigDict, passed: Collection[str]) -> ConfigDict:
-        stored, kept = flatten(self.read().config), self._inherited(config)
-        if kept and (config.data.name, stored["train.steps"], config.train.steps) in LENGTHENED:
-            kept.add("train.steps")
-        as_it_was = {key: stored[key] for key in (kept & stored.keys()) - set(passed)}
-        return update(config.copy_and_resolve_references(), as_it_was)
-
-    def _inherited(self, config: ConfigDict) -> set[str]:
-        """The keys that are newer than the run, or whose default has changed since it began."""
-        if not self.holds_run:
-            return set()
-        written, keys = self.read_stored(), flatten(config).keys()
-        revised = REVISED_DEFAULTS if written["format_version"] == 1 else written.get("inherited", ())
-        return (keys - flatten(written["config"]).keys()) | (keys & revised)
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
@@ -123,4 +112,5 @@ class Workdir(Folder):
 
     def describe(self, run: Description) -> None:
         stored = description(run.config.to_dict(), run.schema, run.fingerprint, describe_devices())
-        self.write_json(CONFIG, stored | {"inherited": sorted(self._inherited(run.config))})
+        inherited = inherited_keys(self.read_stored(), run.config) if self.holds_run else ()
+        self.write_json(CONFIG, stored | {"inherited": sorted(inherited)})

@@ -151,7 +151,6 @@ class Model(Saveable):
 
         task = self._task if task is None else task
         rows = TableOfTasks.read(table, self._schema, task, explain)
-        rows.require_free_names()
         tasks = rows.tasks()
         results = self._predict_each(tasks, rows.place, adapt, alpha, level, seed)
         return rows.with_results(self._with_energy(results, tasks, adapt, seed) if minimum else results)

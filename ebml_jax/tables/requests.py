@@ -12,7 +12,6 @@ import pandas as pd
 
 from ebml_jax.columns.inputs import Molecule
 from ebml_jax.columns.schema import Schema
-from ebml_jax.errors import UserError
 from ebml_jax.serving.results import Prediction
 from ebml_jax.tables.arguments import Arrays
 from ebml_jax.tables.explaining import MOST_TASKS_TOLD
@@ -24,10 +23,9 @@ from ebml_jax.tables.reading.sheet import Sheet
 from ebml_jax.tables.reading.sources import PARQUET, Rows, read_table
 from ebml_jax.tables.rows import Sets
 
-PER_TASK = ("ood_score", "ood_p_value", "is_ood", "adapted")
-EXPLAINING = ("prior_share", "support_energy", "adaptation")
-NEWER = ("in_range", "ood_reason")
-"""They come last. A table may have had columns of these names before there were any such results."""
+VERDICT = ("ood_score", "ood_p_value", "is_ood", "adapted")
+PLAIN_COLUMNS = (*VERDICT, "in_range")
+EXPLAINED_COLUMNS = (*VERDICT, "prior_share", "support_energy", "adaptation", "in_range", "ood_reason")
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +35,8 @@ class TableOfTasks:
     given: Rows
     sheet: Sheet
     schema: Schema
-    per_task: tuple[str, ...]
+    added: tuple[str, ...]
+    """The fields of a `Prediction` that become columns, besides the prediction and its interval."""
     sets: Sets
     names: list[str]
     y: np.ndarray
@@ -63,17 +62,10 @@ class TableOfTasks:
             rows_by_task(numbers, np.arange(len(sheet))),
             read_labels(sheet, schema.targets, schema.relation),
         )
-        per_task = PER_TASK + (EXPLAINING if explain else ())
-        rows = TableOfTasks(table, sheet, schema, per_task, sets, names, *labels)
+        added = EXPLAINED_COLUMNS if explain else PLAIN_COLUMNS
+        rows = TableOfTasks(table, sheet, schema, added, sets, names, *labels)
         rows.warn_of_missing_labels()
         return rows
-
-    def require_free_names(self) -> None:
-        per_target = self.per_target(*np.zeros((3, 0, max(self.schema.target_width, 2))))
-        if taken := [name for name in (*per_target, *self.per_task) if name in self.sheet.names]:
-            raise UserError(
-                f"The table already has a column {taken[0]!r}, which the results need; rename or remove it."
-            )
 
     @functools.cached_property
     def inputs(self) -> tuple[np.ndarray, np.ndarray]:
@@ -102,9 +94,6 @@ class TableOfTasks:
         _, rows = self.sets[task]
         where = self.sheet.where((rows if is_query else rows[self.labelled[rows]])[row])
         return where.removeprefix(f"{FRAME}, ")
-
-    def per_target(self, *mean_and_ends: np.ndarray) -> dict[str, np.ndarray]:
-        return self.schema.labels.columns(*mean_and_ends)
 
     def warn_of_missing_labels(self) -> None:
         labelled = self.labelled
@@ -143,17 +132,15 @@ class TableOfTasks:
             np.concatenate([getattr(result, name) for result in results])
             for name in ("mean", "lower", "upper")
         )
-        columns, unparsed = self.per_target(*parts), self.inputs[1][order]
+        columns, unparsed = self.schema.labels.columns(*parts), self.inputs[1][order]
         if unparsed.any():
             columns = {name: pd.Series(values).mask(unparsed).to_numpy() for name, values in columns.items()}
-        columns |= {name: field(name) for name in self.per_task}
-        newer = NEWER if "adaptation" in self.per_task else NEWER[:1]
-        columns |= {self.free_name(name): field(name) for name in newer}
+        columns |= {name: field(name) for name in self.added}
         if results[0].minimum.size:
             minima = np.where(unparsed[:, None], np.nan, np.vstack([result.minimum for result in results]))
             for target, values in zip(self.schema.targets, minima.T, strict=True):
-                columns[self.free_name("minimum" + f"_{target.name}" * (minima.shape[1] > 1))] = values
-        added = pd.DataFrame(columns, order).sort_index()
+                columns["minimum" + f"_{target.name}" * (minima.shape[1] > 1)] = values
+        added = pd.DataFrame(columns, order).rename(columns=self.free_name).sort_index()
         self.tell(results)
         if not isinstance(self.given, pd.DataFrame):
             return pd.concat([self.cells(), added], axis=1)
@@ -179,10 +166,13 @@ class TableOfTasks:
         return frame
 
     def free_name(self, name: str) -> str:
-        if name not in self.sheet.names:
-            return name
-        _log.warning("Warning: the table has its own column %s, so the result's is ebml_%s.", name, name)
-        return f"ebml_{name}"
+        """No column of the user's is overwritten."""
+        free = name
+        while free in self.sheet.names:
+            free = f"ebml_{free}"
+        if free != name:
+            _log.warning("Warning: the table has its own column %s, so the result's is %s.", name, free)
+        return free
 
     def tell(self, results: Sequence[Prediction]) -> None:
         """Logs why the least familiar tasks were flagged."""

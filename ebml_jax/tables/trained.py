@@ -11,9 +11,11 @@ import numpy as np
 
 from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.distributions import mixture_std
-from ebml_jax.energy.adaptation import Solution
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
+from ebml_jax.energy.solution import Solution
 from ebml_jax.inference.by_energy import energy_log_density, energy_minimum
-from ebml_jax.inference.method import EnergyMethod, Method, Trained
 from ebml_jax.numerics.arrays import Array, joined, namespace, stacked, taken
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.serving.batching import SMALLEST_BUCKET, bucket
@@ -44,30 +46,24 @@ class Programs:
     def _points(self, support: RowSets) -> Points:
         return Points(unpack_bits(support.x, self.bits), support.y, support.mask)
 
-    def _solve(self, adapt: bool, member: Trained, seed: Array, support: RowSets) -> tuple[Solution, Array]:
+    def _solve(self, adapt: bool, member: Params, seed: Array, support: RowSets) -> tuple[Solution, Array]:
         points, key = self._points(support).at_most(self.method.learner.traits.most_support), new_key(seed)
-        solution = (
-            self.method.adapt(member, key, points) if adapt else self.method.solve(member.params, key, points)
-        )
+        solution = self.method.adapt(member, key, points) if adapt else self.method.solve(member, key, points)
         return solution, points.size
 
-    def _moments(self, member: Trained, solved: tuple[Solution, Array], x: Array) -> tuple[Array, Array]:
-        return self.method.moments(member.params, *solved, unpack_bits(x, self.bits))
+    def _moments(self, member: Params, solved: tuple[Solution, Array], x: Array) -> tuple[Array, Array]:
+        return self.method.moments(member, *solved, unpack_bits(x, self.bits))
 
-    def _minimum(self, member: Trained, solved: tuple[Solution, Array], x: Array) -> Array:
-        return energy_minimum(self.method, member.params, solved[0], unpack_bits(x, self.bits))  # type: ignore[arg-type]
+    def _minimum(self, member: Params, solved: tuple[Solution, Array], x: Array) -> Array:
+        return energy_minimum(self.method, member, solved[0], unpack_bits(x, self.bits))  # type: ignore[arg-type]
 
-    def _log_density(self, member: Trained, solved: tuple[Solution, Array], x: Array, y: Array) -> Array:
+    def _log_density(self, member: Params, solved: tuple[Solution, Array], x: Array, y: Array) -> Array:
         method: Any = self.method
-        return energy_log_density(
-            method, member.params, solved[0], unpack_bits(x, self.bits), y.swapaxes(0, 1)
-        ).T
+        return energy_log_density(method, member, solved[0], unpack_bits(x, self.bits), y.swapaxes(0, 1)).T
 
-    def _left_out(self, member: Trained, seed: Array, support: RowSets) -> LeftOut:
+    def _left_out(self, member: Params, seed: Array, support: RowSets) -> LeftOut:
         method, points, key = self.method, self._points(support), new_key(seed)
-        predicted = method.infer(member.params, key, points).predict_support(
-            method.learner, member.params, points
-        )
+        predicted = method.infer(member, key, points).predict_support(method.learner, member, points)
         total, rows, prior = method.energies(member, key, points)
         return LeftOut(points.y - predicted.mean.mean(0), mixture_std(predicted), rows, prior, total)
 
@@ -77,7 +73,7 @@ class TrainedPredictor:
     """All members share their compiled programs, and take turns."""
 
     programs: Programs
-    trained: tuple[Trained, ...]
+    trained: tuple[Params, ...]
     centred: bool = False
     """Measure E_λ from the margin. Each member has a level of its own, which this takes out of its scores."""
     seed: int = 0
@@ -105,7 +101,7 @@ class TrainedPredictor:
         return self._at_queries(self.programs.log_density, support, adapt, asked).mT
 
     def left_out(self, support: RowSets) -> LeftOut:
-        def of_member(member: Trained) -> LeftOut:
+        def of_member(member: Params) -> LeftOut:
             fit = _in_batches(lambda some: self.programs.left_out((member, self.seed), some), support)
             level, rows = self._level(member), np.s_[:, : support.mask.shape[1]]
             return LeftOut._make((*taken(fit[:3], rows), fit.prior - level, fit.total - level))
@@ -116,21 +112,21 @@ class TrainedPredictor:
         """The order in which a large support set is cut into subsets. Stored p-values depend on it."""
         return _in_batches(functools.partial(self.programs.ranks, ()), support)[:, : support.mask.shape[1]]
 
-    def _level(self, member: Trained) -> float:
+    def _level(self, member: Params) -> float:
         method = self.programs.method
         if not (
             self.centred
-            and isinstance(method, EnergyMethod)
-            and np.isfinite(margin := np.asarray(member.margin))
+            and isinstance(method, EBML)
+            and np.isfinite(margin := np.asarray(method.margin(member)))
         ):
             return 0.0
-        return method.ebml.prior_weight * float(margin)
+        return method.prior_weight * float(margin)
 
     def _at_queries(self, program: Callable, support: RowSets, adapt: bool, asked: tuple) -> Any:
         """Solves each task once, and reads its queries in equal blocks, so any number compiles once."""
         count, on_host = asked[0].shape[1], namespace(support.x, *asked) is np
 
-        def of_member(member: Trained, tasks: tuple) -> Any:
+        def of_member(member: Params, tasks: tuple) -> Any:
             some, *queries = tasks
             solved = self.programs.solve[adapt]((member, self.seed), (some,))
             if not on_host:

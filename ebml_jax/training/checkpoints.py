@@ -11,9 +11,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import MARGIN, Params
 from ebml_jax.errors import UserError
-from ebml_jax.inference.method import Trained
 from ebml_jax.task import PyTree
 from ebml_jax.training.step import TrainState
 
@@ -27,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 class Checkpoint(NamedTuple):
     state: TrainState
-    model: Trained
+    model: Params
     """The parameters that `train.keep` selects, with their margin."""
     history: History
     """One record for each validation so far."""
@@ -48,9 +47,10 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         state, model, history = checkpoint
+        margin = np.asarray(model.prior_energy[MARGIN])
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_path(state)),
-            model=ocp.args.StandardSave({**model.params._asdict(), "margin": np.asarray(model.margin)}),
+            model=ocp.args.StandardSave(model.without_margin()._asdict() | {MARGIN: margin}),
             history=ocp.args.JsonSave({"records": history}),
         )
         step = int(state.step)
@@ -74,7 +74,7 @@ class Checkpoints:
 
         return self._newest(read)
 
-    def restore_model(self) -> tuple[Trained, History, int]:
+    def restore_model(self) -> tuple[Params, History, int]:
         """The model of the newest checkpoint that can be read, its history and its step."""
         restored = self._newest(self._read_model)
         if restored is None:
@@ -90,10 +90,10 @@ class Checkpoints:
             (aside / "commit_success.txt").write_text("")
             (self.folder / str(step)).rename(aside / str(step))
 
-    def _read_model(self, step: int) -> tuple[Trained, History, int]:
+    def _read_model(self, step: int) -> tuple[Params, History, int]:
         items = self._read(step, model=ocp.args.StandardRestore(), history=ocp.args.JsonRestore())
         params = Params(*(items.model[name] for name in Params._fields))
-        return Trained(params, np.asarray(items.model["margin"])), items.history["records"], step
+        return params.with_margin(np.asarray(items.model[MARGIN])), items.history["records"], step
 
     def _read(self, step: int, **items: Any) -> Any:
         with self._manager(read_only=True) as manager:

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 from etils import epath
 
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError
-from ebml_jax.inference.method import Trained
 from ebml_jax.training.checkpoints import Checkpoint, Checkpoints, History
 from ebml_jax.training.mesh import from_leader, is_leader, largest_anywhere, on_leader
 from ebml_jax.training.step import PATIENCE, Trainer, TrainState
@@ -28,7 +27,7 @@ class Logbook:
         self._trainer, self._settings = trainer, trainer.settings
         self._checkpoints = Checkpoints(folder / "checkpoints")
         self.history: History = []
-        self.best: Trained | None = None
+        self.best: Params | None = None
         self.saved_step = 0
 
     def has_checkpoint(self) -> bool:
@@ -38,14 +37,14 @@ class Logbook:
         found = on_leader(lambda: self._checkpoints.restore(template))
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), template)
         margin = np.zeros((), np.float32)
-        found = found or Checkpoint(blank, Trained(with_memory(blank.params), margin), [])
+        found = found or Checkpoint(blank, with_memory(blank.params).with_margin(margin), [])
         state, model = from_leader((found.state, found.model))
         self.history, self.saved_step = found.history, int(state.step)
         self.best = model if self._settings.keep == "best" else None
         _log.info("Resuming from step %s.", f"{self.saved_step:,}")
         return state
 
-    def record(self, state: TrainState, model: Trained, figures: dict[str, float]) -> TrainState:
+    def record(self, state: TrainState, model: Params, figures: dict[str, float]) -> TrainState:
         """Adds a validation, with the mean losses since the last one, and starts new sums."""
         sums = jax.device_get(state.loss_sums)
         updates = max(float(sums["updates"]), 1)
@@ -84,7 +83,7 @@ class Logbook:
             "--workdir."
         )
 
-    def save(self, state: TrainState, model: Trained) -> None:
+    def save(self, state: TrainState, model: Params) -> None:
         if state.trouble > MOST_TROUBLE_SAVED:
             return
         checkpoint = Checkpoint(jax.device_get(state), model, self.history)

@@ -14,9 +14,8 @@ from etils import epath
 
 from ebml_jax.data import Source
 from ebml_jax.data.base import Stream
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.errors import Stopped, UserError
-from ebml_jax.inference.method import Trained
 from ebml_jax.task import Key
 from ebml_jax.training.checkpoints import Checkpoint
 from ebml_jax.training.feed import Feed
@@ -34,7 +33,7 @@ DISPATCH_SECONDS = 0.5
 """Long enough to hide the host's work, and short enough to answer a signal at once."""
 PROFILED_STEPS = 5
 
-Validate = Callable[[Trained], dict[str, float]]
+Validate = Callable[[Params], dict[str, float]]
 """Figures from validation tasks, of which the first is the error."""
 
 _log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ class Course:
     state: TrainState
     goes_on: bool
     failure: UserError | None = None
-    model: Trained | None = None
+    model: Params | None = None
     """Of `state`, once something has needed it."""
 
     @property
@@ -75,7 +74,7 @@ class Loop:
     validate: Validate
     folder: epath.Path
     stream: Stream | None = None
-    choose: Callable[[Trained], Trained] = lambda model: model
+    choose: Callable[[Params], Params] = lambda model: model
     """Picks one of the learner's variants."""
     with_memory: Callable[[Params], Params] = lambda params: params
     """Adds what `choose` does, so that each process knows the shapes of a stored model."""
@@ -179,12 +178,12 @@ class Loop:
         with jax.profiler.trace(str(self.folder / "profile")) if is_leader() else contextlib.nullcontext():
             self.advance(courses, until)
 
-    def kept(self, course: Course) -> Trained:
+    def kept(self, course: Course) -> Params:
         """The model that `train.keep` selects."""
         course.model = course.logbook.best or course.model or self.with_margin(course.state)
         return course.model
 
-    def with_margin(self, state: TrainState) -> Trained:
+    def with_margin(self, state: TrainState) -> Params:
         return self.choose(self.sample.with_margin(state.params, self.feed.at(int(state.step))))
 
     def refitted(self, state: TrainState) -> TrainState:

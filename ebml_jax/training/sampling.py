@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from ebml_jax.data import Source
 from ebml_jax.energy.domain_statistics import Sample
-from ebml_jax.energy.ebml import Params
-from ebml_jax.inference.method import Method, Trained
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.params import Params
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.training.mesh import TaskMap
 
@@ -28,7 +28,7 @@ class TrainingSample:
         def energy(shared: tuple[Params, Source], number: Array) -> Array:
             params, source = shared
             task_key, latent_key = jax.random.split(new_key(number))
-            return method.prior_energy(params, latent_key, source.sample(task_key).support)
+            return method.sampled_prior_energy(params, latent_key, source.sample(task_key).support)
 
         def features(shared: tuple[Params, Source], number: Array) -> Sample:
             params, source = shared
@@ -41,9 +41,9 @@ class TrainingSample:
         self._energies = TaskMap(mesh, energy, at_once)
         self._features = TaskMap(mesh, features, at_once)
 
-    def with_margin(self, params: Params, source: Source) -> Trained:
+    def with_margin(self, params: Params, source: Source) -> Params:
         margin = self._energies((params, source), np.arange(MARGIN_TASKS)).mean()
-        return Trained(jax.device_get(params), np.asarray(margin))
+        return jax.device_get(params).with_margin(np.asarray(margin))
 
     def features(self, params: Params, source: Source, domains: int) -> Sample:
         points = len(jax.eval_shape(lambda: source.sample(new_key(0)).points).x)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.settings import Natural, NonNegative, Range, Share
 from ebml_jax.task import PyTree, Scalar
 

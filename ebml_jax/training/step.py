@@ -13,9 +13,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt32
 
 from ebml_jax.data import Source
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.method import CHAIN, Losses, Method
+from ebml_jax.energy.params import Params
 from ebml_jax.energy.prior import Chain
-from ebml_jax.inference.method import Losses, Method
 from ebml_jax.numerics.backends import forms
 from ebml_jax.numerics.compiling import hasty, usual
 from ebml_jax.numerics.keys import from_words
@@ -91,7 +91,8 @@ class Trainer:
         task_key, loss_key = jax.random.split(key)
         # Without the barrier XLA draws the task again for each hidden unit that reads it.
         task = jax.lax.optimization_barrier(source.sample(task_key))
-        return self.method.losses(params, loss_key, task, chain)
+        _, parts = self.method.loss(params, loss_key, task, chain)
+        return {name: parts[name] for name in self.method.loss_names}, parts.get(CHAIN)
 
     def partial_gradient(self, params: Params, source: Source, key: Key, chains: Chain, tasks: Array) -> Sums:
         """What the tasks with these numbers add to the batch's gradient, losses and new chains."""

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from ebml_jax.data import Source
-from ebml_jax.energy.ebml import Params
+from ebml_jax.energy.params import Params
 from ebml_jax.numerics.backends import forms
 from ebml_jax.numerics.compiling import usual
 from ebml_jax.numerics.keys import new_key

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ebml_jax.energy.adaptation import Solution
-from ebml_jax.inference.method import EnergyMethod, Trained
+from ebml_jax.energy.ebml import EBML
+from ebml_jax.energy.params import NO_PRIOR, Params
+from ebml_jax.energy.solution import Solution
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.canvas import ADAPTED_COLOUR, SPLIT_COLOURS, Plot, finish, panels
 from ebml_jax.report.findings import Findings
@@ -40,28 +41,28 @@ def domain_overview(findings: Findings) -> Plot | None:
 def adaptation_path(findings: Findings) -> Plot | None:
     method, split = findings.method, list(findings.main_results)[-1]
     learner, tasks, picture = method.learner, findings.results[split].tasks, findings.splits.schema.picture
-    if not (picture and isinstance(method, EnergyMethod) and findings.results[split].adapted):
+    if not (picture and isinstance(method, EBML) and findings.results[split].adapted):
         return None
     if findings.splits.backbone and not picture.as_features:
         return None  # Every step would take all the queries through ResNet-18.
 
-    def path(trained: Trained, support: Points, query: Points) -> dict[str, Array]:
+    def path(params: Params, support: Points, query: Points) -> dict[str, Array]:
         def watch(solution: Solution) -> dict[str, Array]:
-            mean = solution.predict(learner, trained.params, query.x).mean.mean(0)
+            mean = solution.predict(learner, params, query.x).mean.mean(0)
             return {
-                "prior energy": method.ebml.prior_energy(trained.params, solution.states),
-                **method.ebml.prior.diagnostics(trained.params.prior_energy, solution.states.latent[0]),
+                "prior energy": method.prior_energies(params, solution.states).mean(),
+                **method.prior.diagnostics(params.prior_energy, solution.states.latent[0]),
                 "query accuracy": query.mean(mean.argmax(-1) == query.y.argmax(-1)),
             }
 
-        params, objective = trained.params.learner, functools.partial(method.objective, trained)
-        return method.adaptation.fit(learner, params, objective, new_key(0), support, watch)[1]
+        objective = functools.partial(method.objective, params)
+        return method.adaptation.fit(learner, params.learner, objective, new_key(0), support, watch)[1]
 
     count = min(len(tasks.support.x), PATH_TASKS if picture.as_features else PATH_TASKS_OF_PIXELS)
     compiled, paths = jax.jit(path), {}
-    for label, margin in (("with the prior", findings.model.margin), ("without it", np.float32(np.inf))):
-        trained = jax.device_put(findings.model._replace(margin=np.asarray(margin)))
-        each = [compiled(trained, tasks.support.take(row), tasks.query.take(row)) for row in range(count)]
+    for label, margin in (("with the prior", method.margin(findings.params)), ("without it", NO_PRIOR)):
+        params = jax.device_put(findings.params.with_margin(margin))
+        each = [compiled(params, tasks.support.take(row), tasks.query.take(row)) for row in range(count)]
         paths[label] = jax.tree.map(lambda *values: np.mean(values, axis=0), *jax.device_get(each))
     figure, (row,) = panels(1, len(paths["without it"]))
     for (label, curves), colour in zip(paths.items(), (ADAPTED_COLOUR, "0.4"), strict=True):

@@ -13,9 +13,11 @@ from ebml_jax.columns.inputs import Cyclic, Date, Numeric
 from ebml_jax.columns.targets import YesNo
 from ebml_jax.data import Schema
 from ebml_jax.distributions import mixture_nll
+from ebml_jax.energy.ebml import EBML, has_energy_density
+from ebml_jax.energy.method import Method
+from ebml_jax.energy.prediction import EnergyPredictor
 from ebml_jax.evaluation.calibrating import first_points
 from ebml_jax.evaluation.measures import Fit
-from ebml_jax.inference.method import EnergyMethod, Method, has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.canvas import ADAPTED_COLOUR, ID_COLOUR, Plot, finish, panels
 from ebml_jax.report.findings import Findings
@@ -116,13 +118,11 @@ def slice_note(examples: list[Example]) -> str:
     return " Each query has its own values in the other input columns, which makes the picture jagged."
 
 
-def _landscapes(
-    method: EnergyMethod, params: PyTree, support: Points, x: jax.Array, levels: jax.Array
-) -> jax.Array:
+def _landscapes(method: EBML, params: PyTree, support: Points, x: jax.Array, levels: jax.Array) -> jax.Array:
     solution = method.solve(params, new_key(0), support)
     y = jnp.broadcast_to(levels[:, None, None], (len(levels), len(x), 1))
     head = solution.predict(method.learner, params, x)
-    by_energy = method.energy_predictor(params, solution, x).nll(y)
+    by_energy = EnergyPredictor.of(method, params, solution, x).nll(y)
     return jnp.stack([by_energy, jax.vmap(mixture_nll, (None, 0))(head, y)])
 
 
@@ -142,7 +142,7 @@ def energy_landscapes(findings: Findings) -> Plot | None:
         low, high = query.y[order].min(), query.y[order].max()
         margin = 0.3 * (high - low) + 0.1
         levels = np.linspace(low - margin, high + margin, LANDSCAPE_LEVELS)
-        both = np.asarray(landscapes(findings.model.params, example.task.support, x, levels))
+        both = np.asarray(landscapes(findings.params, example.task.support, x, levels))
         for axes, energy, name in zip(column, both - both.min(), ("energy", "Gaussian head"), strict=True):
             places = example.across(x), example.up(levels[:, None])
             mesh = axes.pcolormesh(*places, energy, cmap="magma_r", vmin=0, vmax=LANDSCAPE_DEPTH)
@@ -229,8 +229,8 @@ def completed_images(findings: Findings) -> Plot | None:
 
 def _solution_means(findings: Findings) -> Callable[[Points, jax.Array], np.ndarray]:
     """(support set, inputs) → each solution's mean prediction."""
-    return lambda support, x: np.asarray(findings.compiled(_means)(findings.model.params, support, x))
+    return lambda support, x: np.asarray(findings.compiled(_means)(findings.params, support, x))
 
 
 def _means(method: Method, params: PyTree, support: Points, x: jax.Array) -> jax.Array:
-    return method.solve(params, new_key(0), support).predict(method.learner, params, x).mean
+    return method.predict(params, new_key(0), support, x).solutions.mean

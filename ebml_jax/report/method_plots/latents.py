@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array
 from matplotlib.axes import Axes
 
-from ebml_jax.inference.method import EnergyMethod, has_energy_density
+from ebml_jax.energy.ebml import EBML, has_energy_density
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.canvas import ID_COLOUR, Plot, finish, panels
 from ebml_jax.report.findings import Findings
@@ -63,16 +63,14 @@ def _scatter_families(axes: Axes, places: np.ndarray, families: np.ndarray, find
 
 
 def _probes(
-    method: EnergyMethod, params: PyTree, supports: Points, noises: Array, latents: Array
+    method: EBML, params: PyTree, supports: Points, noises: Array, latents: Array
 ) -> tuple[Array, Array]:
-    learner, ebml = method.learner, method.ebml
-
     def probe(support: Points, noise: Array, latent: Array) -> tuple[Array, Array]:
-        state = learner.infer(params.learner, new_key(0), support)
-        x, context = ebml.inputs(learner, params, state, support.x)
-        predicted = ebml.base(learner, params, state, support.x, jnp.arange(len(x)))
-        data = ebml.data(params.data_energy, context, predicted, x, support.y + noise)
-        return support.mean(data), ebml.prior(params.prior_energy, latent)
+        state = method.learner.infer(params.learner, new_key(0), support)
+        x, context = method.data_inputs(params, state, support.x)
+        predicted = method.base(params, state, support.x, jnp.arange(len(x)))
+        data = method.data(params.data_energy, context, predicted, x, support.y + noise)
+        return support.mean(data), method.prior(params.prior_energy, latent)
 
     return jax.vmap(probe)(supports, noises, latents)
 
@@ -87,7 +85,7 @@ def energy_probes(findings: Findings) -> Plot | None:
     levels = generator.uniform(size=count)
     noise = levels[:, None, None] * generator.standard_normal(supports.y.shape)
     steps = 3 * levels[:, None] * latents.std(0) * generator.standard_normal((count, latents.shape[1]))
-    data, prior = findings.compiled(_probes)(findings.model.params, supports, noise, latents.mean(0) + steps)
+    data, prior = findings.compiled(_probes)(findings.params, supports, noise, latents.mean(0) + steps)
     figure, ((left, right),) = panels(1, 2, height=3.0)
     left.plot(levels**2, data, ".", color=ID_COLOUR)
     left.set(xlabel="variance of the noise on the standardised targets", ylabel="mean data energy")

@@ -1,0 +1,30 @@
+"""The one pytree of all that meta-training learns."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from ebml_jax.task import PyTree
+
+MARGIN = "margin"
+NO_PRIOR = np.float32(np.inf)
+"""No prior energy exceeds this margin, so Eq. 11 loses its second term."""
+
+
+class Params(NamedTuple):
+    """A learner without energies leaves the last two empty."""
+
+    learner: PyTree
+    """ψ."""
+    data_energy: PyTree
+    """ω."""
+    prior_energy: PyTree
+    """λ."""
+
+    def with_margin(self, margin: ArrayLike) -> "Params":
+        """With m of Eq. 11, the mean prior energy of training tasks, as it was measured."""
+        return self._replace(prior_energy={**self.prior_energy, MARGIN: margin})
+
+    def without_margin(self) -> "Params":
+        return self._replace(prior_energy={k: part for k, part in self.prior_energy.items() if k != MARGIN})
