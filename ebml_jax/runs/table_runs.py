@@ -131,9 +131,11 @@ def _described(config: ConfigDict, table: SplitTable) -> bytes:
 
 
 def _fit(config: ConfigDict, table: SplitTable) -> Process:
+    from ebml_jax.numerics.compiling import quick_tracing
     from ebml_jax.tables.process.fitting import fit_process
 
-    return fit_process(table.schema, table.parts["train"], table.trains(), config.seed)
+    with quick_tracing():
+        return fit_process(table.schema, table.parts["train"], table.trains(), config.seed)
 
 
 def _fitted(config: ConfigDict, table: SplitTable, process: Process) -> FittedTable:

@@ -1,16 +1,14 @@
 """Gives each task to the member that was fitted without it."""
 
-import concurrent.futures
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ebml_jax.numerics.arrays import joined, map_fields, taken
+from ebml_jax.numerics.threads import on_all_cores
 from ebml_jax.tables.predictor import Predictor
 
 NUMBERS_AT_ONCE = 200_000
@@ -37,12 +35,7 @@ class CrossFit:
         return np.ones(len(groups), bool) if self.folds is None else self.folds[groups] != member
 
     def each_member(self, function: Callable[[int], Result]) -> list[Result]:
-        """On all cores. BLAS gains nothing from threads on matrices this small, so each gets a member."""
-        with (
-            _blas().limit(limits=1, user_api="blas"),
-            concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads,
-        ):
-            return list(threads.map(function, range(self.predictor.members)))
+        return on_all_cores(function, range(self.predictor.members))
 
     def out_of_fold(self, function: Callable[[int, Any], Result], tasks: Any, groups: np.ndarray) -> Result:
         """`function(member, some tasks)` for all `tasks`. Both are trees with a leading task axis."""
@@ -54,12 +47,6 @@ class CrossFit:
 
         parts = [part for part in self.each_member(of_member) if part is not None]
         return taken(joined(parts), members.argsort(stable=True).argsort())
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    """Finding the libraries takes longer than most of the work that they are limited for."""
-    return ThreadpoolController()
 
 
 def in_batches(function: Callable[[Any], Result], tasks: Any) -> Result:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ebml_jax.columns.schema import Schema
 from ebml_jax.columns.targets import YesNo
 from ebml_jax.numerics.arrays import stacked
+from ebml_jax.numerics.threads import on_all_cores
 from ebml_jax.tables.process import pieces, scales
 from ebml_jax.tables.process.basis import Basis, blocks
 from ebml_jax.tables.process.correction import SUMMARIES, Correction
@@ -59,7 +60,7 @@ def fit_process(schema: Schema, rows: TaskRows, trains: np.ndarray, seed: int = 
             tasks = [rows.starts[task] + generator.permutation(rows.lengths[task]) for task in chosen]
             return stacked([_fit(each, tasks, plan, generator, bar.update) for each in columns])
 
-        return Process(schema, stacked([member(number) for number in range(len(trains))]))
+        return Process(schema, stacked(on_all_cores(member, range(len(trains)))))
 
 
 def _columns(schema: Schema, rows: TaskRows) -> list[Training]:

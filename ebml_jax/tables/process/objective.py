@@ -9,6 +9,7 @@ import numpy as np
 
 from ebml_jax.columns.layout import Layout
 from ebml_jax.numerics.arrays import Array, map_fields
+from ebml_jax.numerics.compiling import hasty
 from ebml_jax.tables.process import shared
 from ebml_jax.tables.process.hyperprior import Hyperprior
 from ebml_jax.tables.process.kernel import Kernel, covariance
@@ -25,6 +26,7 @@ class KernelSearch:
     def __init__(self, layout: Layout, hyperprior: Hyperprior, generator: np.random.Generator) -> None:
         # The compiled program depends on nothing else in the layout.
         self.layout = Layout(layout.columns, ())
+        self.compiled = _compiled()
         self.shapes = tuple(part.shape for part in hyperprior.centre)
         self.centre, self.std, self.unit = map(flattened, hyperprior)
         # The learned shapes come first. They have no gradient at zero, so they begin at random.
@@ -41,9 +43,7 @@ class KernelSearch:
 
     def objective(self, batches: list[Pieces], point: np.ndarray) -> tuple[float, np.ndarray]:
         vector, standard = self.centre + self.unit * point, self.unit * point / self.std
-        parts = [
-            loss_and_gradient(vector, batch, shared.FIRMNESS, self.layout, self.shapes) for batch in batches
-        ]
+        parts = [self.compiled(vector, batch, shared.FIRMNESS, self.layout, self.shapes) for batch in batches]
         value = sum(float(loss) for loss, _ in parts) + standard @ standard / 2
         gradient = sum(np.asarray(slopes) for _, slopes in parts) + standard / self.std
         return value, self.unit * gradient
@@ -58,7 +58,11 @@ def unflattened(vector: Array, shapes: tuple[tuple[int, ...], ...]) -> Kernel:
     return Kernel(*(vector[end - math.prod(s) : end].reshape(s) for end, s in zip(ends, shapes, strict=True)))
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "shapes"))
+@functools.cache
+def _compiled() -> jax.stages.Wrapped:
+    return jax.jit(loss_and_gradient, static_argnames=("layout", "shapes"), compiler_options=hasty(2))
+
+
 @jax.value_and_grad
 def loss_and_gradient(vector: Array, pieces: Pieces, firmness: Array, layout: Layout, shapes: tuple) -> Array:
     """The pieces' negative log-likelihood under a Student-t process, but for a constant."""
