@@ -41,7 +41,7 @@ def answers(model: ebml_jax.Model, rows: pd.DataFrame, adapt: str = "never") -> 
 
 def parts(model: ebml_jax.Model, rows: pd.DataFrame) -> pd.DataFrame:
     """Each task's score by each part of the alarm alone. The healthy held-out tasks set their thresholds."""
-    answerer, answer, *_ = model._engine(False, 0)
+    answerer, answer, *_ = model._engines.get(False, 0)
     schema, known = answer.schema, rows[rows.given]
     x = schema.encode_inputs(read_inputs(frame_sheet(known, keep_empty=True), schema.inputs))
     y = schema.encode_targets(known[list(model.targets)].to_numpy(float))

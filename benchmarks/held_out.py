@@ -21,9 +21,9 @@ from ebml_jax.evaluation.metrics import mean_metric
 from ebml_jax.settings import names_in
 from ebml_jax.tables.episodes import draw_episodes
 from ebml_jax.tables.errors import Errors
-from ebml_jax.tables.reading.labelled_rows import task_names
 from ebml_jax.tables.reading.recipe import TableRecipe
 from ebml_jax.tables.reading.sources import read_table
+from ebml_jax.tables.reading.tasks import task_names
 from ebml_jax.tables.rows import Episodes, TaskRows
 from ebml_jax.tables.yardsticks import Yardsticks
 
@@ -38,7 +38,7 @@ class HeldOut:
     def __init__(self, recipe: TableRecipe) -> None:
         sheet = read_table(recipe.path, [recipe.task, recipe.target])
         rows, (numbers, names) = recipe.labelled_rows(sheet), task_names(sheet, recipe.task)
-        parts, _ = recipe.hold_out(rows.sets(numbers, recipe.min_rows, names), names)
+        parts, _ = recipe.hold_out(rows.sets(numbers, recipe.min_rows, names), [(name,) for name in names])
         parts["train"] = [*parts["train"], *parts["validation"], *parts["calibration"]]
         self.recipe, self.table = recipe, recipe.encoded(rows, parts, names=tuple(names))
         self.frame = sheet.cells.select([recipe.task, *names_in(recipe.inputs), recipe.target]).to_pandas()

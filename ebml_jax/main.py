@@ -9,6 +9,10 @@
   ebml-jax predict --workdir=runs/mine --input=new.csv --output=out.csv
   ebml-jax predict --workdir=runs/images --support=examples/ --input=photos/ --output=out.csv
   ebml-jax suggest --workdir=runs/mine --input=new.csv --output=next.csv --n=3
+  ebml-jax summary --workdir=runs/mine          effects, variances, tasks; --effect=INPUT for its curve
+  ebml-jax sample --workdir=runs/mine --input=new.csv --output=draws.csv --n=200
+  ebml-jax update --workdir=runs/mine --input=more.csv --output=runs/more
+  ebml-jax save --workdir=runs/mine --output=to_share --norows
   ebml-jax importance --workdir=runs/mine       how much each input matters
   ebml-jax export --workdir=runs/mine --output=model.jaxexport
   ebml-jax eval --workdir=runs/mine             evaluate the last checkpoint again

@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from ebml_jax.errors import require_choice, require_layers, require_range
@@ -74,3 +74,11 @@ def given(settings: Settings, **facts: Any) -> Settings:
 def names_in(text: str) -> list[str]:
     """Names between commas. A name that has a comma goes in double quotes."""
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), []) if name.strip()]
+
+
+def as_names(names: str | Sequence[str]) -> str:
+    """A list as `names_in` reads it. A single text stays as it is."""
+    if isinstance(names, str | int):
+        return str(names)
+    texts = map(str, names)
+    return ",".join('"' + text.replace('"', '""') + '"' if {",", '"'} & set(text) else text for text in texts)

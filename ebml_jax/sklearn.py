@@ -1,6 +1,6 @@
 """scikit-learn estimators around `fit`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ebml_jax.errors import UserError
+from ebml_jax.inference.replies import LEVEL
 from ebml_jax.runs.fitting import fit
 from ebml_jax.tables.reading.recipe import FEWEST_TASKS
 
@@ -18,11 +19,14 @@ __all__ = ["FewShotClassifier", "FewShotRegressor"]
 
 PART_ROWS = 32
 """Without a task column, the rows are dealt into tasks of about this size."""
+TWO_SIGMA = 0.9545
+"""The share of a normal distribution that lies within two standard deviations of its mean."""
 Column = str | int | None
+Columns = Column | Sequence[str | int]
 
 
 class _FewShot(BaseEstimator):
-    task: Column
+    task: Columns
     time: Column
     learner: str
     adapt: str
@@ -34,21 +38,32 @@ class _FewShot(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _fit(self, rows: pd.DataFrame, labels: pd.DataFrame, target_kind: str) -> Self:
+    def _fit(self, rows: pd.DataFrame, labels: pd.DataFrame, target_kind: str, weights: Any = None) -> Self:
         if len(rows) < FEWEST_TASKS:
             raise UserError(f"X has {len(rows)} sample(s), and at least {FEWEST_TASKS} are needed.")
-        time, task = _name(rows, "time", self.time), _name(rows, "task", self.task)
-        if rows.shape[1] == bool(task):
-            raise UserError("X has 1 feature(s), which names the task; add the columns to predict from.")
+        given = (
+            [self.task] if self.task is None or isinstance(self.task, str | int | np.integer) else self.task
+        )
+        time, task = (
+            _name(rows, "time", self.time),
+            [_name(rows, "task", each) for each in given if each is not None],
+        )
+        if rows.shape[1] == len(task):
+            raise UserError(
+                f"X has {len(task)} feature(s), only to name the task; add those to predict from."
+            )
         labels = labels.rename(columns=lambda name: _unused(str(name), rows))
-        self._task, self._targets = task or _unused("task", rows.join(labels)), list(labels)
+        self._task, self._targets = task or [_unused("task", rows.join(labels))], list(labels)
         self._dealt = not task
         table = rows.join(labels)
+        weight_column = "" if weights is None else _unused("sample_weight", table)
+        if weight_column:
+            table[weight_column] = weights
         if self._dealt:
             # A task needs two rows.
             table = table if len(table) >= 2 * FEWEST_TASKS else pd.concat([table, table], ignore_index=True)
             turns = np.random.default_rng(0).permutation(len(table))
-            table[self._task] = turns % max(len(table) // PART_ROWS, FEWEST_TASKS)
+            table[self._task[0]] = turns % max(len(table) // PART_ROWS, FEWEST_TASKS)
         seed = self.random_state
         settings = {"seed": int(seed.randint(2**31 - 1) if hasattr(seed, "randint") else seed or 0)}  # type: ignore[union-attr]
         self.model_ = fit(
@@ -57,6 +72,7 @@ class _FewShot(BaseEstimator):
             target=self._targets,
             time=time,
             target_kind=target_kind,
+            weights=weight_column,
             learner=self.learner,
             settings=settings | {**(self.settings or {})},
         )
@@ -84,7 +100,7 @@ class _FewShot(BaseEstimator):
         """As the model reads them: (rows, targets)."""
         raise NotImplementedError
 
-    def _predicted(self, X: Any, support: tuple[Any, Any] | None) -> pd.DataFrame:
+    def _predicted(self, X: Any, support: tuple[Any, Any] | None, level: float = LEVEL) -> pd.DataFrame:
         """The columns that `predict_table` adds."""
         check_is_fitted(self)
         queries = self._rows(X, reset=False)
@@ -98,18 +114,20 @@ class _FewShot(BaseEstimator):
                 known[self._targets] = self._labels(support[1])
                 table = pd.concat([table, known], ignore_index=True)
         if self._dealt:
-            table[self._task] = 0
+            table[self._task[0]] = "new"
         # The user's other columns might bear the names of results.
-        table = table[[self._task, *self.model_.inputs, *self.model_.targets]]
-        return self.model_.predict_table(table, adapt=self.adapt).iloc[: len(queries), table.shape[1] :]
+        table = table[[*self._task, *self.model_.inputs, *self.model_.targets]]
+        return self.model_.predict_table(table, adapt=self.adapt, level=level).iloc[
+            : len(queries), table.shape[1] :
+        ]
 
 
 class FewShotRegressor(RegressorMixin, _FewShot):
     """Learns from many tasks to predict a new one from a few labelled rows, or none.
 
     Args:
-        task: The name or position of the column of X that names each row's task. With None, all rows of a
-            call are one task.
+        task: The name or position of the column of X that names each row's task. Nested tasks have a list,
+            with the outermost first. With None, all rows of a call are one task.
         time: That of a column that orders each task's rows, to forecast its later rows from its earliest.
         target_kind: "number", "positive" or "count"; by default the labels tell.
         learner: A network to train in place of the default, such as "ebml_st_maml".
@@ -123,7 +141,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
 
     def __init__(
         self,
-        task: Column = None,
+        task: Columns = None,
         *,
         time: Column = None,
         target_kind: str = "",
@@ -140,8 +158,8 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Trains and calibrates on the rows of at least 8 tasks."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fits and calibrates on at least 8 tasks. A row of weight w has 1/w of the noise variance."""
         if self.target_kind == "class":
             raise UserError("A regressor's target cannot be a class; use FewShotClassifier.")
         rows = self._rows(X, reset=True)
@@ -149,13 +167,31 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         labels, self._flat = self._labels(y), np.asarray(y).ndim == 1
         names = ["y"] if self._flat else [f"y{place}" for place in range(labels.shape[1])]
         names = getattr(y, "columns", [y.name] if isinstance(getattr(y, "name", None), str) else names)
-        return self._fit(rows, pd.DataFrame(labels, columns=names), self.target_kind)
+        if sample_weight is not None:
+            sample_weight = check_array(
+                sample_weight, dtype=float, ensure_2d=False, input_name="sample_weight"
+            )
+            if sample_weight.shape != (len(rows),) or not sample_weight.any():
+                raise UserError(
+                    f"sample_weight needs a weight for each of the {len(rows):,} rows, not all zero."
+                )
+        return self._fit(rows, pd.DataFrame(labels, columns=names), self.target_kind, sample_weight)
 
-    def predict(self, X: Any, support: tuple[Any, Any] | None = None) -> np.ndarray:
-        """`support` is (X_known, y_known), labelled rows of X's tasks. A task with none is an average one."""
-        results = self._predicted(X, support)
-        means = results.loc[:, results.columns.str.match("prediction")].to_numpy(float, copy=True)
-        return means[:, 0] if self._flat else means
+    def predict(self, X: Any, support: tuple[Any, Any] | None = None, return_std: bool = False) -> Any:
+        """Each task is predicted from its training rows, if it has any, and from its rows in `support`.
+
+        Args:
+            X: The rows to predict.
+            support: (X_known, y_known), more labelled rows of X's tasks.
+            return_std: Also return the calibrated standard deviation of each label, noise included.
+        """
+        results = self._predicted(X, support, TWO_SIGMA)
+
+        def of(name: str) -> np.ndarray:
+            values = results.loc[:, results.columns.str.match(name)].to_numpy(float, copy=True)
+            return values[:, 0] if self._flat else values
+
+        return (of("prediction"), (of("upper") - of("lower")) / 4) if return_std else of("prediction")
 
     def _labels(self, y: Any) -> np.ndarray:
         labels = check_array(y, dtype=float, ensure_2d=False, input_name="y", estimator=self)
@@ -172,7 +208,7 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
 
     def __init__(
         self,
-        task: Column = None,
+        task: Columns = None,
         *,
         time: Column = None,
         learner: str = "",
@@ -197,7 +233,7 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         return self._fit(rows, pd.DataFrame(self._labels(y), columns=["y"]), "class")
 
     def predict_proba(self, X: Any, support: tuple[Any, Any] | None = None) -> np.ndarray:
-        """`support` is (X_known, y_known), labelled rows of X's tasks. A task with none is an average one."""
+        """`support` is (X_known, y_known), labelled rows of X's tasks besides those of training."""
         results = self._predicted(X, support)
         # Training may have left out all rows of a rare class.
         names = [f"probability_{place}" for place in range(len(self.classes_))]

@@ -20,15 +20,15 @@ def checked(config: ConfigDict) -> str:
     if type(data) is not Table:
         splits = data.load()
         return "\n".join([*splits.notes, *_warnings(splits.warnings)])
-    rows, sets, names = data.tasks_of(data.given_path)
+    rows, sets, tasks = data.tasks_of(data.given_path)
     try:
-        training, refusal = data.hold_out(sets, names)[0]["train"], None
+        training, refusal = data.hold_out(sets, tasks.paths)[0]["train"], None
     except UserError as error:
         training, refusal = sets, error
     if refusal and not training:
         raise refusal
     schema, _, _ = rows.encode(training)
-    columns = _aligned(rows.overview(data.task))
+    columns = _aligned(rows.overview(tasks.columns))
     text = "\n".join([*columns, "", rows.extent(sets), *rows.notes[1:], *_warnings(rows.warnings)])
     if refusal:
         print(text)  # With too few tasks, the columns may show which one was meant.

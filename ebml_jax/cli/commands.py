@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
 
-from ebml_jax.cli.overrides import parse_overrides, parse_seeds, parse_sweep
+from ebml_jax.cli.overrides import parse_overrides, parse_seeds, parse_shares, parse_sweep
 from ebml_jax.errors import UserError, require_choice
 
 if TYPE_CHECKING:
     import pandas as pd
     from ml_collections import ConfigDict
+
+PICTURES = (".png", ".pdf", ".svg")
 
 # The commands import JAX themselves, so that --help and a mistyped flag answer at once.
 
@@ -31,8 +33,17 @@ def define_flags() -> flags.FlagValues:
     text("task", None, "For predict and suggest: the task column, if not the one from training.")
     text("adapt", "auto", "For predict and export: auto, never or always.")
     flags.DEFINE_float("alpha", 0.05, "The share of familiar tasks that may be flagged.", flag_values=values)
-    flags.DEFINE_float("level", 0.9, "The share of targets that intervals should cover.", flag_values=values)
-    flags.DEFINE_integer("n", 3, "For suggest: how many rows of each task.", flag_values=values)
+    text("level", "0.9", "The share of targets that intervals should cover; for predict also several.")
+    text("quantiles", "", "For predict: shares, such as 0.1,0.5, at which to add quantiles.")
+    text("effect", None, "For summary: an input, whose curve is printed, written or drawn.")
+    flags.DEFINE_integer(
+        "n", None, "Rows of each task for suggest (3), or draws for sample (200).", flag_values=values
+    )
+    flags.DEFINE_integer("seed", 0, "For sample: decides the draws.", flag_values=values)
+    flags.DEFINE_bool("known", True, "Use the training rows of a task that was seen in training.", values)
+    flags.DEFINE_bool(
+        "rows", True, "For save: keep the training rows, the report and the tasks' names.", values
+    )
     flags.DEFINE_bool("explain", False, "For predict: add columns that say why a task was flagged.", values)
     flags.DEFINE_bool("minimum", False, "For predict: add the target of lowest energy (Eq. 10).", values)
     flags.DEFINE_bool("all", False, "For show: list the keys for research too.", values)
@@ -82,7 +93,11 @@ class Call(NamedTuple):
         return source, output
 
     def values(self, *names: str) -> dict[str, Any]:
-        return {name: self.options[name].value for name in names}
+        """Of the flags that were given, so that the others have the defaults of the Python call."""
+        given = {name: self.options[name].value for name in names if self.options[name].present}
+        return given | {
+            name: parse_shares(name, given[name]) for name in given.keys() & {"level", "quantiles"}
+        }
 
 
 def train(call: Call) -> None:
@@ -147,7 +162,9 @@ def predict(call: Call) -> None:
         cure = "takes no --support; put the labelled rows in --input" if support else "needs --support=FOLDER"
         raise UserError(f"The model in {call.options.workdir} {cure}.")
     if stray := [
-        flag for flag in ("task", "level", "explain", "minimum") if support and call.options[flag].present
+        flag
+        for flag in ("task", "level", "explain", "minimum", "known", "quantiles")
+        if support and call.options[flag].present
     ]:
         raise UserError(f"--{stray[0]} is for tables, and not for images.")
     if support:
@@ -156,14 +173,51 @@ def predict(call: Call) -> None:
         print(f"The task is {'unfamiliar' if result.is_ood else 'familiar'} (p = {result.ood_p_value:.3f}).")
     else:
         table = model.predict_table(
-            source, **call.values("task", "adapt", "alpha", "level", "explain", "minimum")
+            source,
+            **call.values("task", "adapt", "alpha", "level", "explain", "minimum", "known", "quantiles"),
         )
     _write(table, output)
 
 
 def suggest(call: Call) -> None:
     source, output = call.source_and_output()
-    _write(call.table_model("suggest").suggest(source, **call.values("n", "task")), output)
+    _write(call.table_model("suggest").suggest(source, **call.values("n", "task", "known")), output)
+
+
+def sample(call: Call) -> None:
+    source, output = call.source_and_output()
+    model = call.table_model("sample")
+    draws = model.sample(source, **call.values("n", "seed", "task", "adapt", "known"))
+    from ebml_jax.tables.result_columns import draws_table
+
+    _write(draws_table(draws, model.targets), output)
+
+
+def add_rows(call: Call) -> None:
+    model = call.table_model("update").update(Path(call.options.input).expanduser(), **call.values("task"))
+    model.save(call.options.output)
+    print(f"Wrote the updated model to {call.options.output}.")
+
+
+def save(call: Call) -> None:
+    model = call.model() if call.options.rows else call.table_model("without_rows").without_rows()
+    model.save(call.options.output)
+    print(f"Wrote the model to {call.options.output}.")
+
+
+def summary(call: Call) -> None:
+    model, name = call.table_model("summary"), call.options.effect
+    output = Path(call.options.output).expanduser() if call.options.output else None
+    if output is None:
+        print(model.summary().curve_text(name) if name else model.summary())
+    elif name and output.suffix.lower() in PICTURES:
+        from ebml_jax.files import replacing
+
+        with replacing(output) as partial:
+            model.plot(name).savefig(partial, dpi=150)
+        print(f"Wrote {output}.")
+    else:
+        _write(model.effect(name) if name else model.summary().tasks, output)
 
 
 def importance(call: Call) -> None:
@@ -224,14 +278,18 @@ COMMANDS = {
     "predict": Command(
         predict,
         ("workdir", "input", "output"),
-        ("task", "support", "adapt", "alpha", "level", "explain", "minimum"),
+        ("task", "support", "adapt", "alpha", "level", "explain", "minimum", "known", "quantiles"),
     ),
+    "sample": Command(sample, ("workdir", "input", "output"), ("task", "n", "seed", "adapt", "known")),
+    "update": Command(add_rows, ("workdir", "input", "output"), ("task",)),
+    "summary": Command(summary, ("workdir",), ("effect", "output")),
+    "save": Command(save, ("workdir", "output"), ("rows",)),
     "export": Command(export, ("workdir", "output"), ("adapt", "alpha", "level")),
     "compare": Command(compare, takes=("arguments", "output")),
     "example": Command(example, takes=("output",)),
     "check": Command(check, takes=("workdir", "overrides")),
     "show": Command(show, takes=("overrides", "all")),
-    "suggest": Command(suggest, ("workdir", "input", "output"), ("task", "n")),
+    "suggest": Command(suggest, ("workdir", "input", "output"), ("task", "n", "known")),
     "importance": Command(importance, ("workdir",), ("output",)),
 }
 

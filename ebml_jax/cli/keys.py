@@ -26,7 +26,7 @@ MAIN_KEYS = (
         "data.smiles",
         "data.time",
         "data.target_kind",
-        "data.relation",
+        *("data.relation", "data.weights"),
         *("data.decimal", "data.date_order", "data.far_labels"),
         "data.ood_tasks",
         "data.shots",

@@ -81,3 +81,12 @@ def _parse(text: str, like: Any) -> Any:
 def _guess(text: str) -> Any:
     """An empty tuple has no item to take a type from."""
     return "" if text[0].isalpha() else 0
+
+
+def parse_shares(flag: str, text: str) -> float | list[float]:
+    """One number, or several between commas."""
+    try:
+        shares = [float(part) for part in text.split(",")]
+    except ValueError as error:
+        raise UserError(f"--{flag} is {text!r}; write numbers between commas, such as 0.5,0.9.") from error
+    return shares if len(shares) > 1 else shares[0]

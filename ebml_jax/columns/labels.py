@@ -45,6 +45,12 @@ class Labels:
         return getattr(self.targets[0], "levels", ())
 
     @property
+    def class_values(self) -> np.ndarray:
+        """The classes as results show them: whole numbers if they all are, and otherwise text."""
+        numbered = all(re.fullmatch(r"-?[1-9]\d{0,9}|0", name) for name in self.classes)
+        return np.array(self.classes, int if numbered else object)
+
+    @property
     def widths(self) -> list[int]:
         return [target.width for target in self.targets]
 
@@ -120,8 +126,7 @@ class Labels:
     def columns(self, mean: np.ndarray, *ends: np.ndarray) -> dict[str, np.ndarray]:
         """The columns that a table gains from its rows' predictions and intervals."""
         if self.classes:
-            numbered = all(re.fullmatch(r"-?[1-9]\d{0,9}|0", name) for name in self.classes)
-            return class_columns(np.array(self.classes, int if numbered else object), mean)
+            return class_columns(self.class_values, mean)
         return {
             f"{column}_{target.name}" if len(self.targets) > 1 else column: values[:, index]
             for index, target in enumerate(self.targets)

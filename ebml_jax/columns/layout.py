@@ -11,7 +11,7 @@ LEVEL_UNIT = 2.0**-20
 
 
 class Layout(NamedTuple):
-    """An encoded row is its dense features, the codes of its levels, its labels' relations, and then bits."""
+    """An encoded row is its dense features, codes of levels, relations of labels, weight, and then bits."""
 
     columns: tuple[int, ...]
     """For each dense feature, the group of features that it belongs to."""
@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     bits: int = 0
     time: int | None = None
     """The dense feature that orders a task's rows."""
+    weighted: bool = False
 
     @staticmethod
     def plain(features: int, bits: int = 0) -> "Layout":
@@ -32,7 +33,7 @@ class Layout(NamedTuple):
         """The dense features, each level's place or -1, and the bits."""
         dense, codes = len(self.columns), len(self.columns) + len(self.levels)
         levels = (x[..., dense:codes] / LEVEL_UNIT).round().astype(np.int32) - 1
-        return x[..., :dense], levels, x[..., codes + self.relations :]
+        return x[..., :dense], levels, x[..., codes + self.relations + self.weighted :]
 
     def dense(self, x: Any) -> Any:
         return x[..., : len(self.columns)]
@@ -45,3 +46,8 @@ class Layout(NamedTuple):
         """For each target, 1 where the label is a lower bound and -1 where it is an upper one."""
         first = len(self.columns) + len(self.levels)
         return x[..., first : first + self.relations] if self.relations else 0 * x[..., :1]
+
+    def log_weight(self, x: Any) -> Any:
+        """(..., 1): the logarithm of each row's weight over a usual row's."""
+        first = len(self.columns) + len(self.levels) + self.relations
+        return x[..., first : first + 1] if self.weighted else 0 * x[..., :1]

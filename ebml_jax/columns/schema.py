@@ -26,6 +26,7 @@ from ebml_jax.numerics.arrays import namespace
 Column = Numeric | Cyclic | Date | Categorical | Levels | Molecule | Picture
 _KINDS = {kind.__name__.lower(): kind for kind in (*get_args(Column), Positive, Count, YesNo, Classes)}
 """By the names that config.json holds."""
+LARGEST_LOG_WEIGHT = 30.0
 
 
 def unpack_bits(x: Any, bits: int) -> Any:
@@ -45,6 +46,8 @@ class Schema:
         time: The input that orders a task's rows, if the support set is the earliest of them.
         relation: The column that says which labels are bounds, if there is one.
         bounded: Whether encoded rows say so too.
+        weights: The column of the rows' weights, if there is one. A weight divides the variance of the noise.
+        usual_weight: Their geometric mean in training. A row whose weight is not given has this one.
     """
 
     inputs: tuple[Column, ...]
@@ -52,6 +55,8 @@ class Schema:
     time: str = ""
     relation: str = ""
     bounded: bool = False
+    weights: str = ""
+    usual_weight: float = 1.0
 
     @staticmethod
     def plain(inputs: int, targets: int) -> "Schema":
@@ -125,14 +130,17 @@ class Schema:
             columns += [group] * width if isinstance(column, Categorical) else range(group, group + width)
             time = first if column.name == self.time else time
         levels = tuple(len(column.levels) for column in self.inputs if isinstance(column, Levels))
-        return Layout(
-            tuple(columns), tuple(numbers), levels, self.bounded * len(self.targets), self.bits, time
-        )
+        relations = self.bounded * len(self.targets)
+        return Layout(tuple(columns), tuple(numbers), levels, relations, self.bits, time, bool(self.weights))
 
-    def encode_inputs(self, x: Features, relations: Features | None = None) -> Features:
-        return self.joined(encode_each(self.inputs, x), relations)
+    def encode_inputs(
+        self, x: Features, relations: Features | None = None, weights: Features | None = None
+    ) -> Features:
+        return self.joined(encode_each(self.inputs, x), relations, weights)
 
-    def joined(self, features: list[Features], relations: Features | None = None) -> Features:
+    def joined(
+        self, features: list[Features], relations: Features | None = None, weights: Features | None = None
+    ) -> Features:
         """The columns' features in the order of `Layout`, but with the fingerprint still packed."""
         xp, dense, codes, packed = namespace(features[0]), [], list[Features](), list[Features]()
         for column, part in zip(self.inputs, features, strict=True):
@@ -143,7 +151,15 @@ class Schema:
             codes.append(
                 xp.zeros((*features[0].shape[:-1], len(self.targets))) if relations is None else relations
             )
+        if self.weights:
+            given = np.nan * dense[0][..., 0] if weights is None else weights
+            ratios = xp.where(given > 0, given / self.usual_weight, 1)
+            codes.append(xp.log(ratios).clip(-LARGEST_LOG_WEIGHT, LARGEST_LOG_WEIGHT)[..., None])
         return xp.concatenate([*dense, *codes, *packed], axis=-1, dtype=np.float32)
+
+    def weights_of(self, x: Features) -> Features:
+        """Of encoded rows."""
+        return self.usual_weight * np.exp(self.layout.log_weight(x)[..., 0])
 
     def encode_targets(self, y: Features) -> Features:
         return namespace(y).concatenate(encode_each(self.targets, y), axis=-1, dtype=np.float32)
@@ -171,7 +187,12 @@ class Schema:
             return {"kind": type(column).__name__.lower(), **dataclasses.asdict(column)}
 
         columns = {"inputs": list(map(described, self.inputs)), "targets": list(map(described, self.targets))}
-        return columns | {"time": self.time, "relation": self.relation, "bounded": self.bounded}
+        roles = {"time": self.time, "relation": self.relation, "bounded": self.bounded}
+        return (
+            columns
+            | roles
+            | ({"weights": self.weights, "usual_weight": self.usual_weight} if self.weights else {})
+        )
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Schema":

@@ -24,6 +24,8 @@ class Transformed(Numeric):
 
     rule: ClassVar[str]
     """What a label must be."""
+    link: ClassVar[str]
+    """The scale that z is on, in words."""
 
     def forward(self, labels: Values) -> Values:
         raise NotImplementedError
@@ -56,6 +58,7 @@ class Positive(Transformed):
 
     rule = "a positive amount must be above zero"
     title = "positive amount"
+    link = "as its logarithm"
     exponential = True
 
     def fits(self, labels: Values) -> Values:
@@ -86,6 +89,7 @@ class Count(Transformed):
 
     rule = "a count must be a whole number that is not negative"
     title = "count"
+    link = "on a scale between its root and its logarithm"
     discrete = exponential = True
 
     def fits(self, labels: Values) -> Values:
@@ -133,6 +137,7 @@ class YesNo(Transformed):
 
     rule = "it must be 0 or 1"
     title = "yes or no"
+    link = "on the probit scale"
     discrete = True
 
     def fits(self, labels: Values) -> Values:

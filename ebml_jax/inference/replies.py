@@ -30,6 +30,8 @@ class Question(NamedTuple):
     queries: Array
     subsets: Array = None
     """Those in which a large support set is judged, if random ones will not do."""
+    kin: Any = None
+    """What the labels of related tasks say of this one."""
 
 
 class Verdict(NamedTuple):
@@ -126,6 +128,8 @@ class Reply(NamedTuple):
     forecast: Forecast
     evidence: Any = None
     """What else the model needs to give the reason for an alarm."""
+    solved: Any = None
+    """What a table's model believes of the queries, from which any interval or quantile follows."""
 
 
 def finite(energies: Any) -> Any:

@@ -31,11 +31,13 @@ def page(
     facts: Sequence[str],
     tables: Sequence[Table],
     plots: Sequence[Plot],
+    opening: Sequence[Plot] = (),
 ) -> str:
+    """The `opening` plots come before the tables, and the others after them."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ebml_jax.report", "."), autoescape=True)
     content = {"title": title, "verdict": verdict, "facts": facts, "tables": tables, "plots": plots}
     template = environment.get_template("report.html.jinja")
-    return template.render(content, settings=measurements.settings, version=__version__)
+    return template.render(content, opening=opening, settings=measurements.settings, version=__version__)
 
 
 def caveats(measurements: Measurements) -> list[str]:

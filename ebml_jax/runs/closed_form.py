@@ -12,14 +12,14 @@ from ebml_jax.config_keys import CLOSED_FORM, flatten, require_key, update
 from ebml_jax.errors import as_user_error
 from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
 from ebml_jax.runs.folder import CALIBRATION, PROCESS, Folder
-from ebml_jax.serving.saving import Origin
 from ebml_jax.tables.adapting import Auto
 from ebml_jax.tables.alarm.judging import Judge
 from ebml_jax.tables.alarm.statistics import Statistics
 from ebml_jax.tables.answer import TableAnswer
 from ebml_jax.tables.answerer import TableAnswerer
 from ebml_jax.tables.calibration import TableCalibration
-from ebml_jax.tables.model import Engine, Model
+from ebml_jax.tables.engine import Engine, Engines
+from ebml_jax.tables.model import Model, TableOrigin
 from ebml_jax.tables.process.model import Process
 from ebml_jax.tables.settings import closed_form_config, section_of
 
@@ -71,9 +71,9 @@ def stored_process(folder: Folder) -> Process:
         return Process.from_arrays(stored_schema(folder), arrays)
 
 
-def open_model(folder: Folder, origin: Origin) -> Model:
+def open_model(folder: Folder, origin: TableOrigin) -> Model:
     config, process = stored_config(folder), stored_process(folder)
     with folder.arrays(CALIBRATION, UNFINISHED) as arrays:
         calibration = TableCalibration.from_arrays(arrays, Limits(NARROWEST_LIMIT, NARROWEST_LIMIT))
     engines = functools.partial(engine, config, process, calibration)
-    return Model(engines, stored_schema(folder), config.data.task, origin)
+    return Model(Engines(engines, stored_schema(folder)), config.data.task, origin)

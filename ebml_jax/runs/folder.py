@@ -31,11 +31,14 @@ CALIBRATION = "calibration.npz"
 PROCESS = "process.npz"
 BACKBONE = "backbone.npz"
 IMPORTANCE = "importance.json"
+SUMMARY = "summary.json"
+ROWS = "training_rows.npz"
+"""The labelled rows and the names of their tasks. Only its owner may read it."""
 PROTOCOL = "protocol.csv"
 """Each task's figures in a benchmark's own test."""
 MEMBERS = "members.json"
 """Marks a folder of runs that train together, and names those of the last call."""
-OUTPUTS = ("metrics.json", "tasks.csv", "report.html")
+OUTPUTS: tuple[str, ...] = ("metrics.json", "tasks.csv", "report.html")
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 
 
@@ -126,6 +129,8 @@ class Folder:
 
     def write(self, name: str, content: str | bytes) -> None:
         with replacing(self.path / name) as partial:
+            if name == ROWS and not self.remote:
+                Path(partial).touch(0o600)
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def lock(self) -> contextlib.AbstractContextManager[Any]:

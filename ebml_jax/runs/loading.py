@@ -1,25 +1,42 @@
 """Opening a work directory as a model, and writing it again. Pickles name `Snapshot` at this path."""
 
 import dataclasses
+import io
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from etils import epath
 
 from ebml_jax.config_keys import CLOSED_FORM
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.evaluation.importance import Importance
+from ebml_jax.files import as_npz
 from ebml_jax.runs import closed_form
-from ebml_jax.runs.folder import BACKBONE, CALIBRATION, CONFIG, IMPORTANCE, OUTPUTS, PROCESS, PROTOCOL, Folder
+from ebml_jax.runs.folder import (
+    BACKBONE,
+    CALIBRATION,
+    CONFIG,
+    IMPORTANCE,
+    OUTPUTS,
+    PROCESS,
+    PROTOCOL,
+    ROWS,
+    SUMMARY,
+    UNREADABLE,
+    Folder,
+    as_json,
+)
+from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.model import Model
 
 if TYPE_CHECKING:
     from ebml_jax.serving.classifier import Classifier
 
-FILES = (BACKBONE, PROCESS, CALIBRATION, IMPORTANCE, PROTOCOL, *OUTPUTS, CONFIG)
+FILES = (BACKBONE, PROCESS, CALIBRATION, IMPORTANCE, SUMMARY, ROWS, PROTOCOL, *OUTPUTS, CONFIG)
 
 
 def load(workdir: str | os.PathLike[str]) -> "Model | Classifier":
@@ -88,22 +105,63 @@ class Snapshot:
         with as_user_error(f"{IMPORTANCE} is damaged; {cure}.", ValueError, TypeError, KeyError):
             return [Importance(**record)._asdict() for record in json.loads(self.files[IMPORTANCE])]
 
+    def summary(self) -> dict[str, Any] | None:
+        with as_user_error(f"{SUMMARY} is damaged; run `ebml-jax eval` on its work directory.", ValueError):
+            return json.loads(self.files[SUMMARY]) if SUMMARY in self.files else None
+
+    def held_rows(self) -> HeldRows | None:
+        if ROWS not in self.files:
+            return None
+        with as_user_error(f"{ROWS} is damaged; copy it again, or fit again.", *UNREADABLE):
+            return HeldRows.from_arrays(np.load(io.BytesIO(self.files[ROWS]), allow_pickle=False))
+
+    def with_rows(self, held: HeldRows) -> "Unsaved":
+        return Unsaved(self, held, self.summary, dict)
+
+    def without_rows(self) -> Model:
+        """The report and tasks.csv go too, since they name tasks and show labels."""
+        stored = json.loads(self.files[CONFIG])
+        stored["config"]["data"] |= dict.fromkeys(stored["config"]["data"].keys() & {"path", "ood_tasks"}, "")
+        kept = {
+            name: content
+            for name, content in self.files.items()
+            if name not in (ROWS, "tasks.csv", "report.html")
+        }
+        return cast(Model, Snapshot(self.step, kept | {CONFIG: as_json(stored)}).open())
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Unreported:
-    """The work directory of a model that was fitted without one. Its report is made when it is saved."""
+class Unsaved:
+    """A work directory that is not written yet. Its slow parts are made when they are first needed."""
 
     snapshot: Snapshot
+    held: HeldRows | None
+    summary: Callable[[], dict[str, Any] | None]
     report: Callable[[], dict[str, bytes]]
 
     def save(self, workdir: str | os.PathLike[str]) -> None:
-        self.snapshot.with_files(self.report()).save(workdir)
+        self.unreported().with_files(self.report()).save(workdir)
 
     def importance(self) -> list[dict[str, Any]]:
         return self.snapshot.importance()
 
+    def held_rows(self) -> HeldRows | None:
+        return self.held
+
+    def with_rows(self, held: HeldRows) -> "Unsaved":
+        return dataclasses.replace(self, held=held)
+
+    def without_rows(self) -> Model:
+        return dataclasses.replace(self, held=None).unreported().without_rows()
+
+    def unreported(self) -> Snapshot:
+        rows = {ROWS: as_npz(self.held.to_arrays())} if self.held else {}
+        summary = self.summary()
+        return self.snapshot.with_files(rows | ({SUMMARY: as_json(summary)} if summary else {}))
+
     def __reduce__(self) -> tuple:
-        return Snapshot, (self.snapshot.step, self.snapshot.files)
+        snapshot = self.unreported()
+        return Snapshot, (snapshot.step, snapshot.files)
 
 
 def _files_in(path: epath.Path) -> Iterator[epath.Path]:

@@ -14,7 +14,7 @@ from ebml_jax.tables.alarm.statistics import Statistics
 from ebml_jax.tables.answer import TableAnswer
 from ebml_jax.tables.answerer import TableAnswerer
 from ebml_jax.tables.calibration import TableCalibration
-from ebml_jax.tables.model import Engine
+from ebml_jax.tables.engine import Engine
 from ebml_jax.tables.trained import Programs, TrainedPredictor
 
 

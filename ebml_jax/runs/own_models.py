@@ -23,6 +23,8 @@ from ebml_jax.learners import Learner
 from ebml_jax.numerics.arrays import padded, taken
 from ebml_jax.numerics.backends import forms
 from ebml_jax.runs.method_engines import method_engine
+from ebml_jax.tables.engine import Engines
+from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.model import Model
 from ebml_jax.task import Key, Points, PyTree, Task, require_points
 from ebml_jax.training.mesh import KeyedMap, task_mesh
@@ -68,7 +70,7 @@ def calibrate(
     params = params.with_margin(on_devices(method.sampled_prior_energy)(params, encoded.support).mean())
     survey = functools.partial(on_devices(Measures(inference, schema).survey), params)
     model = Calibrated(params, survey_every_size(survey, encoded, of_images=False).calibration(step=0))
-    return Model(method_engine(inference, model), schema, None, _InMemory())
+    return _InMemory(Engines(method_engine(inference, model), schema)).without_rows()
 
 
 def _drawn(sample_task: Callable[[Key], Task], count: int, seed: int) -> Task:
@@ -122,8 +124,24 @@ def _encoded(schema: Schema, points: Points) -> Points:
     return Points(schema.encode_inputs(x) * mask[..., None], schema.encode_targets(y) * mask[..., None], mask)
 
 
+@dataclasses.dataclass(frozen=True)
 class _InMemory:
     """A work directory holds no code, so it cannot hold the user's network."""
+
+    engines: Engines
+    held: HeldRows | None = None
+
+    def summary(self) -> None:
+        return None
+
+    def held_rows(self) -> HeldRows | None:
+        return self.held
+
+    def with_rows(self, held: HeldRows) -> "_InMemory":
+        return _InMemory(self.engines, held)
+
+    def without_rows(self) -> Model:
+        return Model(self.engines, None, _InMemory(self.engines))
 
     def save(self, workdir: str | os.PathLike[str]) -> NoReturn:
         cure = "`export` it, or keep the parameters with Orbax and call `calibrate` again"

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from ml_collections import ConfigDict
 
 from ebml_jax.config_keys import AUTOMATIC, CLOSED_FORM, FOR_MOLECULES, PLACE_KEYS, flatten, update
-from ebml_jax.errors import require_range
+from ebml_jax.errors import UserError, require_range
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.files import as_npz, fingerprint
 from ebml_jax.runs import closed_form
 from ebml_jax.runs.fitted_table import FittedTable
 from ebml_jax.runs.folder import CONFIG, PROCESS, Folder, as_json, description
-from ebml_jax.runs.loading import Snapshot, Unreported
+from ebml_jax.runs.loading import Snapshot, Unsaved
 from ebml_jax.runs.options import with_absolute_paths
 from ebml_jax.tables.adapting import Auto
 from ebml_jax.tables.cross_fitting import CrossFit
@@ -77,13 +77,9 @@ def in_memory(config: ConfigDict, rows: "Rows | None", passed: Collection[str]) 
 
         with tempfile.TemporaryDirectory() as checkpoints:
             fitted, snapshot = trained_tables.unreported(config, table, Folder(checkpoints))
-    origin = Unreported(snapshot.with_files(fitted.model_files()), lambda: fitted.report[2])
-    return Model(
-        functools.partial(fitted.engine, fitted.calibrated.calibration),
-        table.schema,
-        config.data.task,
-        origin,
-    )
+    snapshot = snapshot.with_files(fitted.model_files())
+    origin = Unsaved(snapshot, table.held, lambda: fitted.summary, lambda: fitted.report[2])
+    return Model(fitted.engines, config.data.task, origin)
 
 
 def evaluate(folder: Folder, config: ConfigDict, destination: Folder) -> dict[str, float]:
@@ -115,7 +111,10 @@ def _read(config: ConfigDict, rows: "Rows | None", passed: Collection[str]) -> t
     section_of(config, "eval", Evaluation)
     section_of(config, "auto", Auto)
     table = section_of(config, "data", TableRecipe).read(rows)
-    return with_absolute_paths(settled(config, bool(table.schema.bits), passed)), table
+    config = settled(config, bool(table.schema.bits), passed)
+    if table.schema.weights and config.learner.name != CLOSED_FORM:
+        raise UserError(f"Only the default model takes row weights, and this one is {config.learner.name}.")
+    return with_absolute_paths(config), table
 
 
 def _tell(table: SplitTable) -> None:
@@ -135,7 +134,7 @@ def _fit(config: ConfigDict, table: SplitTable) -> Process:
     from ebml_jax.tables.process.fitting import fit_process
 
     with quick_tracing():
-        return fit_process(table.schema, table.parts["train"], table.trains(), config.seed)
+        return fit_process(table, config.seed)
 
 
 def _fitted(config: ConfigDict, table: SplitTable, process: Process) -> FittedTable:

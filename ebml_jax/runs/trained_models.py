@@ -18,10 +18,10 @@ from ebml_jax.migrations.stacked_members import unstacked
 from ebml_jax.runs.method_engines import method_engine, table_engine
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.serving.classifier import Classifier
-from ebml_jax.serving.saving import Origin
 from ebml_jax.tables.adapting import Auto
 from ebml_jax.tables.calibration import TableCalibration
-from ebml_jax.tables.model import Engine, Model
+from ebml_jax.tables.engine import Engine, Engines
+from ebml_jax.tables.model import Model, TableOrigin
 from ebml_jax.tables.settings import section_of
 from ebml_jax.tables.trained import Programs, TrainedPredictor
 from ebml_jax.training.checkpoints import History
@@ -80,7 +80,7 @@ class TrainedModel:
         predictor = dataclasses.replace(self.predictor(schema), seed=seed)
         return table_engine(predictor, calibration, schema, section_of(self.config, "auto", Auto))
 
-    def open(self, folder: Workdir, origin: Origin) -> Model | Classifier:
+    def open(self, folder: Workdir, origin: TableOrigin) -> Model | Classifier:
         stored = folder.read()
         calibration, picture = folder.calibration(stored), stored.schema.picture
         self._warn_if_stale(folder, int(calibration.by_size.step))
@@ -96,7 +96,7 @@ class TrainedModel:
         def engine(schema: Schema, seed: int) -> Engine:
             return self.engine(calibration, schema, seed) if is_table else by_method(schema)(schema, seed)
 
-        return Model(engine, stored.schema, self.config.data.get("task"), origin)
+        return Model(Engines(engine, stored.schema), self.config.data.get("task"), origin)
 
     def _warn_if_stale(self, folder: Workdir, calibrated_step: int) -> None:
         cure = "Run its training command again, or `ebml-jax eval`."

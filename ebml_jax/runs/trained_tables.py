@@ -84,9 +84,7 @@ def _fitted(config: ConfigDict, table: SplitTable, folder: Workdir) -> FittedTab
     model = TrainedModel.read(folder, config)
     predictor = model.predictor(table.schema)
     about = [f"The model is {config.learner.name}, after step {model.step:,} of {config.train.steps:,}."]
-    about += confirmed_parts(
-        predictor.programs.method.learner, [each.params.learner for each in model.members]
-    )
+    about += confirmed_parts(predictor.programs.method.learner, [each.learner for each in model.members])
     return FittedTable(
         config, table, CrossFit(predictor, table.folds), model.engine, about, model.step, model.history
     )

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ebml_jax.errors import require_choice, require_range, require_share
+from ebml_jax.errors import UserError, as_user_error, require_choice, require_range, require_share
 from ebml_jax.inference.calibration import LEVELS, at_most
 from ebml_jax.inference.replies import ADAPTATIONS, ALPHA, LEVEL, MODES, Reply
+
+MOST_SHARES = 1_000
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Prediction(Result):
         ood_reason: One sentence on why the task was flagged; empty if it was not.
         minimum: (queries, targets), where the data energy is lowest (Eq. 10); empty unless asked for.
         density: (queries, values), the energy's normalised density at each of `density_at`; likewise.
+        quantiles: (quantiles, queries, targets), calibrated like the intervals; likewise.
     """
 
     mean: np.ndarray
@@ -68,6 +71,7 @@ class Prediction(Result):
     ood_reason: np.ndarray = dataclasses.field(default_factory=lambda: np.array(""))
     minimum: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
     density: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
+    quantiles: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0, 0)))
 
 
 def result_fields(reply: Reply, points: int, alpha: float) -> dict[str, Any]:
@@ -86,9 +90,30 @@ def result_fields(reply: Reply, points: int, alpha: float) -> dict[str, Any]:
 def require_options(adapt: str = "auto", alpha: float = ALPHA, level: float = LEVEL, seed: int = 0) -> None:
     require_choice("adapt", adapt, MODES)
     require_share("alpha", alpha)
+    if np.ndim(level):
+        raise UserError("Only a table can be predicted at several levels at once; give one level.")
     require_share("level", level)
     require_range("", 0, LEVELS[-1], level=level)
     require_range("", 0, 2**31 - 1, seed=seed)
+
+
+def require_whole(**counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise UserError(f"{name} is {count!r}; it must be a whole number of at least 1.")
+
+
+def shares_in(name: str, given: float | Sequence[float]) -> list[float]:
+    """Of one share, or a list of them."""
+    with as_user_error(
+        f"{name} is {given!r}; it must be a number or a list of numbers.", TypeError, ValueError
+    ):
+        shares = np.asarray(given, float).ravel().tolist()
+    if len(shares) > MOST_SHARES:
+        raise UserError(f"{name} has {len(shares):,} values, above the limit of {MOST_SHARES:,}.")
+    for share in shares:
+        require_share(name, share)
+    return shares
 
 
 def warn_of_few_tasks(replies: Sequence[Reply], alpha: float) -> None:

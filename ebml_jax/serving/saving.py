@@ -2,15 +2,13 @@
 
 import operator
 import os
-from typing import Any, Protocol
+from typing import Protocol
 
 
 class Origin(Protocol):
     """The work directory of a model, as it was when the model was opened. Unpickled, it can `open` it."""
 
     def save(self, workdir: str | os.PathLike[str]) -> None: ...
-
-    def importance(self) -> list[dict[str, Any]]: ...
 
 
 class Saveable:

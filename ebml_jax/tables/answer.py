@@ -4,14 +4,17 @@ Prediction, the export and evaluation all get theirs here, for a batch of tasks 
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from ebml_jax.columns.schema import Schema
 from ebml_jax.inference.far_off import SURELY_FAR, Span, half_width, ignorance
 from ebml_jax.inference.replies import ADAPTATIONS, Forecast, Verdict
-from ebml_jax.numerics.arrays import Array, namespace
+from ebml_jax.numerics.arrays import Array, namespace, taken
 from ebml_jax.tables.adapting import OPTIONS, Auto, Belief, Options, Situation
 from ebml_jax.tables.alarm.judging import Judge
+from ebml_jax.tables.process.model import Process
 from ebml_jax.tables.rows import RowSets
 
 
@@ -25,6 +28,10 @@ class Solved(NamedTuple):
     """(tasks,): the support rows that it stands on."""
     ignorance: Array
     """(tasks, queries, width): what is unknown besides, at queries far from all rows seen."""
+
+    def first(self, queries: int) -> "Solved":
+        belief, unknown = taken((self.belief, self.ignorance), np.s_[..., :queries, :])
+        return self._replace(belief=belief, ignorance=unknown)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +47,13 @@ class TableAnswer:
     @property
     def span(self) -> Span:
         return self.judge.calibration.query_span(len(self.schema.layout.columns))
+
+    def given(self, kin: Any) -> "TableAnswer":
+        """For tasks with these relatives. Only the process has any."""
+        if kin is None:
+            return self
+        predictor = cast(Process, self.judge.predictor).given(kin)
+        return dataclasses.replace(self, judge=dataclasses.replace(self.judge, predictor=predictor))
 
     def doubtful(self, support: RowSets, verdict: Verdict) -> Array:
         """The tasks for which "auto" may differ from "never"."""

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from ebml_jax.errors import UserError
 from ebml_jax.inference.replies import ADAPTATIONS, EnergyForecast, Forecast, Question, Reply, Verdict
-from ebml_jax.numerics.arrays import Array, joined, logsumexp, map_fields, padded, taken
+from ebml_jax.numerics.arrays import Array, joined, logsumexp, map_fields, padded, stacked, taken
 from ebml_jax.tables.answer import Solved, TableAnswer
 from ebml_jax.tables.predictor import EnergyReader
 from ebml_jax.tables.rows import RowSets
@@ -32,11 +33,14 @@ class TableAnswerer:
         replies = {}
         for numbers, support, x in self.batches(questions):
             verdict, evidence = self.answer.judge(support)
-            solved = self.solve(support, verdict, x, adapt)
-            batch = Reply(verdict, solved.adaptation, self.answer.forecast(solved, x, level), evidence)
+            solved = self.solve(support, verdict, x, adapt, kin_of(questions, numbers))
+            batch = Reply(
+                verdict, solved.adaptation, self.answer.forecast(solved, x, level), evidence, solved
+            )
             for row, number in enumerate(numbers):
                 reply, count = taken(batch, row), len(questions[number].queries)
-                replies[number] = reply._replace(forecast=taken(reply.forecast, np.s_[..., :count, :]))
+                forecast = taken(reply.forecast, np.s_[..., :count, :])
+                replies[number] = reply._replace(forecast=forecast, solved=reply.solved.first(count))
         unlabelled = [
             number for number, each in enumerate(questions) if not len(each.x) and len(each.queries)
         ]
@@ -72,7 +76,7 @@ class TableAnswerer:
                     np.stack([padded(task.queries, queries) for task in tasks]),
                 )
 
-    def solve(self, support: RowSets, verdict: Verdict, x: np.ndarray, adapt: str) -> Solved:
+    def solve(self, support: RowSets, verdict: Verdict, x: np.ndarray, adapt: str, kin: Any = None) -> Solved:
         """Only the tasks that may adapt get the work that it takes."""
         adapting = {
             "never": False,
@@ -81,10 +85,12 @@ class TableAnswerer:
         }[adapt]
         adapting = np.broadcast_to(adapting, support.size.shape)
         at_once = max(DOUBTFUL_NUMBERS_AT_ONCE // (support.x[0].size + support.mask.shape[1] * x.shape[1]), 1)
+        if kin is not None:  # Cross-validation repeats a task, and its kin must hold for all the copies.
+            at_once = 1
         plain, others = np.flatnonzero(~adapting), np.flatnonzero(adapting)
         work = [(plain, "never"), *((others[n : n + at_once], adapt) for n in range(0, len(others), at_once))]
         parts = [
-            self.in_blocks(*taken((support, verdict.far_off, x), some), mode)
+            self.in_blocks(*taken((support, verdict.far_off, x, kin), some), mode)
             for some, mode in work
             if len(some)
         ]
@@ -95,11 +101,10 @@ class TableAnswerer:
             )
         return solved
 
-    def in_blocks(self, support: RowSets, far_off: np.ndarray, x: np.ndarray, adapt: str) -> Solved:
-        starts = range(0, x.shape[1], QUERIES_AT_ONCE)
+    def in_blocks(self, support: RowSets, far_off: np.ndarray, x: np.ndarray, kin: Any, adapt: str) -> Solved:
+        answer, starts = self.answer.given(kin), range(0, x.shape[1], QUERIES_AT_ONCE)
         blocks = [
-            self.answer.solve(support, far_off, x[:, start : start + QUERIES_AT_ONCE], adapt)
-            for start in starts
+            answer.solve(support, far_off, x[:, start : start + QUERIES_AT_ONCE], adapt) for start in starts
         ]
         belief, ignorance = joined([(block.belief, block.ignorance) for block in blocks], axis=-2)
         return blocks[0]._replace(belief=belief, ignorance=ignorance)
@@ -110,17 +115,22 @@ class TableAnswerer:
         forecasts = {}
         for numbers, support, x in self.batches(questions):
             batch = self.energy_forecast(
-                support, self.answer.judge(support)[0], x, adapt, values[None, :, None]
+                support,
+                self.answer.judge(support)[0],
+                x,
+                adapt,
+                values[None, :, None],
+                kin_of(questions, numbers),
             )
             for row, number in enumerate(numbers):
                 forecasts[number] = taken(batch, np.s_[row, : len(questions[number].queries)])
         return [forecasts[number] for number in range(len(questions))]
 
     def energy_forecast(
-        self, support: RowSets, verdict: Verdict, x: np.ndarray, adapt: str, y: np.ndarray
+        self, support: RowSets, verdict: Verdict, x: np.ndarray, adapt: str, y: np.ndarray, kin: Any
     ) -> EnergyForecast:
         """The density is at y, (tasks, values, queries, targets). The members' likeliest minimum counts."""
-        solved = self.solve(support, verdict, x, adapt)
+        solved = self.solve(support, verdict, x, adapt, kin)
         mean, std = solved.belief.mean, np.hypot(solved.belief.std, solved.ignorance)
         y = np.broadcast_to(y, (len(mean), y.shape[1], *mean.shape[1:]))
         log_density = -self.answer.schema.labels.nll(mean[:, None], std[:, None], x, y)
@@ -176,3 +186,7 @@ class TableAnswerer:
             )
             verdict = verdict._replace(score=score, p_value=p_value)
         return Reply(taken(verdict, 0), adaptation, forecast)
+
+
+def kin_of(questions: Sequence[Question], numbers: Sequence[int]) -> Any:
+    return stacked([questions[number].kin for number in numbers])

@@ -9,6 +9,7 @@ from ebml_jax.columns.inputs import Cyclic, Numeric
 from ebml_jax.columns.schema import Column, Schema, require_usable
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.settings import MOST_POINTS
+from ebml_jax.tables.held_rows import Labelled
 
 MOST_VALUES = 2_048
 
@@ -16,11 +17,10 @@ MOST_VALUES = 2_048
 class Arrays(NamedTuple):
     """One task in the data's own units, or several along a leading axis."""
 
-    x: np.ndarray
-    y: np.ndarray
+    support: Labelled
     queries: np.ndarray
-    relations: np.ndarray
-    """Like y: 1 for a lower bound, and -1 for an upper one."""
+    query_weights: np.ndarray
+    """NaN where none was given."""
 
 
 def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> Arrays:
@@ -35,7 +35,21 @@ def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> A
     if 0 in x.shape[:-2]:
         raise UserError("There are no tasks to predict.")
     require_usable(schema.targets, y, "y_support")
-    return Arrays(x, y, queries, relations)
+    support = Labelled(x, y, relations, _weights(schema, x_support, x, "x_support"))
+    return Arrays(support, queries, _weights(schema, x_query, queries, "x_query"))
+
+
+def _weights(schema: Schema, given: Any, values: np.ndarray, name: str) -> np.ndarray:
+    """Only a data frame can have them, in the column that had them in training."""
+    if not schema.weights or schema.weights not in getattr(given, "columns", ()):
+        return np.full(values.shape[:-1], np.nan)
+    from ebml_jax.tables.reading.frames import frame_sheet
+    from ebml_jax.tables.reading.weights import read_weights
+
+    sheet, labelled = frame_sheet(given, name, keep_empty=True), np.full(len(given), name == "x_support")
+    weights = read_weights(sheet, schema.weights, labelled)
+    sheet.refuse(schema.weights, labelled & (weights == 0), "leave out a row that has no weight")
+    return weights
 
 
 def _pandas_if_frame(given: Any) -> Any:

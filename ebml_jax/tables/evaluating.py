@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from ebml_jax.tables.episodes import draw_test_episodes
 from ebml_jax.tables.errors import Errors
 from ebml_jax.tables.reading.recipe import TableRecipe
 from ebml_jax.tables.rows import Episodes, SplitTable
-from ebml_jax.tables.yardsticks import Yardsticks
+
+if TYPE_CHECKING:  # They import SciPy's optimisers, which a fit without a report does not need.
+    from ebml_jax.tables.yardsticks import Yardsticks
 
 STREAMS = ("validation", "test", "ood")
 """Each split is drawn by random numbers of its own."""
@@ -146,13 +148,10 @@ class TableEvaluator:
             pairs=(decode(predicted.expected[query.mask]), decode(labels.of(query.y[query.mask]))),
         )
 
-    def evaluate(self, yardsticks: Yardsticks) -> tuple[dict[str, TaskFigures], dict[str, Judged]]:
-        """The figures of each split and of each of `fewer_shots`, and the splits' verdicts."""
-        figures, judged, name = (
-            {},
-            {split: self.judged(tasks) for split, tasks in self.tasks.items()},
-            self.errors.name,
-        )
+    def evaluate(self, yardsticks: "Yardsticks") -> dict[str, TaskFigures]:
+        """The figures of each split, and of each of `fewer_shots`."""
+        figures, name = {}, self.errors.name
+        judged = {split: self.judged(tasks) for split, tasks in self.tasks.items()}
         families = {"id": "familiar" if "ood" in self.table.parts else "task", "ood": "held apart"}
         for split, tasks in self.tasks.items():
             figures[split] = own = self.figures(tasks, judged[split], families[split])
@@ -171,7 +170,7 @@ class TableEvaluator:
         for shots in (n for n in self.settings.fewer_shots if n < self.tasks["id"].support.size.max()):
             for split, tasks in self.tasks.items():
                 figures[f"{split}_{shots}_shot"] = self.with_fewer_labels(tasks, shots, families[split])
-        return figures, judged
+        return figures
 
     def with_fewer_labels(self, tasks: Episodes, shots: int, family: str) -> TaskFigures:
         support = tasks.support.first(max(shots, 1))

@@ -28,12 +28,14 @@ class Explainer:
 
     def reason(self, number: int, reply: Reply) -> str:
         task = self.tasks[number]
-        unlabelled = not len(task.x)
+        unlabelled = not len(task.support.x)
         rows, place = (
-            task.queries if unlabelled else task.x,
+            task.queries if unlabelled else task.support.x,
             functools.partial(self.place, number, unlabelled),
         )
-        return reason(self.statistics, self.calibration, reply.verdict, reply.evidence, rows, task.y, place)
+        return reason(
+            self.statistics, self.calibration, reply.verdict, reply.evidence, rows, task.support.y, place
+        )
 
     def warn_of_far_values(self, replies: Sequence[Reply]) -> None:
         is_far = (reply.verdict.far_off or not reply.forecast.in_range.all() for reply in replies)
@@ -46,7 +48,11 @@ class Explainer:
     def _warn_of_task(self, number: int, far_off: bool) -> None:
         """Names the first such row of each column."""
         schema, task = self.statistics.schema, self.tasks[number]
-        of_support = dict(far_values(schema, self.calibration.limits, task.x, task.y)) if far_off else {}
+        of_support = (
+            dict(far_values(schema, self.calibration.limits, task.support.x, task.support.y))
+            if far_off
+            else {}
+        )
         for column, rows in (dict(out_of_range(schema, self.calibration, task.queries)) | of_support).items():
             where = self.place(number, column not in of_support, rows[0])
             more = f", as in {len(rows) - 1:,} more rows of this task" if len(rows) > 1 else ""

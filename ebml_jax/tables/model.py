@@ -1,67 +1,63 @@
 """A fitted model as users hold it."""
 
-import dataclasses
 import functools
-import logging
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ebml_jax.columns.schema import Schema
 from ebml_jax.errors import UserError
-from ebml_jax.inference.replies import ALPHA, LEVEL, EnergyForecast, Question, Reply
-from ebml_jax.numerics.arrays import Array
-from ebml_jax.serving.results import Prediction, require_options, result_fields, warn_of_few_tasks
+from ebml_jax.inference.replies import ALPHA, LEVEL
+from ebml_jax.numerics.arrays import taken
+from ebml_jax.serving.results import Prediction, require_options, require_whole, shares_in
 from ebml_jax.serving.saving import Origin, Saveable
-from ebml_jax.tables.answer import TableAnswer
-from ebml_jax.tables.arguments import Arrays, as_arrays, as_target_values
-from ebml_jax.tables.explaining import Explainer, Place
+from ebml_jax.settings import as_names
+from ebml_jax.tables.arguments import as_arrays
+from ebml_jax.tables.engine import Asked, Engines
+from ebml_jax.tables.held_rows import HeldRows
+from ebml_jax.tables.memory import Memory
 from ebml_jax.tables.suggesting import Suggester
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These take a second to import, which a prediction from arrays does not need.
     import pandas as pd
+    from matplotlib.figure import Figure
 
     from ebml_jax.tables.reading.sources import Rows
+    from ebml_jax.tables.requests import TableOfTasks
+    from ebml_jax.tables.summary.showing import Summary
 
-_log = logging.getLogger(__name__)
-
-
-class Answerer(Protocol):
-    def __call__(self, questions: Sequence[Question], adapt: str, level: float) -> list[Reply]: ...
-
-    def by_energy(
-        self, questions: Sequence[Question], adapt: str, values: np.ndarray
-    ) -> list[EnergyForecast]: ...
-
-    def traced(self, task: Question, mask: Array, adapt: str, level: float) -> Reply: ...
+Task = str | Sequence[str] | None
 
 
-class Engine(NamedTuple):
-    """All that computes for a model."""
+class TableOrigin(Origin, Protocol):
+    """What a model's files hold besides its parameters."""
 
-    answerer: Answerer
-    answer: TableAnswer
-    """It gives the reasons and the suggestions, also where another answerer predicts."""
-    has_density: bool
-    most_support: float = np.inf
-    """It predicts from at most so many of a task's labelled rows."""
-    require_targets: Callable[[np.ndarray], None] = lambda y: None
+    def importance(self) -> list[dict[str, Any]]: ...
+
+    def summary(self) -> dict[str, Any] | None: ...
+
+    def held_rows(self) -> HeldRows | None: ...
+
+    def with_rows(self, held: HeldRows) -> "TableOrigin": ...
+
+    def without_rows(self) -> "Model": ...
 
 
 class Model(Saveable):
     """Get one from `fit` or `load`."""
 
-    def __init__(
-        self, engine: Callable[[Schema, int], Engine], schema: Schema, task: str | None, origin: Origin
-    ) -> None:
-        """`engine` takes a schema that says whether labels may be bounds, and a seed."""
-        self._schema, self._task, self._origin = dataclasses.replace(schema, bounded=False), task, origin
-        self._bounded_schema = dataclasses.replace(schema, bounded=True)
-        self._engine = functools.lru_cache(8)(
-            lambda bounded, seed: engine(self._bounded_schema if bounded else self._schema, seed)
-        )
+    _origin: TableOrigin
+
+    def __init__(self, engines: Engines, task: str | None, origin: TableOrigin) -> None:
+        self._engines, self._schema, self._task, self._origin = engines, engines.schema, task, origin
+
+    def __repr__(self) -> str:
+        return f"<Model of {', '.join(self.targets)} from {len(self.inputs)} inputs>"
+
+    def __str__(self) -> str:
+        """What was fitted, and the verdict."""
+        return repr(self) if self._origin.summary() is None else self.summary().headline()
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -90,6 +86,7 @@ class Model(Saveable):
         seed: int = 0,
         minimum: bool = False,
         density_at: Any = None,
+        quantiles: float | Sequence[float] = (),
     ) -> Prediction:
         """Predicts the queries of a task from its support set, and says whether the task is familiar.
 
@@ -106,17 +103,26 @@ class Model(Saveable):
             minimum: Also give the target of lowest energy. Where there are two modes it is one of them,
                 and the mean lies between.
             density_at: (values,) or (values, targets), at which to give the energy's density for each query.
+            quantiles: Shares, such as [0.1, 0.5], at which to give each query's quantiles.
         """
-        arrays = as_arrays(self._schema, x_support, y_support, x_query)
-        single = arrays.x.ndim == 2
-        tasks = [arrays] if single else list(map(Arrays._make, zip(*arrays, strict=True)))
+        require_options(adapt, alpha, level, seed)
+        arrays, shares = (
+            as_arrays(self._schema, x_support, y_support, x_query),
+            shares_in("quantiles", quantiles),
+        )
+        single = arrays.queries.ndim == 2
+        tasks = [arrays] if single else [taken(arrays, task) for task in range(len(arrays.queries))]
 
         def place(task: int, is_query: bool, row: int) -> str:
             return f"{'query' if is_query else 'support'} row {row}" + ("" if single else f" of task {task}")
 
-        results = self._predict_each(tasks, place, adapt, alpha, level, seed)
+        asked = self._engines.ask(tasks, adapt, seed)
+        replies = asked.replies(level)
+        results = asked.predictions(replies, place, alpha)
         if minimum or density_at is not None:
-            results = self._with_energy(results, tasks, adapt, seed, density_at)
+            results = asked.with_energy(results, density_at)
+        if shares:
+            results = asked.with_quantiles(results, replies, shares)
         if single:
             return results[0]
         return Prediction(
@@ -127,35 +133,76 @@ class Model(Saveable):
         self,
         table: "Rows",
         *,
-        task: str | None = None,
+        task: Task = None,
         adapt: str = "auto",
         alpha: float = ALPHA,
-        level: float = LEVEL,
+        level: float | Sequence[float] = LEVEL,
         explain: bool = False,
         seed: int = 0,
         minimum: bool = False,
+        known: bool = True,
+        quantiles: float | Sequence[float] = (),
     ) -> "pd.DataFrame":
         """The table, row for row, with predictions, intervals and each task's verdict.
 
         Rows with a target are their task's support set, and rows with an empty one are its queries. A task
-        with no labelled row gets the prediction for an average task.
+        that was seen in training has its training rows too. A task with no labelled row at all gets the
+        prediction for an average task.
 
         Args:
             table: A DataFrame, a file or a folder of files.
-            task: The column that names each row's task, if not the one from training. With "", each file is
-                one task.
+            task: The column or columns that name each row's task, if not those from training. With "", each
+                file is one task.
+            level: That of `lower` and `upper`. A list, such as [0.9, 0.5], gives them its first, and adds
+                columns such as `lower_0.5` for each.
             explain: Add the columns `prior_share`, `support_energy`, `adaptation` and `ood_reason`.
             minimum: Add the column `minimum`, as `predict` gives it.
+            known: With False, every task is taken to be new, whatever its name.
+            quantiles: Shares, such as [0.1, 0.5], which add columns such as `quantile_0.1`.
         """
-        from ebml_jax.tables.requests import TableOfTasks
+        from ebml_jax.tables.result_columns import ResultColumns
 
-        task = self._task if task is None else task
-        rows = TableOfTasks.read(table, self._schema, task, explain)
-        tasks = rows.tasks()
-        results = self._predict_each(tasks, rows.place, adapt, alpha, level, seed)
-        return rows.with_results(self._with_energy(results, tasks, adapt, seed) if minimum else results)
+        levels, shares = shares_in("level", level) or [LEVEL], shares_in("quantiles", quantiles)
+        require_options(adapt, alpha, levels[0], seed)
+        rows, asked = self._asked(table, task, known, adapt, seed)
+        replies = asked.replies(levels[0])
+        results = asked.predictions(replies, rows.place, alpha)
+        results = asked.with_energy(results) if minimum else results
+        results = asked.with_quantiles(results, replies, shares) if shares else results
+        added = ResultColumns(rows, results)
+        columns = added.main(explain)
+        for each in levels if np.ndim(level) else ():
+            columns |= added.interval(each, asked.intervals(replies, each))
+        added.tell()
+        return rows.with_columns(columns | added.quantiles(shares))
 
-    def suggest(self, table: "Rows", n: int = 3, *, task: str | None = None, seed: int = 0) -> "pd.DataFrame":
+    def sample(
+        self,
+        table: "Rows",
+        n: int = 200,
+        seed: int = 0,
+        *,
+        task: Task = None,
+        adapt: str = "auto",
+        known: bool = True,
+    ) -> np.ndarray:
+        """(n, rows): labels that the rows might get if measured now, drawn jointly within each task.
+
+        With several targets there is a last axis for them. A class is drawn as its name. The other arguments
+        are those of `predict_table`.
+        """
+        require_whole(n=n)
+        rows, asked = self._asked(table, task, known, adapt, seed)
+        draws = np.concatenate(asked.draws(n, seed), axis=1)
+        if self.classes:
+            draws = self._schema.labels.class_values[draws.argmax(-1, keepdims=True)].astype(object)
+        every = np.full((n, rows.length, draws.shape[-1]), np.nan, draws.dtype)
+        every[:, rows.places] = draws
+        return every[..., 0] if len(self.targets) == 1 else every
+
+    def suggest(
+        self, table: "Rows", n: int = 3, *, task: Task = None, seed: int = 0, known: bool = True
+    ) -> "pd.DataFrame":
         """The `n` unlabelled rows of each task that are most worth labelling, or all if it has fewer.
 
         They keep their columns and index, and gain two columns. `rank` counts from 1 in each task. `gain` is
@@ -163,28 +210,52 @@ class Model(Saveable):
         those of a lower rank are known.
 
         Args:
-            table: As for `predict_table`.
-            task: The same.
+            table: As for `predict_table`, like `task` and `known`.
             seed: Decides which rows of a large task are considered.
         """
-        from ebml_jax.tables.requests import TableOfTasks
-
-        if not isinstance(n, int | np.integer) or n < 1:
-            raise UserError(f"n is {n!r}; it must be a whole number of at least 1.")
-        require_options(seed=seed)
-        task = self._task if task is None else task
-        rows = TableOfTasks.read(table, self._schema, task, False)
+        require_whole(n=n)
+        rows, asked = self._asked(table, task, known, "never", seed)
         if not rows.open_to_labels.any():
             raise UserError("Every usable row has a label; add rows to choose from, with the target empty.")
-        engine, questions = self._encoded(rows.tasks(), seed)
         chosen = []
-        for (_, members), question in zip(rows.sets, questions, strict=True):
+        for (_, members), question in zip(rows.sets, asked.questions, strict=True):
             unlabelled = rows.open_to_labels[members]
             offered = question._replace(queries=question.queries[unlabelled])
-            choices = enumerate(Suggester(engine.answer)(offered, n, seed), 1)
+            choices = enumerate(Suggester(asked.engine.answer)(offered, n, seed), 1)
             chosen += [(members[unlabelled][place], rank, gain) for rank, (place, gain) in choices]
         places, ranks, gains = map(list, zip(*chosen, strict=True))
         return rows.some_with(places, {"rank": ranks, "gain": gains})
+
+    def update(self, table: "Rows", *, task: Task = None) -> "Model":
+        """A model that also knows these labelled rows, of known or new tasks. Nothing is fitted again.
+
+        A warning says when so much has changed that a new fit is due.
+        """
+        from ebml_jax.tables.updating import updated
+
+        held = updated(self._memory, self._read(table, task))
+        return Model(self._engines, self._task, self._origin.with_rows(held))
+
+    def without_rows(self) -> "Model":
+        """A model to hand on, which holds no label and no task's name. To it every task is new."""
+        return self._origin.without_rows()
+
+    def summary(self) -> "Summary":
+        """What was fitted, to print or to read as `effects`, `variances`, `tasks` and `comparison`."""
+        return self._summary
+
+    def effect(self, name: str) -> "pd.DataFrame":
+        """The prediction for an average task along one input, averaged over the other inputs of training.
+
+        `lower` and `upper` are a 95% confidence band of that curve. Single labels scatter far more widely.
+        """
+        return self._summary.curve(name)
+
+    def plot(self, name: str) -> "Figure":
+        """That curve over the training rows, with the curves of some single tasks."""
+        from ebml_jax.tables.summary.plots import curve_figure
+
+        return curve_figure(self._summary, name)
 
     def importance(self) -> "pd.DataFrame":
         """One row for each input, with the one that matters most first.
@@ -203,65 +274,33 @@ class Model(Saveable):
         from ebml_jax.tables.exporting import export
 
         require_options(adapt, alpha, level)
-        engine = self._engine(False, 0)
+        engine = self._engines.get(False, 0)
         export(engine.answerer.traced, engine.answer, path, adapt, alpha, level)
 
-    def _predict_each(
-        self,
-        tasks: Sequence[Arrays],
-        place: Place,
-        adapt: str,
-        alpha: float,
-        level: float,
-        seed: int,
-    ) -> list[Prediction]:
-        require_options(adapt, alpha, level, seed)
-        engine, questions = self._encoded(tasks, seed)
-        if (largest := max(len(task.x) for task in tasks)) > engine.most_support:
-            message = "Warning: a task has %d labelled rows; this learner predicts from a random %d."
-            _log.warning(message, largest, engine.most_support)
-        replies, judge = engine.answerer(questions, adapt, level), engine.answer.judge
-        warn_of_few_tasks(replies, alpha)
-        explainer = Explainer(judge.statistics, judge.calibration, tasks, place)
-        explainer.warn_of_far_values(replies)
-        results = []
-        for number, reply in enumerate(replies):
-            fields = reply.forecast.decoded(self._schema) | result_fields(reply, len(tasks[number].x), alpha)
-            fields["ood_reason"] = np.str_(explainer.reason(number, reply) if fields["is_ood"] else "")
-            results.append(Prediction(**fields))
-        return results
+    @functools.cached_property
+    def _memory(self) -> Memory:
+        return Memory(self._engines, self._origin.held_rows())
 
-    def _with_energy(
-        self,
-        results: Sequence[Prediction],
-        tasks: Sequence[Arrays],
-        adapt: str,
-        seed: int,
-        values: Any = None,
-    ) -> list[Prediction]:
-        schema, (engine, questions) = self._schema, self._encoded(tasks, seed)
-        if not engine.has_density:
-            needs = "labels that are plain numbers, and the default model or a learner with the prefix ebml_"
-            raise UserError(f"The energy's minimum and its density need {needs}.")
-        asked = schema.encode_targets(as_target_values(schema, () if values is None else values))
-        return [
-            dataclasses.replace(
-                result,
-                minimum=schema.decode_targets(found.minimum),
-                density=found.density / schema.target_scale.prod(),
-            )
-            for result, found in zip(results, engine.answerer.by_energy(questions, adapt, asked), strict=True)
-        ]
+    @functools.cached_property
+    def _summary(self) -> "Summary":
+        from ebml_jax.tables.summary.showing import Summary
 
-    def _encoded(self, tasks: Sequence[Arrays], seed: int) -> tuple[Engine, list[Question]]:
-        engine = self._engine(any(task.relations.any() for task in tasks), seed)
-        schema = engine.answer.schema
-        questions = [
-            Question(
-                schema.encode_inputs(x, relations), schema.encode_targets(y), schema.encode_inputs(queries)
+        if (stored := self._origin.summary()) is None:
+            raise UserError(
+                "This model has no summary; run `ebml-jax eval` on its work directory, or `fit` a table."
             )
-            for x, y, queries, relations in tasks
-        ]
-        for question in questions:
-            engine.require_targets(question.y)
-        return engine, questions
+        return Summary(stored, self._memory)
+
+    def _read(self, table: "Rows", task: Task) -> "TableOfTasks":
+        from ebml_jax.tables.requests import TableOfTasks
+
+        process = self._engines.get(False, 0).process
+        levels = process.prior.nesting.levels if process else 1
+        return TableOfTasks.read(table, self._schema, self._task if task is None else as_names(task), levels)
+
+    def _asked(
+        self, table: "Rows", task: Task, known: bool, adapt: str, seed: int
+    ) -> tuple["TableOfTasks", Asked]:
+        rows, memory = self._read(table, task), self._memory if known else Memory(self._engines, None)
+        paths = memory.recognised(rows.tasks.paths)
+        return rows, memory.ask(paths, list(map(memory.completed, paths, rows.arrays())), adapt, seed)

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ebml_jax.inference.calibration import at_most
-from ebml_jax.inference.replies import ALPHA
-from ebml_jax.numerics.arrays import taken
 from ebml_jax.report import page
 from ebml_jax.report.canvas import drawn
 from ebml_jax.report.measurements import Measurements
@@ -15,11 +12,15 @@ from ebml_jax.report.plots import inputs, overview, trust
 from ebml_jax.report.tables import Table, tables
 from ebml_jax.report.verdict import verdict
 from ebml_jax.tables.alarm.evidence import PARTS
-from ebml_jax.tables.alarm.reasons import reason
-from ebml_jax.tables.evaluating import Judged, TableEvaluator
+from ebml_jax.tables.evaluating import TableEvaluator
+from ebml_jax.tables.naming import name_of
 from ebml_jax.tables.plots import example_fits
+from ebml_jax.tables.summary.plots import fitted_curves
+from ebml_jax.tables.summary.showing import CAPTIONS, Summary
+from ebml_jax.tables.summary.tasks import held_tasks
 
 SHOWN_TASKS = 5
+JUDGED_ROWS = 10_000
 FAULTS = {
     "none": "Nothing: these are false alarms",
     "rescaled": "Multiplied or divided by 1.5 to 50",
@@ -54,7 +55,7 @@ MAKERS = (
 class TableReport:
     measured: Measurements
     evaluator: TableEvaluator
-    judged: dict[str, Judged]
+    summary: Summary
     about: Sequence[str]
     """Sentences on what was fitted."""
 
@@ -64,10 +65,15 @@ class TableReport:
     def html(self) -> str:
         table, measured = self.evaluator.table, self.measured
         title = f"A model of {', '.join(target.name for target in table.schema.targets)}"
-        shown = [each for each in (*tables(measured), self.unusual_tasks(), self.faults()) if each.rows]
+        fitted = self.fitted("effects", "Effects"), self.fitted("variances", "Variances")
+        shown = [
+            each for each in (*fitted, *tables(measured), self.unusual_tasks(), self.faults()) if each.rows
+        ]
         plots = [*drawn(MAKERS, measured), *drawn([example_fits], self.evaluator)]
         facts = [*self.facts(), *table.notes, *table.warnings]
-        return page.page(title, measured, verdict(measured), facts, shown, plots)
+        return page.page(
+            title, measured, verdict(measured), facts, shown, plots, drawn([fitted_curves], self.summary)
+        )
 
     def facts(self) -> list[str]:
         tested, split = self.measured.figures["id"].groups, self.evaluator.settings.split
@@ -82,37 +88,30 @@ class TableReport:
             )
         return [*facts, *page.caveats(self.measured)]
 
-    def unusual_tasks(self) -> Table:
-        """The flagged test tasks that score highest, each task once."""
-        flagged = [
-            (-verdict.score[place], split, place)
-            for split, (verdict, _) in self.judged.items()
-            for place in np.flatnonzero(at_most(verdict.p_value, ALPHA)).tolist()
-        ]
-        found: dict[str, tuple[str, str]] = {}
-        for _, split, place in sorted(flagged):
-            name = self.evaluator.table.names[self.evaluator.tasks[split].group[place]]
-            if name not in found and len(found) < SHOWN_TASKS:
-                found[name] = f"{self.judged[split].verdict.p_value[place]:.3f}", self.reason(split, place)
-        caption = "Each is judged on a few of its rows. One familiar task in twenty is flagged by chance."
-        rows, reasons = (
-            [[name, p_value] for name, (p_value, _) in found.items()],
-            [why for _, why in found.values()],
-        )
-        return Table("The most unusual tasks", ["task", "p-value"], rows, reasons, caption)
+    def fitted(self, name: str, title: str) -> Table:
+        header, *rows = self.summary.cells(getattr(self.summary, name))
+        return Table(title, header, rows, [""] * len(rows), CAPTIONS[name])
 
-    def reason(self, split: str, place: int) -> str:
-        judge, (x, y, mask) = (
-            self.evaluator.answerer.answer.judge,
-            taken(self.evaluator.tasks[split].support, place),
+    def unusual_tasks(self) -> Table:
+        """The flagged tasks with the lowest p-values. Of a large table, only the likeliest are judged."""
+        memory, table = self.summary.memory, self.evaluator.table
+        if (held := memory.held) is None:
+            return Table("", [], [], [])
+        scores = np.full(len(table.paths), -np.inf)
+        np.maximum.at(scores, self.evaluator.tasks["id"].group, self.measured.figures["id"].scores["alarm"])
+        paths = (table.paths[group] for group in np.argsort(-scores, stable=True))
+        numbers = np.array([held.numbers[path] for path in paths if path in held.numbers])
+        count = max(np.searchsorted(held.lengths[numbers].cumsum(), JUDGED_ROWS), SHOWN_TASKS)
+        found = zip(
+            numbers, held_tasks(memory, numbers[:count].tolist()).iloc[:, -3:].to_numpy(), strict=False
         )
-        values = judge.schema.decode(x[mask], y[mask])
-        # Single precision leaves a zero as a tiny number.
-        values[np.abs(values) < 1e-5 * np.abs(np.nan_to_num(values)).max(0)] = 0
-        x, y = np.split(values, [judge.schema.raw_width], axis=1)
-        return reason(
-            judge.statistics, judge.calibration, *taken(self.judged[split], place), x, y, lambda _: "one row"
-        )
+        flagged = [
+            (p_value, name_of(held.paths[number]), why) for number, (p_value, is_ood, why) in found if is_ood
+        ]
+        shown = sorted(flagged, key=lambda each: each[0])[:SHOWN_TASKS]
+        rows, reasons = [[name, f"{p_value:.3f}"] for p_value, name, _ in shown], [why for *_, why in shown]
+        caption = "Each is judged on all its rows. One familiar task in twenty is flagged by chance."
+        return Table("The most unusual tasks", ["task", "p-value"], rows, reasons, caption)
 
     def faults(self) -> Table:
         metrics = self.measured.metrics

@@ -1,5 +1,6 @@
 """Encoded rows as the table engine holds them: whole tasks to fit on, and padded sets to answer."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from ebml_jax.columns.layout import Layout
 from ebml_jax.columns.schema import Schema
 from ebml_jax.numerics.arrays import Array, masked_mean, namespace, taken
+from ebml_jax.tables.held_rows import HeldRows
+from ebml_jax.tables.naming import TaskPath, lineage
 
 Sets = list[tuple[int, np.ndarray]]
 """Each task's number, and its rows."""
@@ -119,6 +122,10 @@ class SplitTable(NamedTuple):
     """The largest support set that is calibrated."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    paths: Sequence[TaskPath] = ()
+    """For each task's number, if the table is a user's."""
+    held: HeldRows | None = None
+    """What its model keeps."""
 
     def trains(self) -> np.ndarray:
         """(members, tasks): which of the training tasks each member is fitted to."""
@@ -126,6 +133,10 @@ class SplitTable(NamedTuple):
         if self.folds is None:
             return np.ones((1, len(groups)), bool)
         return self.folds[groups] != np.arange(self.folds[groups].max() + 1)[:, None]
+
+    def lineage(self) -> np.ndarray:
+        """(training tasks, outer levels): a number for each of a task's outer groups."""
+        return lineage([self.paths[group] if self.paths else () for group in self.parts["train"].groups])
 
     def identity(self) -> list[np.ndarray]:
         """The arrays that a work directory's fingerprint is made from."""

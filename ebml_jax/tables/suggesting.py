@@ -16,7 +16,7 @@ from ebml_jax.columns.inputs import Numeric
 from ebml_jax.columns.targets import YesNo
 from ebml_jax.inference.far_off import clipped
 from ebml_jax.inference.replies import Question
-from ebml_jax.numerics.arrays import padded
+from ebml_jax.numerics.arrays import padded, taken
 from ebml_jax.tables.answer import TableAnswer
 from ebml_jax.tables.rows import RowSets
 
@@ -49,14 +49,17 @@ class Suggester:
 
     def __call__(self, question: Question, count: int, seed: int) -> Iterator[tuple[int, float]]:
         """Places among the queries, each with the share of the squared error that its label should remove."""
-        generator = np.random.default_rng(seed)
+        generator, informed = (
+            np.random.default_rng(seed),
+            Suggester(self.answer.given(taken(question.kin, None))),
+        )
         rows = np.arange(len(question.x))
         rows = generator.permutation(rows) if len(rows) >= MOST_SUPPORT else rows
         x, y, left = question.x[rows], question.y[rows], np.arange(len(question.queries))
         for _ in range(min(count, len(left))):
             x, y = x[1 - MOST_SUPPORT :], y[1 - MOST_SUPPORT :]
             pool = np.sort(generator.permutation(left)[:MOST_CANDIDATES])
-            ahead = self.outlook(x, y, question.queries[pool])
+            ahead = informed.outlook(x, y, question.queries[pool])
             shares = ahead.gains(len(left))
             best = int(shares.argmax())
             yield int(pool[best]), float(shares[best])

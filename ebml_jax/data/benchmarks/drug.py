@@ -75,7 +75,7 @@ class Drug(Table):
     unread_keys = (
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks"),
         *("data.validation_share", "data.calibration_share", "data.test_share", "data.folds"),
-        *("data.target_kind", "data.relation", "data.time", "data.rich_inputs"),
+        *("data.target_kind", "data.relation", "data.weights", "data.time", "data.rich_inputs"),
         *("data.date_order", "data.far_labels"),
     )
 

@@ -51,7 +51,14 @@ class FSMol(Table):
     unread_keys = (
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks", "data.smiles"),
         *("data.validation_share", "data.calibration_share", "data.test_share", "data.folds"),
-        *("data.target_kind", "data.relation", "data.time", "data.rich_inputs", "data.split_seed"),
+        *(
+            "data.target_kind",
+            "data.relation",
+            "data.weights",
+            "data.time",
+            "data.rich_inputs",
+            "data.split_seed",
+        ),
         *("data.decimal", "data.date_order", "data.far_labels"),
     )
 
@@ -59,7 +66,7 @@ class FSMol(Table):
         import pandas as pd
 
         from ebml_jax.tables.reading.frames import frame_sheet
-        from ebml_jax.tables.reading.labelled_rows import task_names
+        from ebml_jax.tables.reading.tasks import task_names
 
         if not self.path:
             raise UserError("Pass --config.data.path: the folder of FS-Mol's train, valid and test.")

@@ -21,6 +21,7 @@ class RawSets(NamedTuple):
 
     values: np.ndarray
     relations: np.ndarray
+    weights: np.ndarray
     group: np.ndarray
     faulty: np.ndarray
     """(sets, columns): which were corrupted."""
@@ -77,7 +78,11 @@ class Examples:
         rows = source.starts[chosen, None] + places
         x, faulty = source.x[rows], np.zeros((count, len(schema.columns)), bool)
         return RawSets(
-            schema.decode(x, source.y[rows]), schema.layout.relation(x), source.groups[chosen], faulty
+            schema.decode(x, source.y[rows]),
+            schema.layout.relation(x),
+            schema.weights_of(x),
+            source.groups[chosen],
+            faulty,
         )
 
     def corrupted(
@@ -90,5 +95,7 @@ class Examples:
         schema = self.statistics.schema
         x, y = np.split(sets.values, [schema.raw_width], axis=-1)
         return RowSets(
-            schema.encode_inputs(x, sets.relations), schema.encode_targets(y), np.ones(y.shape[:2], bool)
+            schema.encode_inputs(x, sets.relations, sets.weights),
+            schema.encode_targets(y),
+            np.ones(y.shape[:2], bool),
         )

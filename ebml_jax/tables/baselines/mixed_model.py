@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     """Standardised numbers, and indicators of small categories. Redundant ones do no harm."""
     levels: np.ndarray
     """For each large category, the level's place, or -1 for none."""
+    scales: np.ndarray = np.ones(1)
+    """The square root of each row's weight, along a last axis of length one."""
 
 
 class Formula(NamedTuple):
@@ -69,7 +71,9 @@ class MixedModel(NamedTuple):
     @staticmethod
     def fit(formula: Formula, inputs: Inputs, y: np.ndarray, lengths: np.ndarray) -> "MixedModel":
         """The rows lie task by task, and `lengths` says how many each task has."""
-        rows = Designs(formula.fixed(inputs.dense), formula.random(inputs.dense), inputs.levels, y, lengths)
+        scales = np.broadcast_to(inputs.scales, (len(y), 1))
+        fixed, random = formula.fixed(inputs.dense) * scales, formula.random(inputs.dense) * scales
+        rows = Designs(fixed, random, inputs.levels, y * scales[:, 0], lengths, scales)
         variances = fit_variances(rows)
         return MixedModel(formula, variances, *fit_effects(rows, variances))
 
@@ -82,8 +86,11 @@ class MixedModel(NamedTuple):
 
     def predict(self, support: Inputs, y: np.ndarray, mask: np.ndarray, query: Inputs) -> np.ndarray:
         """The best linear unbiased prediction, (tasks, queries). `y` and `mask` are (tasks, rows)."""
-        random, prior = self.formula.random(support.dense) * mask[..., None], self.variances.own
-        residuals = (y - self.population_mean(support))[..., None]
+        random, prior = (
+            self.formula.random(support.dense) * mask[..., None] * support.scales,
+            self.variances.own,
+        )
+        residuals = (y - self.population_mean(support))[..., None] * support.scales
         # This form of the posterior mean needs no inverse of the prior, which is often singular.
         own = np.linalg.solve(np.eye(len(prior)) + prior @ random.mT @ random, prior @ random.mT @ residuals)
         return self.population_mean(query) + (self.formula.random(query.dense) @ own)[..., 0]

@@ -23,9 +23,12 @@ FARTHEST_INPUT = 10
 
 
 def features(schema: Schema, x: np.ndarray) -> np.ndarray:
-    """Encoded rows with the fingerprint unpacked, and without the relations, which tell of the labels."""
-    first = len(schema.layout.columns) + len(schema.layout.levels)
-    return unpack_bits(np.delete(x, slice(first, first + schema.layout.relations), axis=-1), schema.bits)
+    """Encoded rows with the fingerprint unpacked. The relations and weights go, being no inputs."""
+    layout = schema.layout
+    first = len(layout.columns) + len(layout.levels)
+    return unpack_bits(
+        np.delete(x, slice(first, first + layout.relations + layout.weighted), -1), schema.bits
+    )
 
 
 def labels(schema: Schema, y: np.ndarray) -> np.ndarray:
@@ -106,7 +109,9 @@ def _mixed_inputs(schema: Schema, x: np.ndarray) -> Inputs:
     dense = dense.astype(float)
     squashed = [place for place, number in _numbers(schema).items() if number.squash]
     dense[..., squashed] = SQUASH_FROM * np.sinh(dense[..., squashed] / SQUASH_FROM)
-    return Inputs(dense.clip(-FARTHEST_INPUT, FARTHEST_INPUT), levels)
+    return Inputs(
+        dense.clip(-FARTHEST_INPUT, FARTHEST_INPUT), levels, np.exp(schema.layout.log_weight(x) / 2.0)
+    )
 
 
 def _numbers(schema: Schema) -> dict[int, Numeric]:

@@ -19,7 +19,7 @@ RESOLUTION = 1e-10
 
 
 class Designs(NamedTuple):
-    """The rows of whole tasks, one task after another. Both designs begin with a column of ones."""
+    """The rows of whole tasks, one task after another. Both designs begin with the intercept."""
 
     fixed: np.ndarray
     random: np.ndarray
@@ -27,6 +27,8 @@ class Designs(NamedTuple):
     """(rows, categories): each level's place, or -1 for none."""
     y: np.ndarray
     lengths: np.ndarray
+    scales: np.ndarray
+    """(rows, 1): the square root of each row's weight. The designs and y have been multiplied by it."""
 
 
 class Variances(NamedTuple):
@@ -94,9 +96,9 @@ def fit_effects(rows: Designs, variances: Variances) -> tuple[np.ndarray, list[n
     """
     to_fixed = _orthonormalising(rows.fixed)[0]
     fixed, width = rows.fixed @ to_fixed, to_fixed.shape[1]
-    indicators, category = _indicators(rows.levels)
+    indicators, category = _indicators(rows.levels, rows.scales)
     # Columns of about unit length make the gradients converge quickly.
-    lengths = np.sqrt(indicators.sum(0) + 1 / variances.levels[category])
+    lengths = np.sqrt((indicators**2).sum(0) + 1 / variances.levels[category])
     indicators = (indicators / lengths).tocsr()
     penalty = np.append(np.zeros(width), 1 / (variances.levels[category] * lengths**2))
 
@@ -157,7 +159,7 @@ def _deviance(
 
 
 def _sums(rows: Designs) -> _Sums:
-    indicators, category = _indicators(rows.levels)
+    indicators, category = _indicators(rows.levels, rows.scales)
     random = _task_by_task(rows.random, rows.lengths).T
     dense = np.column_stack([rows.fixed, rows.y])
 
@@ -187,26 +189,28 @@ def _thinned(rows: Designs) -> Designs:
         counts = np.bincount(column[column >= 0], minlength=1)
         ranks = (-counts).argsort(stable=True).argsort()[column]
         column[:] = np.where((column >= 0) & (ranks < MOST_LEVELS), ranks, -1)
-    return Designs(rows.fixed[kept], rows.random[kept], levels, rows.y[kept], rows.lengths[tasks])
+    return Designs(
+        rows.fixed[kept], rows.random[kept], levels, rows.y[kept], rows.lengths[tasks], rows.scales[kept]
+    )
 
 
 def _orthonormalising(design: np.ndarray) -> tuple[np.ndarray, float]:
     """A matrix that makes the columns orthonormal and drops redundant ones, and log|designᵀ·design|."""
     # With centring, an input that never varied in training gets no effect, whatever its value was.
     centring = np.eye(design.shape[1])
-    centring[0, 1:] = -design[:, 1:].mean(0)
+    centring[0, 1:] = -design[:, 0] @ design[:, 1:] / (design[:, 0] @ design[:, 0])
     centred = design @ centring
     squares, directions = np.linalg.eigh(centred.T @ centred)
     kept = squares > RESOLUTION * squares[-1]
     return centring @ directions[:, kept] / np.sqrt(squares[kept]), np.log(squares[kept]).sum()
 
 
-def _indicators(levels: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+def _indicators(levels: np.ndarray, scales: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
     """W, and the category of each of its columns."""
     counts = levels.max(0, initial=-1) + 1
     rows, categories = np.nonzero(levels >= 0)
     columns = levels[rows, categories] + (np.cumsum(counts) - counts)[categories]
-    indicators = sparse.csr_array((np.ones(len(rows)), (rows, columns)), (len(levels), counts.sum()))
+    indicators = sparse.csr_array((scales[rows, 0], (rows, columns)), (len(levels), counts.sum()))
     return indicators, np.repeat(np.arange(len(counts)), counts)
 
 

@@ -6,5 +6,5 @@ All tasks share the mean m. Each has its own Gaussian process f, and its own sca
 
 To predict, read `basis`, `kernel`, `prior`, `systems`, `propagation`, `posterior`, `correction` and `model`.
 None of them imports JAX. To fit, `fitting` alternates between `shared`, for m, and `objective`, for the
-kernel of f, and ends with `scales` and `episodes`.
+kernel of f, and ends with `scales` and `episodes`. `nesting` relates the tasks of one outer group.
 """

@@ -22,6 +22,8 @@ class Features(NamedTuple):
     """(rows, features): the narrow bumps of each curve."""
     levels: Array
     """(rows, categories): the place of each row's level, or -1."""
+    log_weights: Array
+    """(rows, 1): the logarithm of each row's weight over a usual row's."""
 
     @property
     def every(self) -> Array:
@@ -64,7 +66,9 @@ class Basis(NamedTuple):
         lines = xp.concatenate([xp.ones_like(x[:, :1]), dense], -1)
         lines = xp.broadcast_to(lines, (*bumps.shape[:-1], lines.shape[-1]))
         broad = BROAD_BUMPS * values.shape[-1]
-        return Features(xp.concatenate([lines, bumps[..., :broad]], -1), bumps[..., broad:], levels)
+        return Features(
+            xp.concatenate([lines, bumps[..., :broad]], -1), bumps[..., broad:], levels, layout.log_weight(x)
+        )
 
 
 def curve_count(layout: Layout) -> int:

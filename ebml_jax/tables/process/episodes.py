@@ -40,6 +40,7 @@ def with_correction(
     count = np.clip(sum(map(len, tasks)) // ROWS_PER_EPISODE, FEWEST_EPISODES, MOST_EPISODES)
     owners = np.arange(count) % len(tasks)
     tasks = [np.sort(rows) if ordered else rows for rows in tasks[:count]]
+    families = _families(training.lineage[[rows[0] for rows in tasks]])[owners]
 
     def mistakes(own: np.ndarray) -> Iterator[Mistakes]:
         for start in range(0, len(own), AT_ONCE):
@@ -51,12 +52,20 @@ def with_correction(
         def arrays(own: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             return joined([(each.predicted.inputs(prior.network), *each[1:]) for each in mistakes(own)])
 
-        checks = owners % (2 * FOLDS) == 0
+        checks = families % (2 * FOLDS) == 0
         network = descent.trained(prior.network, *arrays(owners[~checks]), generator)
         return prior._replace(network=_checked(network, *arrays(owners[checks])))
-    grams = [sum(map(_gram, mistakes(owners[owners % FOLDS == fold]))) for fold in np.unique(owners % FOLDS)]
+    grams = [
+        sum(map(_gram, mistakes(owners[families % FOLDS == fold]))) for fold in np.unique(families % FOLDS)
+    ]
     weights = _ridge(np.array(grams)).reshape(prior.correction.weights.shape)
     return prior._replace(correction=prior.correction._replace(weights=weights))
+
+
+def _families(lineage: np.ndarray) -> np.ndarray:
+    """Numbers for tasks that must be held out together: those of the outermost groups that fill the folds."""
+    levels = (np.unique(groups, return_inverse=True)[1] for groups in lineage.T)
+    return next((numbers for numbers in levels if numbers.max() >= FOLDS - 1), np.arange(len(lineage)))
 
 
 def _episode(

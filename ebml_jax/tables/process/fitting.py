@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ebml_jax.columns.schema import Schema
 from ebml_jax.columns.targets import YesNo
 from ebml_jax.numerics.arrays import stacked
 from ebml_jax.numerics.threads import on_all_cores
@@ -20,19 +19,22 @@ from ebml_jax.tables.process.correction import SUMMARIES, Correction
 from ebml_jax.tables.process.effects import Terms
 from ebml_jax.tables.process.episodes import with_correction
 from ebml_jax.tables.process.hyperprior import Hyperprior, shares_within
-from ebml_jax.tables.process.model import LARGEST_LABEL, Process
+from ebml_jax.tables.process.kernel import SHAPES
+from ebml_jax.tables.process.model import Process
+from ebml_jax.tables.process.nesting import DIRECTIONS, Nesting
 from ebml_jax.tables.process.network import UNITS, Network
 from ebml_jax.tables.process.objective import KernelSearch
 from ebml_jax.tables.process.prior import Prior, SharedMean
-from ebml_jax.tables.process.shared import fit_shared, product_scores
-from ebml_jax.tables.process.training import ANCHORS, RowPlaces, Training
-from ebml_jax.tables.rows import TaskRows
+from ebml_jax.tables.process.shared import fit_nesting, fit_shared, product_scores
+from ebml_jax.tables.process.training import RowPlaces, Training, sampled
+from ebml_jax.tables.rows import SplitTable
 
 ROUNDS = 4
 SAMPLE_ROWS, LAST_ROWS = 15_000, 40_000
 """A member's rounds see so many rows, and its last posterior so many. Each member draws its own."""
 NETWORK_ROWS, NETWORK_TASKS = 50_000, 100
 """A table with so many of both is corrected by a network."""
+SIBLINGS = 8
 
 
 class Plan(NamedTuple):
@@ -44,36 +46,22 @@ class Plan(NamedTuple):
     """Of the correction's network."""
 
 
-def fit_process(schema: Schema, rows: TaskRows, trains: np.ndarray, seed: int = 0) -> Process:
-    """`trains` is (members, tasks), and a member sees nothing of the tasks where it is False."""
+def fit_process(table: SplitTable, seed: int = 0) -> Process:
+    """Each member sees nothing of the tasks in its fold."""
+    rows, trains, lineage = table.parts["train"], table.trains(), table.lineage()
     large = rows.lengths.sum() >= NETWORK_ROWS and len(rows.lengths) >= NETWORK_TASKS
-    columns, plan = (
-        _columns(schema, rows),
-        Plan(rows.ordered, pieces.piece_size(rows.lengths), UNITS if large else 0),
-    )
+    plan = Plan(rows.ordered, pieces.piece_size(rows.lengths), UNITS if large else 0)
+    columns = Training.of_each_z(table)
     steps = len(trains) * len(columns) * (ROUNDS + 1)
     with tqdm(total=steps, desc="Fitting", unit="step", delay=5, disable=None, leave=False) as bar:
 
         def member(number: int) -> Prior:
             generator = np.random.default_rng([seed, number])
-            chosen = generator.permutation(np.flatnonzero(trains[number]))
+            chosen = _in_random_order(np.flatnonzero(trains[number]), lineage, generator)
             tasks = [rows.starts[task] + generator.permutation(rows.lengths[task]) for task in chosen]
             return stacked([_fit(each, tasks, plan, generator, bar.update) for each in columns])
 
-        return Process(schema, stacked(on_all_cores(member, range(len(trains)))))
-
-
-def _columns(schema: Schema, rows: TaskRows) -> list[Training]:
-    """One for each z."""
-    layout, labels, y = schema.layout, schema.labels, rows.y.astype(float).clip(-LARGEST_LABEL, LARGEST_LABEL)
-    lower, upper = labels.ends(y, layout.relation(rows.x))
-    # Each class is a yes or a no of its own.
-    kinds = [YesNo(target.name) if isinstance(target, YesNo) else target for target in schema.targets]
-    targets = [kind for kind, width in zip(kinds, labels.widths, strict=True) for _ in range(width)]
-    return [
-        Training(layout, target, rows.x, y[:, z], lower[:, z], upper[:, z], labels.exact)
-        for z, target in enumerate(targets)
-    ]
+        return Process(table.schema, stacked(on_all_cores(member, range(len(trains)))))
 
 
 def _fit(
@@ -84,7 +72,7 @@ def _fit(
     advance: Callable[[], object],
 ) -> Prior:
     """Of one z, by one member."""
-    layout, sample, binary = training.layout, _sample(tasks, SAMPLE_ROWS), isinstance(training.target, YesNo)
+    layout, sample, binary = training.layout, sampled(tasks, SAMPLE_ROWS), isinstance(training.target, YesNo)
     places = np.concatenate(sample)
     x, y = training.x[places].astype(float), training.y[places]
     prior, terms = _first_prior(training, x, y, plan.units, generator), Terms.main(layout)
@@ -101,6 +89,12 @@ def _fit(
     for turn in range(1, ROUNDS + 1):
         search.improve(pieces.cut(training, prior, terms, effects, sample, plan.piece_size))
         prior = prior._replace(kernel=search.kernel)
+        if prior.nesting.levels > 1:
+            prior = prior._replace(
+                nesting=Nesting.even(prior.rows(layout, x[None]).linear[0], prior.nesting.levels)
+            )
+            if turn == ROUNDS:
+                prior = prior._replace(nesting=fit_nesting(training, prior, sample))
         if turn == 1:
             terms = terms.extended(layout, product_scores(training, prior, sample))
         seen = _last_sample(training, tasks) if turn == ROUNDS else sample
@@ -115,17 +109,19 @@ def _fit(
     return prior
 
 
-def _sample(tasks: RowPlaces, count: int) -> RowPlaces:
-    """About `count` rows, of as many tasks as can be."""
-    if sum(map(len, tasks)) <= count:
+def _in_random_order(tasks: np.ndarray, lineage: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Siblings stay together in small runs, so that a sample from the start shows how alike they are."""
+    tasks = generator.permutation(tasks)
+    if not lineage.shape[1]:
         return tasks
-    cut = [rows[: max(count // len(tasks), ANCHORS)] for rows in tasks]
-    return cut[: 1 + np.searchsorted(np.cumsum([len(rows) for rows in cut]), count)]
+    tasks = tasks[lineage[tasks, -1].argsort(stable=True)]
+    runs = np.arange(len(tasks)) // SIBLINGS
+    return tasks[generator.permutation(runs[-1] + 1)[runs].argsort(stable=True)]
 
 
 def _last_sample(training: Training, tasks: RowPlaces) -> RowPlaces:
     if not training.layout.levels:
-        return _sample(tasks, LAST_ROWS)
+        return sampled(tasks, LAST_ROWS)
     # A level of a large category has few rows, so all count. A huge task is cut up, to bound the memory.
     return [rows[start : start + SAMPLE_ROWS] for rows in tasks for start in range(0, len(rows), SAMPLE_ROWS)]
 
@@ -143,4 +139,5 @@ def _first_prior(
         scales.one_kind(),
         Correction.none(broad, 2 * target.scale * target.exponential),
         Network.untrained(len(layout.columns) + SUMMARIES, units, generator),
+        Nesting.even(np.eye(DIRECTIONS, SHAPES + len(layout.columns) + 2), 1 + training.lineage.shape[1]),
     )

@@ -77,7 +77,7 @@ class Kernel(NamedTuple):
         rows = Rows(
             features=features.broad,
             mean=mean,
-            noise=stds[..., :1] ** 2,
+            noise=stds[..., :1] ** 2 * xp.exp(-features.log_weights),
             linear=xp.concatenate([inputs @ self.shapes, slopes], -1),
             smooth=lines[..., 1:] * rates[..., :1, :],
             rough=lines[..., 1:] * rates[..., 1:, :],

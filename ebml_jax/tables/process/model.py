@@ -1,6 +1,7 @@
 """The fitted process, as a predictor. NumPy's arrays are answered without JAX."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, get_type_hints
@@ -13,7 +14,9 @@ from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI
 from ebml_jax.tables.predictor import LeftOut, Moments
 from ebml_jax.tables.process import adaptation
 from ebml_jax.tables.process.correction import record_of, record_of_others
+from ebml_jax.tables.process.draws import DRAWING_ANCHORS, standard_draws
 from ebml_jax.tables.process.kernel import Rows
+from ebml_jax.tables.process.nesting import Kin, Message
 from ebml_jax.tables.process.posterior import Posterior
 from ebml_jax.tables.process.prior import Prior
 from ebml_jax.tables.process.propagation import Evidence, evidence_of
@@ -26,6 +29,8 @@ LARGEST_LABEL = 1e9
 """In standard deviations. Single precision can hold the squares of such labels over the least noise."""
 AT_ONCE = 2**17
 """NumPy works on about so many pairs of rows at once, which bounds its memory and suits the cache."""
+TRUSTED_MISFIT = 30.0
+"""A task's misfit may exceed its number of rows by so much before its relatives trust it less."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +39,19 @@ class Process:
 
     schema: Schema
     prior: Prior
+    kin: Kin | None = None
+    """Of the tasks that it will be asked about, or of one task for all: (tasks, members, width, ...)."""
 
     @property
     def members(self) -> int:
         return len(self.prior.mixture.firmness)
 
     def member(self, number: int) -> "Process":
-        return Process(self.schema, taken(self.prior, np.array([number])))
+        one = slice(number, number + 1)
+        return Process(self.schema, taken(self.prior, one), taken(self.kin, np.s_[:, one]))
+
+    def given(self, kin: Kin | None) -> "Process":
+        return Process(self.schema, self.prior, kin)
 
     def under(self, schema: Schema) -> "Process":
         """The same parameters, for a schema that differs only in whether it is `bounded`."""
@@ -75,6 +86,18 @@ class Process:
         total = total.sum(1) + (0 if labels.exact else energies.sum(-1))
         return LeftOut((y - mean) * support.mask[..., None], std, energies, prior.sum(1), total)
 
+    def messages(self, support: RowSets) -> Message:
+        """What each task's labels tell its relatives: (tasks, members, width, ...)."""
+        return Message._make(np.moveaxis(part, 2, 0) for part in self._in_parts(_Part.message, support))
+
+    def standard_draws(
+        self, support: RowSets, x: np.ndarray, count: int, random: np.random.Generator
+    ) -> np.ndarray:
+        """(count, tasks, queries, width): standard normal numbers that are correlated as z is."""
+        each = functools.partial(_Part.standard_draws, count=-(-count // self.members), random=random)
+        (draws,) = self._in_parts(each, support, x)
+        return random.permutation(np.concatenate(draws.transpose(0, 4, 2, 3, 1)))[:count]
+
     def _in_parts(self, answer: Callable[..., Any], support: RowSets, *queries: Array) -> tuple[Array, ...]:
         """The answer's arrays, which have the leading axes (members, width, tasks)."""
         xp = namespace(*support, *queries)
@@ -92,11 +115,19 @@ class Process:
         columns = np.arange(count) % width
         lower, upper = (xp.moveaxis(end, -1, 0) for end in ends)
         scalable = xp.asarray(self.schema.labels.scalable[columns])
+        kin = map_fields(lambda a: np.broadcast_to(a, (len(mask), *a.shape[1:])), self.kin)
+        kin = map_fields(lambda a: a.reshape(len(a), count, *a.shape[3:]).swapaxes(0, 1), kin)
 
         def of(processes: slice, tasks: slice) -> tuple[Array, ...]:
             labels = (lower[columns[processes], tasks], upper[columns[processes], tasks])
             part = _Part(
-                self.schema, taken(prior, processes), scalable[processes], x[tasks], *labels, mask[tasks]
+                self.schema,
+                taken(prior, processes),
+                scalable[processes],
+                x[tasks],
+                *labels,
+                mask[tasks],
+                taken(kin, (processes, tasks)),
             )
             return answer(part, *(array[tasks] for array in queries_x))
 
@@ -121,9 +152,12 @@ class _Part:
     lower: Array
     upper: Array
     mask: Array
+    kin: Kin | None
 
     def rows(self, x: Array, adapt: bool) -> Rows:
         rows = self.prior.rows(self.schema.layout, x)
+        if self.kin is not None:
+            rows = self.prior.nesting.informed(rows, self.kin)
         return adaptation.relaxed(self.schema.layout, rows) if adapt else rows
 
     def observed(self, adapt: bool) -> tuple[Signal, Evidence]:
@@ -156,6 +190,28 @@ class _Part:
             terms = (evidence.values - mean) ** 2 / blurred / 2 + namespace(mean).log(blurred) / 2
             total -= ((terms + HALF_LOG_TWO_PI * evidence.worth) * self.mask).sum(-1)
         return mean, belief.variance**0.5, prior, total
+
+    def message(self) -> Message:
+        signal, evidence = self.observed(adapt=False)
+        system, deviations = (
+            signal.plus(signal.rows.noise[..., 0] + evidence.blur),
+            evidence.deviations(signal)[..., None],
+        )
+        # A task with wild labels must not mislead its relatives, so it counts as a noisy one.
+        misfit = deviations.mT @ system.solve(deviations)
+        trust = ((TRUSTED_MISFIT + self.mask.sum(-1)[:, None, None]) / misfit.clip(1)).clip(max=1)
+        return map_fields(
+            lambda part: trust * part, self.prior.nesting.message(system, signal.rows, self.mask, deviations)
+        )
+
+    def standard_draws(self, x: np.ndarray, count: int, random: np.random.Generator) -> tuple[np.ndarray]:
+        _, evidence = self.observed(adapt=False)
+        every, mask = (
+            np.concatenate([self.x, x], 1),
+            np.pad(self.mask, ((0, 0), (0, x.shape[1])), constant_values=True),
+        )
+        signal = Signal(self.rows(every, adapt=False), mask, every, min(mask.shape[1], DRAWING_ANCHORS))
+        return (standard_draws(signal, evidence.blur, count, random),)
 
 
 def _slices(count: int, size: int) -> list[slice]:

@@ -1,4 +1,4 @@
-"""All that is fitted for one z: the shared mean, the kernel, the kinds of task, and the correction."""
+"""All that is fitted for one z, from the shared mean and the kernel to the correction."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from ebml_jax.numerics.arrays import Array, map_fields, namespace
 from ebml_jax.tables.process.basis import Basis, Features
 from ebml_jax.tables.process.correction import Belief, Correction
 from ebml_jax.tables.process.kernel import Kernel, Rows
+from ebml_jax.tables.process.nesting import Nesting
 from ebml_jax.tables.process.network import Network
 
 RIGID = 1e3
@@ -63,6 +64,7 @@ class Prior(NamedTuple):
     mixture: Mixture
     correction: Correction
     network: Network
+    nesting: Nesting
 
     def corrected(self, rows: Rows, belief: Belief, record: Array) -> Array:
         return self.correction.applied(self.correction.tempered(rows, belief, record), self.network)

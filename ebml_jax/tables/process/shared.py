@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ebml_jax.columns.layout import Layout
-from ebml_jax.numerics.arrays import Array, map_fields
+from ebml_jax.numerics.arrays import Array, joined, map_fields
 from ebml_jax.tables.process.effects import Effects, Terms
 from ebml_jax.tables.process.levels import Crossed, with_levels
+from ebml_jax.tables.process.nesting import Message, Nesting
 from ebml_jax.tables.process.prior import Prior, SharedMean, level_places
 from ebml_jax.tables.process.systems import System
 from ebml_jax.tables.process.training import Observed, RowPlaces, Training
@@ -41,19 +42,38 @@ def fit_shared(
     training: Training, prior: Prior, tasks: RowPlaces, terms: Terms, variances: np.ndarray
 ) -> tuple[SharedMean, Effects]:
     """`variances` are the last ones of the groups of effects."""
-    layout, gram, kept = training.layout, np.zeros(()), []
+    layout, gram, kept, messages = training.layout, np.zeros(()), [], []
     for batch in training.batches(tasks):
         observed = training.observe(prior, batch)
         weighed = Weighed.of(prior, layout, observed)
-        gram = gram + _gram(prior, layout, terms, observed, weighed)
+        columns = _columns(prior, layout, terms, observed, weighed)
+        gram = gram + weighed.system.gram(columns)
+        if prior.nesting.levels > 1:
+            messages.append((_message(prior, observed, weighed, columns), batch.lineage))
         if layout.levels:
             kept.append((batch.x, observed.evidence.values, weighed))
+    if messages:
+        gram = gram + prior.nesting.gram_change(*joined(messages))
     effects = Effects.given(terms, (gram + gram.T) / 2, variances)
     shared = terms.into(prior.shared, effects.means)
     if layout.levels:
         rest = prior._replace(shared=shared._replace(effects=0 * shared.effects))
         shared = with_levels(layout, shared, [_crossed(rest, layout, *part) for part in kept])
     return shared, effects
+
+
+def fit_nesting(training: Training, prior: Prior, tasks: RowPlaces) -> Nesting:
+    messages = []
+    for batch in training.batches(tasks):
+        observed = training.observe(prior, batch)
+        weighed = Weighed.of(prior, training.layout, observed)
+        deviations = observed.deviations * np.sqrt(weighed.weights)[..., None]
+        messages.append((_message(prior, observed, weighed, deviations), batch.lineage))
+    return prior.nesting.fitted(*joined(messages))
+
+
+def _message(prior: Prior, observed: Observed, weighed: Weighed, values: np.ndarray) -> Message:
+    return prior.nesting.message(weighed.system, observed.signal.rows, observed.signal.mask, values)
 
 
 def product_scores(training: Training, prior: Prior, tasks: RowPlaces) -> np.ndarray:
@@ -68,12 +88,12 @@ def product_scores(training: Training, prior: Prior, tasks: RowPlaces) -> np.nda
     return slopes**2 / (curvatures + 1)
 
 
-def _gram(prior: Prior, layout: Layout, terms: Terms, observed: Observed, weighed: Weighed) -> Array:
-    """[Φ y]ᵀ·C⁻¹·[Φ y], where y lacks the effects of the levels."""
+def _columns(prior: Prior, layout: Layout, terms: Terms, observed: Observed, weighed: Weighed) -> Array:
+    """[Φ y], weighed by each task's precision. Here y lacks the effects of the levels."""
     of_levels = prior.shared.effects[level_places(layout, observed.features.levels)].sum(-1)
     columns = np.column_stack([terms.design(observed.features), observed.evidence.values.ravel() - of_levels])
     columns *= np.sqrt(weighed.weights).reshape(-1, 1)
-    return weighed.system.gram(columns.reshape(*weighed.weights.shape, -1))
+    return columns.reshape(*weighed.weights.shape, -1)
 
 
 def _crossed(prior: Prior, layout: Layout, x: np.ndarray, values: np.ndarray, weighed: Weighed) -> Crossed:

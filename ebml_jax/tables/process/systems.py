@@ -98,7 +98,7 @@ class Signal:
             return ExactSystem(
                 self.rows, self.mask, whitening(_with_diagonal(self._matrix, noise, self.mask))
             )
-        anchors, projection, features = self._low_rank
+        anchors, projection, features = self.low_rank
         unexplained = (self.rows.variance - _squared_norms(features)).clip(0)
         diagonal = xp.where(self.mask, noise + unexplained, 1)
         scaled = features * diagonal[..., None] ** -0.5
@@ -110,7 +110,8 @@ class Signal:
         return _among(self.rows, self.mask)
 
     @functools.cached_property
-    def _low_rank(self) -> tuple[Rows, Array, Array]:
+    def low_rank(self) -> tuple[Rows, Array, Array]:
+        """The anchors, the projection and the features of an `AnchoredSystem`."""
         xp = namespace(self.rows.linear, self.mask)
         chosen = (xp.arange(len(self.mask))[:, None], _anchors(self.x, self.mask, self.most, self.time))
         anchors, real = map_fields(lambda field: field[..., *chosen, :], self.rows), self.mask[chosen]

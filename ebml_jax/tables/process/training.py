@@ -7,11 +7,14 @@ import numpy as np
 
 from ebml_jax.columns.inputs import Numeric
 from ebml_jax.columns.layout import Layout
+from ebml_jax.columns.targets import YesNo
 from ebml_jax.numerics.arrays import Array
 from ebml_jax.tables.process.basis import Features
+from ebml_jax.tables.process.model import LARGEST_LABEL
 from ebml_jax.tables.process.prior import Prior
 from ebml_jax.tables.process.propagation import Evidence, evidence_of
 from ebml_jax.tables.process.systems import Signal
+from ebml_jax.tables.rows import SplitTable
 
 ANCHORS = 48
 """Training sees a longer task through so many of its rows."""
@@ -28,6 +31,8 @@ class Batch(NamedTuple):
     lower: Array
     upper: Array
     mask: Array
+    lineage: Array
+    """(sets, outer levels)."""
 
 
 class Observed(NamedTuple):
@@ -54,11 +59,35 @@ class Training(NamedTuple):
     upper: np.ndarray
     exact: bool
     """Whether the two ends of every label's interval are the same."""
+    lineage: np.ndarray
+    """(rows, outer levels): the outer groups of each row's task."""
+
+    @staticmethod
+    def of_each_z(table: SplitTable) -> list["Training"]:
+        schema, rows = table.schema, table.parts["train"]
+        layout, labels, y = (
+            schema.layout,
+            schema.labels,
+            rows.y.astype(float).clip(-LARGEST_LABEL, LARGEST_LABEL),
+        )
+        lower, upper = labels.ends(y, layout.relation(rows.x))
+        # Each class is a yes or a no of its own.
+        kinds = [YesNo(target.name) if isinstance(target, YesNo) else target for target in schema.targets]
+        targets = [kind for kind, width in zip(kinds, labels.widths, strict=True) for _ in range(width)]
+        of_tasks = table.lineage()
+        lineage = np.zeros((len(y), of_tasks.shape[1]), np.int32)
+        lineage[rows.places] = of_tasks[rows.owners]
+        return [
+            Training(layout, target, rows.x, y[:, z], lower[:, z], upper[:, z], labels.exact, lineage)
+            for z, target in enumerate(targets)
+        ]
 
     def batch(self, sets: RowPlaces, size: int) -> Batch:
         places, mask = padded(sets, size)
         x = self.x[places].astype(float) * mask[..., None]
-        return Batch(x, self.lower[places] * mask, self.upper[places] * mask, mask)
+        return Batch(
+            x, self.lower[places] * mask, self.upper[places] * mask, mask, self.lineage[places[:, 0]]
+        )
 
     def observe(self, prior: Prior, batch: Batch) -> Observed:
         features = prior.basis.features(self.layout, batch.x.reshape(-1, batch.x.shape[-1]))
@@ -82,3 +111,11 @@ def padded(sets: RowPlaces, size: int) -> tuple[np.ndarray, np.ndarray]:
     places = np.zeros(mask.shape, int)
     places[mask] = np.concatenate(sets)
     return places, mask
+
+
+def sampled(tasks: RowPlaces, count: int) -> RowPlaces:
+    """About `count` rows, of as many tasks as can be."""
+    if sum(map(len, tasks)) <= count:
+        return tasks
+    cut = [rows[: max(count // len(tasks), ANCHORS)] for rows in tasks]
+    return cut[: 1 + np.searchsorted(np.cumsum([len(rows) for rows in cut]), count)]

@@ -1,52 +1,30 @@
 """The usable rows of a training table: their tasks, and their encoding."""
 
-import re
-import unicodedata
+import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
 from ebml_jax.columns.inputs import Categorical, Cyclic, Date, Numeric
 from ebml_jax.columns.schema import Column, Schema
-from ebml_jax.columns.targets import Classes
+from ebml_jax.columns.targets import Classes, YesNo
 from ebml_jax.errors import UserError
+from ebml_jax.tables.held_rows import Labelled
 from ebml_jax.tables.reading.columns import fit_input, fit_molecule, kind_of
 from ebml_jax.tables.reading.dates import read_days
 from ebml_jax.tables.reading.far_labels import far_labels
 from ebml_jax.tables.reading.labels import declared_targets, fit_target, read_labels
 from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
-from ebml_jax.tables.reading.sheet import MOST_CELLS, Sheet, listed, matches, plain_name
+from ebml_jax.tables.reading.sheet import MOST_CELLS, Sheet, listed, matches
 from ebml_jax.tables.reading.smiles import read_molecules
 from ebml_jax.tables.reading.summaries import Summary, short_form, summarise
 from ebml_jax.tables.reading.values import present
+from ebml_jax.tables.reading.weights import read_weights
 from ebml_jax.tables.rows import Sets
 
 MOST_FEATURES = 2 * MOST_CELLS
-
-
-def task_names(sheet: Sheet, column: str) -> tuple[np.ndarray, list[str]]:
-    """Each row's task as a number, and the tasks' names, in order. Without a column, a file is a task."""
-    if not column:
-        paths = [Path(source.name) for source in sheet.sources]
-        root = next(folder for folder in paths[0].parents if all(p.is_relative_to(folder) for p in paths))
-        names = [path.relative_to(root).as_posix() for path in paths]
-        return np.repeat(np.arange(len(names)), np.diff((0, *sheet.ends))), names
-    text = sheet.text(column)
-    sheet.refuse(column, pc.equal(text, "").to_numpy(), "every row needs its task")
-    distinct = text.unique().sort()
-    names, seen = distinct.to_pylist(), dict[str, str]()
-    if pairs := [f"{other!r} and {n!r}" for n in names if (other := seen.setdefault(_task_key(n), n)) != n]:
-        sheet.reading.warn(f"{listed(pairs, 3)} count as two tasks; spell them alike if they are one.")
-    return pc.index_in(text, distinct).to_numpy(), names
-
-
-def _task_key(name: str) -> str:
-    """The same for names that a spreadsheet or a typist may have made of one, such as 001, 1 and 1.0."""
-    return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", plain_name(unicodedata.normalize("NFKC", name)))
 
 
 def rows_by_task(tasks: np.ndarray, rows: np.ndarray, fewest: int = 1) -> Sets:
@@ -65,6 +43,7 @@ class Roles(NamedTuple):
     smiles: str = ""
     time: str = ""
     relation: str = ""
+    weights: str = ""
 
 
 class LabelledRows:
@@ -96,6 +75,10 @@ class LabelledRows:
         if smiles:
             self.molecules = read_molecules(sheet, smiles, standardise, counting)
             self.leave_out(np.isnan(self.molecules[:, 0]), f"RDKit cannot parse {smiles}")
+        self.weights = read_weights(sheet, roles.weights, self.usable)
+        self.leave_out(self.weights == 0, f"{roles.weights} is zero")
+        self.values: list[np.ndarray] = []
+        """Of each input that is used, once the rows are encoded."""
         self.times = self._read_times(roles.time) if roles.time else None
 
     def _read_times(self, name: str) -> np.ndarray:
@@ -139,10 +122,11 @@ class LabelledRows:
         each = f"{min(sizes):,} to {max(sizes):,} rows, with a median of {np.median(sizes):,.0f}"
         return f"Rows: {sum(sizes):,} of {len(sheet):,}{files} are used, in {len(sets):,} tasks of {each}."
 
-    def overview(self, task: str) -> dict[str, Summary]:
+    def overview(self, task_columns: Sequence[str]) -> dict[str, Summary]:
         """Of every column, once they are encoded."""
         others = {self.roles.relation: Summary("relation", "=, < or >")}
-        if task:
+        others[self.roles.weights] = Summary("weights", "number")
+        for task in task_columns:
             names = self.sheet.text(task).unique().sort().to_pylist()
             others[self.sheet.find(task)] = Summary("task", "text", 0, f"{len(names):,}: {listed(names, 4)}")
         return {name: (self.summaries | others).get(name, Summary("ignored")) for name in self.sheet.names}
@@ -163,7 +147,7 @@ class LabelledRows:
         targets = tuple(fit_target(*each, tasks, self.target_kind == "auto") for each in labels)
         for target, values in zip(targets, self.y.T, strict=True):
             self.summaries[target.name] = summarise("target", target, values)
-        inputs, features, useless = [], [], []
+        inputs, features, useless, self.values = [], [], [], []
         for name in self.inputs:
             if not (fitted := self._fit_input(name, rows, tasks)):
                 useless.append(name)
@@ -173,6 +157,7 @@ class LabelledRows:
                 continue
             column, values = fitted
             inputs.append(column)
+            self.values.append(values)
             self.summaries[name] = summarise("time" if name == self.roles.time else "input", column, values)
             features.append(column.encode(values).astype(np.float32))
             if sum(part.size for part in features) > MOST_FEATURES:
@@ -188,7 +173,19 @@ class LabelledRows:
         kinds = ", ".join(f"{target.name} ({target.title})" for target in targets)
         self.notes.append(f"Targets: {kinds}" + (f"; {bounds:,} rows give a bound." if bounds else "."))
         schema = Schema(tuple(inputs), targets, self.roles.time, self.roles.relation, bool(bounds))
-        return schema, schema.joined(features, self.relations), schema.encode_targets(self.y)
+        if self.roles.weights:
+            if any(isinstance(target, YesNo) for target in targets):
+                raise UserError(
+                    "A weight scales a label's noise, and a class has none; leave the weights out."
+                )
+            usual = float(np.exp(np.log(self.weights[rows]).mean()))
+            schema = dataclasses.replace(schema, weights=self.roles.weights, usual_weight=usual)
+        return schema, schema.joined(features, self.relations, self.weights), schema.encode_targets(self.y)
+
+    def as_read(self, rows: np.ndarray) -> Labelled:
+        """These rows in the data's own units, once all are encoded."""
+        x = np.column_stack([values[rows] for values in self.values])
+        return Labelled(x, self.y[rows], self.relations[rows], self.weights[rows])
 
     def _fit_input(self, name: str, rows: np.ndarray, tasks: np.ndarray) -> tuple[Column, np.ndarray] | None:
         if self.roles.smiles and name == self.roles.smiles:

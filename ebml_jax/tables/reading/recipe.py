@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
@@ -13,12 +13,15 @@ from ebml_jax.columns.inputs import Categorical
 from ebml_jax.errors import UserError, require_range
 from ebml_jax.numerics.dealing import deal, shuffled
 from ebml_jax.settings import Range, names_in
+from ebml_jax.tables.held_rows import HeldRows
+from ebml_jax.tables.naming import TaskPath, family_depth, name_of
 from ebml_jax.tables.rows import Sets, SplitTable, TaskRows
 
 if TYPE_CHECKING:  # These import pandas and Arrow, which other data can do without.
     from ebml_jax.tables.reading.labelled_rows import LabelledRows
     from ebml_jax.tables.reading.sheet import Reading, Sheet
     from ebml_jax.tables.reading.sources import Rows
+    from ebml_jax.tables.reading.tasks import Tasks
 
 FEWEST_TASKS = 8
 CALIBRATION_TASKS_WANTED = 20
@@ -39,11 +42,13 @@ class TableRecipe:
 
     Attributes:
         path: A CSV, TSV, Parquet, Excel or SD file, or a folder of them.
-        task: The column that names each row's task; empty if each file is one task.
+        task: The column that names each row's task; empty if each file is one task. Nested tasks have
+            several between commas, the outermost first.
         target: The columns to predict, between commas.
         target_kind: "number", "positive", "count", "class", or "auto" to tell from the labels.
         relation: A column of =, < and > that says which labels are only bounds. With the target kind
             "auto", an input of such signs with "relation" or "qualifier" in its name is taken for it.
+        weights: A column of row weights. A row of weight w has 1/w of the noise variance.
         time: A column that orders each task's rows. The earliest are then its support set, as in a forecast.
         inputs: The columns to predict from; empty for all the others.
         ignore: Columns to leave out of those.
@@ -75,6 +80,7 @@ class TableRecipe:
     target: str = ""
     target_kind: Literal["auto", "number", "positive", "count", "class"] = "number"
     relation: str = ""
+    weights: str = ""
     time: str = ""
     inputs: str = ""
     ignore: str = ""
@@ -118,35 +124,44 @@ class TableRecipe:
 
     def read(self, table: "Rows | None" = None) -> SplitTable:
         """The given table, or else the one at `path`."""
-        rows, sets, names = self.tasks_of(self.given_path if table is None else table)
+        from ebml_jax.tables.reading.labelled_rows import rows_by_task
+
+        rows, sets, tasks = self.tasks_of(self.given_path if table is None else table)
         with _telling_on_error(rows.warnings):
-            split = self.encoded(rows, *self.hold_out(sets, names), names=tuple(names))
-        return split._replace(notes=(*split.notes, rows.extent(sets)))
+            parts, folds = self.hold_out(sets, tasks.paths)
+            split = self.encoded(rows, parts, folds, names=tuple(tasks.names))
+        # A task that is too small to fit on is known all the same.
+        apart = {number for number, _ in parts.get("ood", ())}
+        known = [
+            item for item in rows_by_task(tasks.numbers, np.flatnonzero(rows.usable)) if item[0] not in apart
+        ]
+        places, lengths = np.concatenate([own for _, own in known]), np.array([len(own) for _, own in known])
+        paths = [tasks.paths[number] for number, _ in known]
+        held = HeldRows(tasks.columns, paths, lengths, rows.as_read(places), fitted=len(places))
+        return split._replace(notes=(*split.notes, rows.extent(sets)), paths=tasks.paths, held=held)
 
     def reading(self) -> "Reading":
         from ebml_jax.tables.reading.sheet import Reading
 
         return Reading(self.decimal, self.date_order, for_training=True)
 
-    def tasks_of(self, table: "Rows") -> tuple["LabelledRows", Sets, list[str]]:
-        """The rows, the usable ones of each task, and the tasks' names."""
-        from ebml_jax.tables.reading.labelled_rows import task_names
-        from ebml_jax.tables.reading.sources import read_table
+    def tasks_of(self, table: "Rows") -> tuple["LabelledRows", Sets, "Tasks"]:
+        """The rows, the usable ones of each task, and the tasks."""
+        from ebml_jax.tables.reading.tasks import Tasks, read_with_tasks
 
         if not (targets := names_in(self.target)):
             raise UserError("Name the column to predict, with --config.data.target=COLUMN.")
         reading = self.reading()
         with _telling_on_error(reading.warnings):
-            sheet = read_table(table, [*filter(None, [self.task]), *targets], reading)
+            sheet, columns = read_with_tasks(table, self.task, targets, reading)
             if not self.task and len(sheet.sources) == 1:
                 ways = "with --config.data.task=COLUMN, or give a folder with one file for each task"
                 raise UserError(f"Name the column that says which task a row belongs to, {ways}.")
-            rows = self.labelled_rows(sheet)
-            tasks, names = task_names(sheet, self.task)
-        rows.screen_labels(tasks, self.far_labels == "leave_out")
-        return rows, rows.sets(tasks, self.min_rows, names), names
+            rows, tasks = self.labelled_rows(sheet, columns), Tasks.of(sheet, columns)
+        rows.screen_labels(tasks.numbers, self.far_labels == "leave_out")
+        return rows, rows.sets(tasks.numbers, self.min_rows, tasks.names), tasks
 
-    def labelled_rows(self, sheet: "Sheet") -> "LabelledRows":
+    def labelled_rows(self, sheet: "Sheet", task_columns: list[str] | None = None) -> "LabelledRows":
         """Gives each column its role."""
         from ebml_jax.tables.reading.columns import kind_of
         from ebml_jax.tables.reading.labelled_rows import LabelledRows, Roles
@@ -155,15 +170,17 @@ class TableRecipe:
         def found(names: list[str]) -> list[str]:
             return list(dict.fromkeys(sheet.find(name) for name in names if name))
 
-        targets, task = found(names_in(self.target)), found([self.task])
-        time, relation = (sheet.find(name) if name else "" for name in (self.time, self.relation))
+        targets, task = found(names_in(self.target)), found(task_columns or names_in(self.task))
+        time, relation, weights = (
+            sheet.find(name) if name else "" for name in (self.time, self.relation, self.weights)
+        )
         chosen = found([*names_in(self.inputs), time, self.smiles])
-        roles = [*task, *targets, *found([relation]), *chosen]
+        roles = [*task, *targets, *found([relation]), *found([weights]), *chosen]
         if twice := [name for name in roles if roles.count(name) > 1]:
             raise UserError(
-                f"{twice[0]} is named as more than one of the task, a target, the relation and an input."
+                f"{twice[0]} is named twice among the task, targets, relation, weights and inputs."
             )
-        unused = {*task, *targets, relation, *found(names_in(self.ignore))} - {time}
+        unused = {*task, *targets, relation, weights, *found(names_in(self.ignore))} - {time}
         offered = chosen if names_in(self.inputs) else sheet.names
         inputs = [name for name in offered if name not in unused and not name.startswith(UNNAMED)]
         if not relation and (relation := self.relation_among(sheet, inputs, unused)):
@@ -173,7 +190,7 @@ class TableRecipe:
         smiles = sheet.find(self.smiles) if self.smiles else next(molecules, "")
         return LabelledRows(
             sheet,
-            Roles(targets, inputs, names_in(self.categorical), smiles, time, relation),
+            Roles(targets, inputs, names_in(self.categorical), smiles, time, relation, weights),
             self.target_kind,
             self.rich_inputs,
             self.standardise_molecules,
@@ -195,10 +212,10 @@ class TableRecipe:
             sheet.reading.warn(f"{name} holds < or >; if it makes labels bounds, name it in data.relation.")
         return ""
 
-    def hold_out(self, sets: Sets, names: list[str]) -> tuple[dict[str, Sets], np.ndarray | None]:
+    def hold_out(self, sets: Sets, paths: Sequence[TaskPath]) -> tuple[dict[str, Sets], np.ndarray | None]:
         """The tasks of each split, and with cross-fitting each task's fold."""
         # A split by the names alone does not depend on the order of rows, or on their letter case.
-        keys = {number: names[number].casefold() for number, _ in sets}
+        keys = {number: name_of(paths[number]).casefold() for number, _ in sets}
         apart = {name.casefold() for name in names_in(self.ood_tasks)}
         if unknown := apart - set(keys.values()):
             raise UserError(f"data.ood_tasks names {min(unknown)!r}, and the table has no such task.")
@@ -214,10 +231,14 @@ class TableRecipe:
             )
         else:
             parts |= dict.fromkeys(("train", *SHARES), familiar)
+            # The tasks of one school are alike, so they must be left out together.
+            depth = family_depth([paths[number] for number, key in keys.items() if key in familiar])
+            families = [name_of(path[:depth]).casefold() for path in paths]
+            fitted = {families[number] for number, key in keys.items() if key in familiar}
             turns = {
-                key: turn for turn, key in enumerate([*shuffled(familiar, self.split_seed), *sorted(apart)])
+                key: turn for turn, key in enumerate([*shuffled(fitted, self.split_seed), *sorted(apart)])
             }
-            folds = np.array([turns.get(name.casefold(), 0) % self.folds for name in names])
+            folds = np.array([turns.get(family, 0) % self.folds for family in families])
             sets = sorted(sets, key=lambda item: folds[item[0]])  # type: ignore[index]
         return {
             split: [item for item in sets if keys[item[0]] in part] for split, part in parts.items()

@@ -1,0 +1,136 @@
+"""The labelled rows that a model keeps, so that it knows the tasks that it was fitted to."""
+
+import collections
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.numerics.arrays import joined, taken
+from ebml_jax.tables.naming import TaskPath, loosely
+
+COMPARED_BITS = 32
+"""Of a number's mantissa. Saving a table and reading it again may change the last few."""
+REFIT_SHARE = 0.5
+"""With so many more rows, a new fit would be clearly more precise."""
+
+
+class Labelled(NamedTuple):
+    """Rows in the data's own units."""
+
+    x: np.ndarray
+    y: np.ndarray
+    relations: np.ndarray
+    weights: np.ndarray
+    """NaN where none was given."""
+
+    def identities(self) -> list[bytes]:
+        """The same for two rows with the same inputs and labels."""
+        mantissas, exponents = np.frexp(np.hstack([self.x, self.y, self.relations], dtype=float))
+        rounded = np.ldexp(np.round(mantissas * 2.0**COMPARED_BITS), exponents - COMPARED_BITS)
+        # Adding zero makes one number of 0.0 and -0.0.
+        return [row.tobytes() for row in np.nan_to_num(rounded, nan=np.inf) + 0.0]
+
+    def followed_by(self, others: "Labelled") -> "Labelled":
+        """These rows, and then those of the `others` that they do not repeat.
+
+        Each repeat cancels one row, so equal rows that were both measured both stay.
+        """
+        if not len(self.x):
+            return others
+        places = collections.defaultdict(list)
+        for place, identity in enumerate(others.identities()):
+            places[identity].append(place)
+        weights, kept = self.weights.copy(), np.ones(len(others.x), bool)
+        for row, identity in enumerate(self.identities()):
+            if places[identity]:
+                place = places[identity].pop()
+                kept[place] = False
+                if np.isnan(weights[row]):
+                    weights[row] = others.weights[place]
+        return joined([self._replace(weights=weights), taken(others, kept)])
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class HeldRows:
+    """The rows lie task by task."""
+
+    columns: list[str]
+    """Those that named the tasks."""
+    paths: list[TaskPath]
+    lengths: np.ndarray
+    rows: Labelled
+    fitted: int
+    """How many of the rows the fit saw. The others came by `update`."""
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @functools.cached_property
+    def numbers(self) -> dict[TaskPath, int]:
+        return {path: number for number, path in enumerate(self.paths)}
+
+    @functools.cached_property
+    def by_outermost(self) -> dict[str, list[int]]:
+        """The numbers of the tasks in each outermost group."""
+        numbers = collections.defaultdict(list)
+        for number, path in enumerate(self.paths):
+            numbers[path[0]].append(number)
+        return dict(numbers)
+
+    @functools.cached_property
+    def _spellings(self) -> dict[tuple[TaskPath, str], set[str]]:
+        """For an outer group and the loose form of a name in it, the names that have that form."""
+        spellings = collections.defaultdict(set)
+        for *outer, name in {path[:end] for path in self.paths for end in range(1, len(path) + 1)}:
+            spellings[tuple(outer), loosely(name)].add(name)
+        return dict(spellings)
+
+    def spelled_as_held(self, path: TaskPath) -> TaskPath:
+        """A spreadsheet may have made 7 of 007. A name that could be either of two stays as it is."""
+        if path in self.numbers:
+            return path
+        held: TaskPath = ()
+        for name in path:
+            spellings = self._spellings.get((held, loosely(name)), set())
+            held = (*held, min(spellings) if len(spellings) == 1 else name)
+        return held
+
+    def of(self, number: int) -> Labelled:
+        return taken(self.rows, slice(self.starts[number], self.starts[number] + self.lengths[number]))
+
+    def with_more(self, paths: Sequence[TaskPath], tasks: Sequence[Labelled]) -> "HeldRows":
+        """Each task's rows stand in for all that are held of it."""
+        given = dict(zip(paths, tasks, strict=True))
+        stays = np.array([path not in given for path in self.paths], bool)
+        return dataclasses.replace(
+            self,
+            paths=[*(path for path in self.paths if path not in given), *given],
+            lengths=np.append(self.lengths[stays], [len(task.x) for task in given.values()]),
+            rows=joined([taken(self.rows, stays.repeat(self.lengths)), *given.values()]),
+        )
+
+    def outgrown(self) -> str:
+        """Why a new fit is due for the number of rows, if it is."""
+        added = int(self.lengths.sum()) - self.fitted
+        is_due = 0 < REFIT_SHARE * self.fitted <= added
+        return f"{added:,} rows have been added to the {self.fitted:,} that were fitted" if is_due else ""
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        names = json.dumps({"columns": self.columns, "tasks": self.paths})
+        counts = {"lengths": self.lengths, "fitted": np.array(self.fitted)}
+        return self.rows._asdict() | counts | {"names": np.frombuffer(names.encode(), np.uint8)}
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, np.ndarray]) -> "HeldRows":
+        names, rows = (
+            json.loads(arrays["names"].tobytes()),
+            Labelled._make(map(arrays.__getitem__, Labelled._fields)),
+        )
+        return HeldRows(
+            names["columns"], list(map(tuple, names["tasks"])), arrays["lengths"], rows, int(arrays["fitted"])
+        )

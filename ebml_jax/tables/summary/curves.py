@@ -1,0 +1,148 @@
+"""Each input's curve for an average task, and its effect, which is the curve's slope or a difference.
+
+A curve is a partial dependence (Friedman, 2001): the input takes each value in turn in some training rows,
+and their predictions are averaged.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.inputs import YEAR, Categorical, Cyclic, Date, Levels
+from ebml_jax.columns.schema import Column, Schema
+from ebml_jax.tables.process.model import Process
+from ebml_jax.tables.rows import RowSets
+from ebml_jax.tables.summary.posterior import SharedPosterior
+
+POINTS = 40
+"""Of a curve. A date's has three times as many, for its seasons."""
+BACKGROUND_ROWS = 32
+SAMPLED_ROWS = 640
+"""The background rows are spread evenly over the predictions of so many."""
+MULTIPLE = NormalDist().inv_cdf(0.975)
+STEP = 1e-3
+"""In z, for the slope of the expected label."""
+
+
+class Curve(NamedTuple):
+    """The outputs are the targets, or the classes."""
+
+    column: Column
+    values: np.ndarray
+    shares: np.ndarray
+    """Of the training rows, those nearest to each value."""
+    predictions: np.ndarray
+    """(values, outputs)."""
+    errors: np.ndarray
+    """(values, outputs, any): how far each prediction moves with independent standard normal variables."""
+
+    def estimate(self, contrast: np.ndarray) -> np.ndarray:
+        """(3, outputs): a weighted sum of the predictions, and the ends of its 95% interval."""
+        centre = contrast @ self.predictions
+        half_width = MULTIPLE * np.linalg.norm(np.tensordot(contrast, self.errors, 1), axis=-1)
+        return np.array([centre, centre - half_width, centre + half_width])
+
+    def contrasts(self) -> Iterator[tuple[str, np.ndarray]]:
+        """What each of the input's effects means, and its weights on the predictions."""
+        column, at = self.column, np.eye(len(self.values))
+        if isinstance(column, Levels) or len(self.values) < 2:
+            return
+        if isinstance(column, Categorical):
+            names = [column.levels[int(value)] for value in self.values]
+            yield from (
+                (f"{name} against {names[0]}", at[place] - at[0]) for place, name in enumerate(names) if place
+            )
+        elif isinstance(column, Cyclic):
+            yield (
+                "highest against lowest",
+                at[self.predictions[:, -1].argmax()] - at[self.predictions[:, -1].argmin()],
+            )
+        else:
+            # This is the slope of the straight line that fits the curve best, where the rows are.
+            centred = self.values - self.shares @ self.values
+            slope = self.shares * centred / (self.shares @ centred**2)
+            yield ("per year", YEAR * slope) if isinstance(column, Date) else ("per unit", slope)
+
+
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    process: Process
+    posteriors: list[SharedPosterior]
+    x: np.ndarray
+    """The inputs of the training rows, in the data's own units."""
+
+    @property
+    def schema(self) -> Schema:
+        return self.process.schema
+
+    @functools.cached_property
+    def sample(self) -> np.ndarray:
+        return self.x[np.random.default_rng(0).permutation(len(self.x))[:SAMPLED_ROWS]]
+
+    def of(self, place: int) -> Curve:
+        column = self.schema.inputs[place]
+        values, shares = grid_of(column, self.x[:, place])
+        rows = with_each(self.background(place, values[shares.argmax()]), place, values)
+        x = self.schema.encode_inputs(rows.reshape(-1, rows.shape[-1]))
+        mean, std = self.moments(x)
+        expected = self.expected(mean, std)
+
+        def averaged(each: np.ndarray) -> np.ndarray:
+            return each.reshape(*rows.shape[:2], *each.shape[1:]).mean(1)
+
+        errors = []
+        for z, posterior in enumerate(self.posteriors):
+            slopes = (self.expected(mean + STEP * np.eye(mean.shape[1])[z], std) - expected) / STEP
+            errors.append(
+                averaged(slopes[:, :, None] * posterior.design(x)[:, None]) @ posterior.effects.root.T
+            )
+            if isinstance(column, Levels):
+                features = posterior.prior.basis.features(self.schema.layout, x)
+                doubts = posterior.prior.shared.doubt(self.schema.layout, features)
+                errors.append(averaged(slopes * np.sqrt(doubts))[..., None])
+        return Curve(column, values, shares, averaged(expected), np.concatenate(errors, -1))
+
+    def background(self, place: int, usual: float) -> np.ndarray:
+        """A few rows that stand for all. They span the predictions, so their mean is near that of all."""
+        if self.x.shape[1] == 1:
+            return self.sample[:1]
+        (rows,) = with_each(self.sample, place, np.array([usual]))
+        order = self.moments(self.schema.encode_inputs(rows))[0][:, -1].argsort()
+        return rows[order[(2 * np.arange(BACKGROUND_ROWS) + 1) * len(rows) // (2 * BACKGROUND_ROWS)]]
+
+    def moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation of z, for a task without labels."""
+        nothing = RowSets(x[None, :1], np.zeros((1, 1, self.schema.target_width)), np.zeros((1, 1), bool))
+        means, stds = self.process.predict(nothing, x[None])
+        return means.mean(0)[0, 0], np.sqrt((stds**2).mean(0) + means[:, 0].var(0))[0]
+
+    def expected(self, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        return self.schema.decode_targets(self.schema.labels.expected(mean, std))
+
+
+def grid_of(column: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where to draw an input's curve, and the share of the `values` that is nearest to each place."""
+    if isinstance(column, Categorical):
+        counts = np.bincount(values[values >= 0].astype(int), minlength=len(column.levels))
+        commonest = np.argsort(-counts, stable=True)[: POINTS if isinstance(column, Levels) else None]
+        places = sorted(commonest.tolist(), key=column.levels.__getitem__)
+        return np.array(places, float), counts[places] / max(counts[places].sum(), 1)
+    values = column.without_codes(values) if hasattr(column, "codes") else values
+    known, count = values[~np.isnan(values)], POINTS * (3 if isinstance(column, Date) else 1)
+    if len(grid := np.unique(known)) > count:
+        # One wild value must not stretch the curve, and a skewed input needs points where its rows are.
+        quantiles = np.quantile(known, np.linspace(0.002, 0.998, count), method="nearest")
+        grid = np.unique((quantiles + np.linspace(quantiles[0], quantiles[-1], count)) / 2)
+    nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, known)
+    return grid, np.bincount(nearest, minlength=len(grid)) / len(known)
+
+
+def with_each(rows: np.ndarray, place: int, values: np.ndarray) -> np.ndarray:
+    """(values, rows, inputs): the rows with one input set to each value."""
+    copies = np.repeat(rows[None].astype(float), len(values), axis=0)
+    copies[..., place] = values[:, None]
+    return copies

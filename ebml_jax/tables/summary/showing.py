@@ -1,0 +1,166 @@
+"""The summary that users hold: its tables, and its text."""
+
+import dataclasses
+import functools
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ebml_jax.columns.inputs import Categorical, Date
+from ebml_jax.columns.schema import Column, Schema
+from ebml_jax.errors import UserError
+from ebml_jax.tables.memory import Memory
+from ebml_jax.tables.reading.sheet import find_column
+from ebml_jax.tables.summary.tasks import held_tasks
+
+WIDTH = 100
+SHOWN_TASKS = 5
+CAPTIONS = {
+    "effects": "Effects on the prediction for an average task, with 95% intervals. "
+    "A number's effect is the slope of the best straight line through its curve.",
+    "variances": "The variance that the inputs leave. "
+    "Within tasks is what a task's own curve adds to its level.",
+    "comparison": "Mean squared errors on held-out tasks, or Brier scores for a class. "
+    "The ratio is over this model's.",
+    "tasks": "The tasks with the lowest p-values. A deviation is the mean difference from an average task.",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Print it, or read its tables."""
+
+    stored: Mapping[str, Any]
+    memory: Memory
+
+    @property
+    def schema(self) -> Schema:
+        return self.memory.engines.schema
+
+    @property
+    def effects(self) -> pd.DataFrame:
+        """Each input's `effect`, between `lower` and `upper` with 95% confidence, and its `meaning`."""
+        return self._frame("effects", ["input", "meaning", "effect", "lower", "upper", "target"])
+
+    @property
+    def variances(self) -> pd.DataFrame:
+        """The `variance` and `std` of each `source`, and its `share` of all that the inputs leave."""
+        frame = self._frame("variances", ["source", "variance", "std", "share", "target"])
+        return frame.astype({"share": float})
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """The `error` of this model and of simple ones on held-out tasks."""
+        return self._frame("comparison", ["model", "error", "error_ci95", "ratio"])
+
+    @functools.cached_property
+    def tasks(self) -> pd.DataFrame:
+        """Each training task's `deviation` from an average task, and its `p_value`."""
+        if self.memory.held is None:
+            return pd.DataFrame(columns=["task", "labelled_rows", "deviation", "p_value", "is_ood", "reason"])
+        return held_tasks(self.memory, list(range(len(self.memory.held.paths))))
+
+    def place_of(self, name: str) -> int:
+        """Of an input that has a curve."""
+        names = [column.name for column in self.schema.inputs]
+        name = find_column(str(name), names, "The model")
+        if name not in self.stored["curves"]:
+            has = (
+                f"the {len(self.stored['curves'])} inputs that matter most have"
+                if self.stored["curves"]
+                else "the default model has"
+            )
+            raise UserError(f"{name} has no curve; only {has} them.")
+        return names.index(name)
+
+    def curve(self, name: str) -> pd.DataFrame:
+        """With several targets or classes, they follow each other, and a last column names them."""
+        column = self.schema.inputs[self.place_of(name)]
+        stored = self.stored["curves"][column.name]
+        parts = [
+            pd.DataFrame({"prediction": prediction, "lower": lower, "upper": upper, "target": target})
+            for target, (prediction, lower, upper) in stored["targets"].items()
+        ]
+        frame = pd.concat(parts, ignore_index=True)
+        frame = frame if len(parts) > 1 else frame.drop(columns="target")
+        frame = frame.rename(columns={column.name: f"ebml_{column.name}"})
+        frame.insert(0, column.name, as_shown(column, np.tile(stored["values"], len(parts))))
+        return frame
+
+    def curve_text(self, name: str) -> str:
+        return _aligned(self.cells(self.curve(name)))
+
+    def headline(self) -> str:
+        held = self.memory.held
+        due = [f"A new fit is due, since {held.outgrown()}."] if held and held.outgrown() else []
+        about = "\n".join(map(_filled, self.stored["about"]))
+        return "\n\n".join([about, *map(_filled, filter(None, [" ".join(self.stored["verdict"]), *due]))])
+
+    def __repr__(self) -> str:
+        frames = {name: getattr(self, name) for name in CAPTIONS}
+        p_values, reasons = self.tasks.columns[-3], self.tasks.columns[-1]
+        frames["tasks"] = (
+            self.tasks.sort_values(p_values, kind="stable").head(SHOWN_TASKS).drop(columns=reasons)
+        )
+        blocks = [
+            f"{_filled(CAPTIONS[name])}\n{_aligned(self.cells(frame))}"
+            for name, frame in frames.items()
+            if len(frame)
+        ]
+        return "\n\n".join([self.headline(), *blocks])
+
+    def cells(self, frame: pd.DataFrame) -> list[list[str]]:
+        """The header and the rows as text. A column that only repeats the one target's name is left out."""
+        if "target" in frame and set(frame.target) == {self.schema.targets[0].name}:
+            frame = frame.drop(columns="target")
+        return [
+            list(frame.columns),
+            *([_as_text(*cell) for cell in row.items()] for row in frame.to_dict("records")),
+        ]
+
+    def _frame(self, name: str, columns: Sequence[str]) -> pd.DataFrame:
+        return pd.DataFrame(self.stored[name], columns=columns)
+
+
+def as_shown(column: Column, values: np.ndarray) -> np.ndarray:
+    """An input's values as the user knows them: a category's name, a date, or a number."""
+    if isinstance(column, Categorical):
+        return np.array(column.levels, object)[values.astype(int)]
+    return np.round(values * 86_400).astype("datetime64[s]") if isinstance(column, Date) else values
+
+
+def _as_text(column: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if np.isnan(value):
+        return ""
+    return (
+        f"{value:.0%}"
+        if column == "share"
+        else f"{value:,.0f}"
+        if 1e3 <= abs(value) < 1e9
+        else f"{value:.3g}"
+    )
+
+
+def _inert(text: str) -> str:
+    """A line break or a terminal's control code in the user's text must not act."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(_inert(text), WIDTH)
+
+
+def _aligned(cells: Sequence[Sequence[str]]) -> str:
+    """Text to the left, and numbers to the right."""
+    columns = []
+    for column in zip(*cells, strict=True):
+        is_numeric = all(re.fullmatch(r"[-+\d.,e%]*", cell) for cell in column[1:])
+        align, width = str.rjust if is_numeric else str.ljust, max(map(len, column))
+        columns.append([align(_inert(cell), width) for cell in column])
+    return "\n".join("  " + "  ".join(row).rstrip() for row in zip(*columns, strict=True))
