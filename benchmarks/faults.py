@@ -36,7 +36,9 @@ TYPO_SIZES = (4, 5, 8)
 def answers(model: ebml_jax.Model, rows: pd.DataFrame, adapt: str = "never") -> pd.DataFrame:
     (target,) = model.targets
     asked = rows.assign(**{target: rows[target].where(rows.given)})
-    return model.predict_table(asked, task="episode", adapt=adapt, explain=True).assign(truth=rows[target])
+    return model.predict_table(asked, task="episode", adapt=adapt, explain=True, known=False).assign(
+        truth=rows[target]
+    )
 
 
 def parts(model: ebml_jax.Model, rows: pd.DataFrame) -> pd.DataFrame:

@@ -37,10 +37,10 @@ def measure(
         settings={"data.categorical": ",".join(problem.inputs[len(problem.numbers) :])},
     )
     seconds = {OURS: time.perf_counter() - began}
-    # An episode's bare number could be the name of a training task, which the model would recognise.
-    named = new.assign(episode="episode " + new.episode.astype(str))
-    ours = model.predict_table(named.assign(**{problem.target: truth.where(new.given)}), task="episode")
-    unlabelled = model.predict_table(named.assign(**{problem.target: np.nan}), task="episode")
+    ours, unlabelled = (
+        model.predict_table(new.assign(**{problem.target: labels}), task="episode", known=False)
+        for labels in (truth.where(new.given), np.nan)
+    )
 
     guesses, design = {OURS: ours.prediction}, Design(training, problem)
     for title, fit in peers.items():

@@ -58,7 +58,7 @@ class HeldOut:
             for points in (support, query)
         ]
         rows = pd.concat([parts[0], parts[1].assign(**{target: None})], ignore_index=True)
-        result = model.predict_table(rows, task="episode", adapt=adapt)[len(parts[0]) :]
+        result = model.predict_table(rows, task="episode", adapt=adapt, known=False)[len(parts[0]) :]
         truth = parts[1][target].to_numpy(float)
         return result.assign(covered=(result.lower <= truth) & (truth <= result.upper))
 

@@ -60,9 +60,8 @@ def main(_: Sequence[str]) -> None:
         requests = request_seconds(cast(ebml_jax.Model, ebml_jax.load(workdir)))
     print(f"{REQUESTS} requests of 0 to {MOST_LABELS} labels, of which {requests.flagged.sum()} are flagged:")
     for name in "predict", "predict_table":
-        print(
-            f"  {name}: median {1e3 * requests[name].median():.1f} ms, slowest {1e3 * requests[name].max():.0f} ms"
-        )
+        milliseconds = 1e3 * requests[name]
+        print(f"  {name}: median {milliseconds.median():.1f} ms, slowest {milliseconds.max():.0f} ms")
 
 
 if __name__ == "__main__":

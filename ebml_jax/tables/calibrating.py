@@ -46,7 +46,7 @@ def calibrate(table: SplitTable, fit: CrossFit, settings: Evaluation, step: int 
     tasks = draw_episodes(random, held_out, count, table.most_shots, QUERIES)
     sizes, weights = plan_sizes(tasks.support.size, tasks.group)
     sizes, weights = np.append(0, sizes), np.vstack([weights[0], weights])
-    examples, errors = Examples(Statistics(schema), train), Errors.of(table)
+    examples, errors = Examples(Statistics(schema), train, table.families()), Errors.of(table)
 
     def survey(member: int, own: Episodes) -> tuple[Survey, Observed | None]:
         predictor, (support, query, _) = fit.member(member), own

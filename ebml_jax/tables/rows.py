@@ -9,7 +9,7 @@ from ebml_jax.columns.layout import Layout
 from ebml_jax.columns.schema import Schema
 from ebml_jax.numerics.arrays import Array, masked_mean, namespace, taken
 from ebml_jax.tables.held_rows import HeldRows
-from ebml_jax.tables.naming import TaskPath, lineage
+from ebml_jax.tables.naming import TaskPath, family_depth, lineage
 
 Sets = list[tuple[int, np.ndarray]]
 """Each task's number, and its rows."""
@@ -137,6 +137,12 @@ class SplitTable(NamedTuple):
     def lineage(self) -> np.ndarray:
         """(training tasks, outer levels): a number for each of a task's outer groups."""
         return lineage([self.paths[group] if self.paths else () for group in self.parts["train"].groups])
+
+    def families(self) -> np.ndarray | None:
+        """For each training task, the number of the outer group that it is held out with, if any."""
+        paths = [self.paths[group] for group in self.parts["train"].groups] if self.paths else [()]
+        depth = family_depth(paths)
+        return lineage(paths)[:, depth - 1] if depth < len(paths[0]) else None
 
     def identity(self) -> list[np.ndarray]:
         """The arrays that a work directory's fingerprint is made from."""

@@ -31,6 +31,8 @@ class RawSets(NamedTuple):
 class Examples:
     statistics: Statistics
     train: TaskRows
+    families: np.ndarray | None = None
+    """For each training task, the outer group that it is held out with, if tasks are nested."""
 
     @functools.cached_property
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
@@ -57,6 +59,8 @@ class Examples:
     @functools.cached_property
     def profile(self) -> Profile:
         rows, tasks = self.sample
+        # A value that all children of one school share is no step of its input.
+        tasks = tasks if self.families is None else self.families[tasks]
         return self.statistics.profile(self.train.x[rows], self.train.y[rows], tasks)
 
     def usual(self) -> Usual:
