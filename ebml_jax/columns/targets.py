@@ -26,6 +26,8 @@ class Transformed(Numeric):
     """What a label must be."""
     link: ClassVar[str]
     """The scale that z is on, in words."""
+    multiplies: ClassVar[bool] = False
+    """Whether its labels reach from zero up without an end, so that their mean can be put right by a factor."""
 
     def forward(self, labels: Values) -> Values:
         raise NotImplementedError
@@ -59,7 +61,7 @@ class Positive(Transformed):
     rule = "a positive amount must be above zero"
     title = "positive amount"
     link = "as its logarithm"
-    exponential = True
+    exponential = multiplies = True
 
     def fits(self, labels: Values) -> Values:
         return labels > 0
@@ -90,7 +92,7 @@ class Count(Transformed):
     rule = "a count must be a whole number that is not negative"
     title = "count"
     link = "on a scale between its root and its logarithm"
-    discrete = exponential = True
+    discrete = exponential = multiplies = True
 
     def fits(self, labels: Values) -> Values:
         return (labels >= 0) & (labels % 1 == 0)

@@ -1,4 +1,4 @@
-"""Labels so far from all the others that they must be slips, or codes for a missing value."""
+"""Labels far from all the others, and which of them must be slips, or codes for a missing value."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ TAIL_WIDTHS = 8.0
 """An honest Pareto tail has a gap of so many times its usual one with a chance of about exp(-8)."""
 MOST_SHARE, MOST_OF_FEW = 0.01, 3
 FEWEST_LABELS = 20
+MOST_SLIPS, MOST_SHARE_OF_SLIPS = 3, 0.001
+"""More different far labels than both of these are a heavy tail, such as the large claims of an insurer."""
 
 
 def far_labels(labels: np.ndarray) -> np.ndarray:
@@ -28,3 +30,12 @@ def far_labels(labels: np.ndarray) -> np.ndarray:
         if logs[last + 1] - logs[last] > TAIL_WIDTHS * np.mean(tail - tail[0]):
             return np.abs(labels - median) > distances[last]
     return np.zeros(len(labels), bool)
+
+
+def slips(labels: np.ndarray, far: np.ndarray) -> np.ndarray:
+    """The `far` labels that are no heavy tail: all if they are few, or else those far beyond the tail too."""
+    distances = np.abs(labels - np.nanmedian(labels))
+    steps = np.unique(distances[far])
+    starts = steps[np.append(True, steps[1:] > LEAST_GAP * steps[:-1])]
+    most = max(MOST_SLIPS, MOST_SHARE_OF_SLIPS * np.isfinite(labels).sum())
+    return far & (distances >= next((start for start in starts if (steps >= start).sum() <= most), np.inf))

@@ -1,0 +1,231 @@
+"""Targets that pile up at an end: amounts that are often zero, counts with many zeros, and proportions.
+
+The label is a monotone function of z, straight between knots and cut off at its ends. So a label at an end
+says only that z lies beyond it, as in the tobit model. The knots pair the training labels with their normal
+scores, as in a Gaussian copula (Hoff, 2007), so the function suits any share of zeros and any tail.
+"""
+
+import dataclasses
+import functools
+from statistics import NormalDist
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ebml_jax.columns.inputs import Values
+from ebml_jax.columns.targets import COUNTED, Transformed
+from ebml_jax.numerics.arrays import Array, namespace, special
+from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI, OPEN_END
+
+BINS = 9
+"""Of the labels between the ends. Each gives one knot."""
+FEWEST_IN_A_BIN = 8
+FURTHEST_KNOT = 30.0
+ABOVE_TOP = 100.0
+"""A proportion above its top is encoded as this times its share of the top, so its task is flagged."""
+ROUNDING = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Amount(Transformed):
+    """Zero below the first knot. Above the last knot the line goes on."""
+
+    scores: tuple[float, ...] = (0.0, 1.0)
+    """The knots' z."""
+    values: tuple[float, ...] = (0.0, 1.0)
+    """The knots' labels. The first is zero."""
+
+    rule = "an amount must not be negative"
+    title = "amount that may be zero"
+    link = "as a normal score"
+    discrete = multiplies = True
+    least_positive: ClassVar[float] = 0.0
+    """The value of the line at which the label stops being zero."""
+
+    def fits(self, labels: Values) -> Values:
+        return labels >= 0
+
+    def standardised_on(self, labels: Values) -> "Amount":
+        scores, values = _knots(labels, np.inf, self.least_positive)
+        # Evenly spread labels flatten the line at its end, and a later trend must be able to pass that.
+        slopes = np.diff(values) / np.diff(scores)
+        slope = max(slopes[-1], np.median(slopes))
+        return self.through([*scores, scores[-1] + 1], [*values, values[-1] + slope])
+
+    def through(self, scores: list[float], values: list[float]) -> "Amount":
+        """With these knots, and the first line drawn on down to zero."""
+        if values[0] > 0:
+            run = values[0] * (scores[1] - scores[0]) / (values[1] - values[0])
+            scores, values = [max(scores[0] - run, -FURTHEST_KNOT), *scores], [0, *values]
+        return dataclasses.replace(self, scores=tuple(map(float, scores)), values=tuple(map(float, values)))
+
+    @functools.cached_property
+    def slopes(self) -> np.ndarray:
+        return np.diff(self.values) / np.diff(self.scores)
+
+    def edge(self, value: Any) -> Array:
+        """The z at which the line has this value."""
+        return _along(value, self.values, self.scores)
+
+    def amount(self, z: Array) -> Array:
+        return _along(z, self.scores, self.values)
+
+    def forward(self, labels: Values) -> Values:
+        at_zero = -_mean_above(-float(self.edge(self.least_positive)))
+        return namespace(labels).where(labels > self.least_positive, self.edge(labels), at_zero)
+
+    def label(self, z: Array) -> Array:
+        return self.amount(z)
+
+    def ends(self, z: Array) -> tuple[Array, Array]:
+        xp, first = namespace(z), self.scores[0]
+        return xp.where(z > first, z, -OPEN_END), xp.maximum(z, first)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        return self.mean_excess(mean, std, 0.0)
+
+    def mean_excess(self, mean: Array, std: Array, floor: float) -> Array:
+        """The mean of max(line − floor, 0). The line is a sum of ramps, whose means have a closed form."""
+        starts = np.maximum(self.scores[:-1], self.edge(floor))
+        ramps = _mean_ramp(mean[..., None] - starts, std[..., None])
+        pieces = (ramps[..., :-1] - ramps[..., 1:]).clip(0, np.diff(starts))
+        return pieces @ self.slopes[:-1] + ramps[..., -1] * self.slopes[-1].item()
+
+    def log_jacobian(self, z: Array) -> Array:
+        xp, (lower, upper) = namespace(z), self.ends(z)
+        piece = (z[..., None] > np.array(self.scores[1:-1])).sum(-1)
+        return xp.where(lower == upper, xp.asarray(np.log(self.slopes))[piece], 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseCount(Amount):
+    """The line, rounded."""
+
+    rule = "a count must be a whole number that is not negative"
+    title = "count with many zeros"
+    least_positive = 0.5
+
+    def fits(self, labels: Values) -> Values:
+        return (labels >= 0) & (labels % 1 == 0)
+
+    def usable(self, labels: Values) -> Values:
+        return labels >= 0
+
+    def label(self, z: Array) -> Array:
+        return self.amount(z).round()
+
+    def ends(self, z: Array) -> tuple[Array, Array]:
+        count = self.label(z)
+        return namespace(z).where(count > 0, self.edge(count - 0.5), -OPEN_END), self.edge(count + 0.5)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        """Rounding is ignored above `COUNTED`."""
+        edges = self.edge(np.arange(COUNTED) + 0.5)
+        at_least = special(mean).ndtr((mean[..., None] - edges) / std[..., None])
+        return at_least.sum(-1) + self.mean_excess(mean, std, COUNTED)
+
+    def log_jacobian(self, z: Array) -> Array:
+        return 0 * z
+
+
+@dataclasses.dataclass(frozen=True)
+class Proportion(Amount):
+    """The line ends at its last knot, whose label is 1, or 100 for a percentage."""
+
+    values: tuple[float, ...] = (0.0, 100.0)
+
+    multiplies = False
+
+    @property
+    def top(self) -> float:
+        return self.values[-1]
+
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return "proportion" if self.top == 1 else "percentage"
+
+    @property
+    def rule(self) -> str:  # type: ignore[override]
+        return f"a {self.title} must lie between 0 and {self.top:g}"
+
+    def fits(self, labels: Values) -> Values:
+        return (labels >= 0) & (labels <= self.top * (1 + ROUNDING))
+
+    def usable(self, labels: Values) -> Values:
+        return labels >= 0
+
+    def standardised_on(self, labels: Values) -> "Amount":
+        top = top_of(labels)
+        scores, values = _knots(labels, top * (1 - ROUNDING), 0.0)
+        if values[-1] < top * (1 - ROUNDING):
+            run = (top - values[-1]) * (scores[-1] - scores[-2]) / (values[-1] - values[-2])
+            scores, values = [*scores, min(scores[-1] + run, FURTHEST_KNOT)], [*values, top]
+        return self.through(scores, [*values[:-1], top])
+
+    def forward(self, labels: Values) -> Values:
+        xp = namespace(labels)
+        z = xp.where(labels < self.top * (1 - ROUNDING), super().forward(labels), _mean_above(self.scores[-1]))
+        return xp.where(self.fits(labels), z, ABOVE_TOP * labels / self.top)
+
+    def amount(self, z: Array) -> Array:
+        return namespace(z).where(z < ABOVE_TOP, self.label(z), z / ABOVE_TOP * self.top)
+
+    def label(self, z: Array) -> Array:
+        return namespace(z).interp(z, np.array(self.scores), np.array(self.values)).astype(z.dtype)
+
+    def ends(self, z: Array) -> tuple[Array, Array]:
+        xp, last, (lower, upper) = namespace(z), self.scores[-1], super().ends(z)
+        return xp.minimum(lower, last), xp.where(z < last, upper, OPEN_END)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        mean = mean.clip(max=2 * FURTHEST_KNOT)
+        above_top = self.slopes[-1].item() * _mean_ramp(mean - self.scores[-1], std)
+        return (super().expected(mean, std) - above_top).clip(0, self.top)
+
+    def magnitude(self, amounts: Array) -> Array:
+        """Labels far above the top are percentages among proportions. Others get room to go on rising."""
+        xp = namespace(amounts)
+        largest = xp.nanmax(amounts, -2, keepdims=True) / self.top
+        return xp.where((largest > 5) & (largest < 100 * (1 + 1e-4)), 100 * (1 + 1e-4), 1.5 * largest)
+
+
+def top_of(proportions: Values) -> float:
+    return 1.0 if proportions.max() <= 1 + ROUNDING else 100.0
+
+
+def _knots(labels: Values, top: float, least_positive: float) -> tuple[list[float], list[float]]:
+    """The mean normal score and the mean label of each bin, and a knot at each end that some label is at."""
+    ndtri, ordered = special().ndtri, np.sort(labels)
+    scores = ndtri((np.arange(len(ordered)) + 0.5) / len(ordered))
+    is_inner = (ordered > 0) & (ordered < top)
+    inner, knots = ordered[is_inner], []
+    if ordered[0] == 0:
+        knots.append((ndtri(np.mean(ordered == 0)), least_positive))
+    if len(inner):
+        # Bins are even in normal scores, and so hold fewer labels in the tails. Equal labels share a bin.
+        reach = -ndtri(min(FEWEST_IN_A_BIN / len(inner), 0.5))
+        cuts = np.quantile(inner, special().ndtr(np.linspace(-reach, reach, BINS - 1)))
+        bins = np.searchsorted(cuts, inner) + (inner == inner[-1]) * (inner[-1] <= cuts[-1])
+        knots += [(scores[is_inner][bins == each].mean(), inner[bins == each].mean()) for each in np.unique(bins)]
+    if ordered[-1] >= top:
+        knots.append((ndtri(np.mean(ordered < top)) + ROUNDING, top))
+    return [score for score, _ in knots], [value for _, value in knots]
+
+
+def _along(x: Any, xs: tuple[float, ...], ys: tuple[float, ...]) -> Array:
+    """Straight between the knots, level before the first, and straight on after the last."""
+    xp = namespace(x)
+    beyond = xp.maximum(x - xs[-1], 0) * ((ys[-1] - ys[-2]) / (xs[-1] - xs[-2]))
+    return xp.interp(x, np.array(xs), np.array(ys)) + beyond
+
+
+def _mean_ramp(mean: Array, std: Array) -> Array:
+    """The mean of max(z, 0)."""
+    standard = (mean / std).clip(-40, 40)
+    density = namespace(standard).exp(-(standard**2) / 2 - HALF_LOG_TWO_PI)
+    return (mean * special(standard).ndtr(standard) + std * density).clip(0)
+
+
+def _mean_above(edge: float) -> float:
+    """About the mean of a standard normal that is known to lie above the edge. It encodes a label there."""
+    return NormalDist().pdf(edge) / NormalDist().cdf(-edge) if edge < 4 else edge + 1 / edge
