@@ -60,6 +60,7 @@ class _FewShot(BaseEstimator):
         if weight_column:
             table[weight_column] = weights
         if self._dealt:
+            table = table[table[weight_column] != 0].reset_index(drop=True) if weight_column else table
             # A task needs two rows.
             table = table if len(table) >= 2 * FEWEST_TASKS else pd.concat([table, table], ignore_index=True)
             turns = np.random.default_rng(0).permutation(len(table))

@@ -21,12 +21,15 @@ from ebml_jax.tables.process.hyperprior import Hyperprior
 from ebml_jax.tables.process.kernel import covariance
 from ebml_jax.tables.process.lbfgs import Minimiser
 from ebml_jax.tables.process.model import Process
-from ebml_jax.tables.rows import RowSets, TaskRows
+from ebml_jax.tables.process.training import Training
+from ebml_jax.tables.rows import RowSets, SplitTable, TaskRows
 
 # Tables of one layout and one size of task share a compiled program.
 INPUTS = (Numeric("a", 0.1, squash=True), Numeric("b", 0.1, squash=True))
 SCHEMA = Schema(INPUTS, (Numeric("y"),))
 TASKS, ROWS, NOISE = 40, 8, 0.2
+FOLDS = np.where(np.arange(TASKS) % 5 < 2, np.arange(TASKS) % 5, -1)
+"""Two members, each without a fifth of the tasks."""
 
 
 def simulate(seed, tasks=TASKS, rows=ROWS):
@@ -47,8 +50,8 @@ def task_rows(sets, ordered=False):
     return TaskRows(x, y, starts, sets.size, tasks, ordered)
 
 
-def fitted(sets, schema=SCHEMA, ordered=False):
-    return fit_process(schema, task_rows(sets, ordered), np.ones((1, len(sets.mask)), bool))
+def fitted(sets, schema=SCHEMA, ordered=False, folds=None):
+    return fit_process(SplitTable(schema, {"train": task_rows(sets, ordered)}, folds, (), ROWS, (), ()))
 
 
 def part(sets, rows):
@@ -80,8 +83,7 @@ def with_weights(process, weights):
 @pytest.fixture(scope="module")
 def process():
     """Two members, with a correction and a tempering that are sure to act."""
-    trains = np.arange(TASKS) % 5 != np.arange(2)[:, None]
-    prior = fit_process(SCHEMA, task_rows(encoded(*simulate(0))), trains).prior
+    prior = fitted(encoded(*simulate(0)), folds=FOLDS).prior
     weights = 0.01 * np.random.default_rng(0).normal(size=prior.correction.weights.shape)
     correction = prior.correction._replace(weights=weights, bend=np.ones((2, 1)))
     return Process(SCHEMA, prior._replace(correction=correction))
@@ -96,7 +98,9 @@ def new():
 def test_whitening_inverts_the_cholesky_factor(size):
     roots = np.random.default_rng(0).normal(size=(2, 3, size, size))
     matrices = roots @ roots.mT + np.eye(size)
-    np.testing.assert_allclose(whitening(matrices), np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-12)
+    np.testing.assert_allclose(
+        whitening(matrices.copy()), np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-12
+    )
 
 
 def test_prediction_and_energy_sum_are_those_of_a_mixture_of_student_distributions(process, new):
@@ -136,7 +140,7 @@ def test_leaving_out_is_predicting_from_the_others(process, new):
 
 
 @pytest.mark.parametrize("adapt", [False, True])
-@pytest.mark.parametrize("padding", [3, model.EXACT_ROWS])
+@pytest.mark.parametrize("padding", [3, 2 * model.ANCHORS])
 def test_padding_order_and_other_queries_do_not_matter(process, new, adapt, padding):
     sets = taken(new, slice(2))
     padded = map_fields(
@@ -152,7 +156,7 @@ def test_padding_order_and_other_queries_do_not_matter(process, new, adapt, padd
 def test_anchors_come_near_the_exact_answer_in_any_order(process, monkeypatch):
     sets = encoded(*simulate(2, tasks=1, rows=120))
     exact = process.predict(sets, sets.x[:, :20])
-    monkeypatch.setattr(model, "EXACT_ROWS", 48)
+    monkeypatch.setattr(model, "ANCHORS", 48)
     forwards, backwards = (process.predict(part(sets, np.s_[::step]), sets.x[:, :20]) for step in (1, -1))
     np.testing.assert_allclose(forwards.means, backwards.means, atol=1e-6)
     np.testing.assert_allclose(forwards.means, exact.means, atol=NOISE / 3)
@@ -224,9 +228,9 @@ def test_a_high_bound_raises_the_prediction_and_a_loose_one_says_nothing(process
 
 
 def test_a_member_sees_nothing_of_its_held_out_tasks(process):
-    sets, trains = encoded(*simulate(0)), np.arange(TASKS)[None] % 5 != 0
-    sets.x[~trains[0]], sets.y[~trains[0]] = 9, 9
-    again = fit_process(SCHEMA, task_rows(sets), trains)
+    sets = encoded(*simulate(0))
+    sets.x[FOLDS == 0], sets.y[FOLDS == 0] = 9, 9
+    again = fitted(sets, folds=np.where(FOLDS == 0, 0, -1))
     for ours, theirs in zip(
         *(jax.tree.leaves(each.prior[:4]) for each in (again, process.member(0))), strict=True
     ):
@@ -234,15 +238,17 @@ def test_a_member_sees_nothing_of_its_held_out_tasks(process):
 
 
 def test_another_fold_compiles_nothing_and_leaves_single_precision(process):
-    programs = objective.loss_and_gradient._cache_size()
+    programs = objective._compiled()._cache_size()
     fitted(encoded(*simulate(3, tasks=TASKS - 9, rows=ROWS - 1)))
-    assert objective.loss_and_gradient._cache_size() == programs
+    assert objective._compiled()._cache_size() == programs
     assert jax.numpy.zeros(1).dtype == np.float32
 
 
 @pytest.fixture(scope="module")
 def training(new):
-    return fitting._columns(SCHEMA, task_rows(new))[0], list(np.arange(TASKS * ROWS).reshape(TASKS, ROWS))
+    return Training.of_each_z(SplitTable(SCHEMA, {"train": task_rows(new)}, None, (), ROWS, (), ()))[0], list(
+        np.arange(TASKS * ROWS).reshape(TASKS, ROWS)
+    )
 
 
 def test_the_objective_has_the_gradient_of_finite_differences(process, training):

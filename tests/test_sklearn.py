@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import ebml_jax
 from ebml_jax.config import update
 from ebml_jax.errors import UserError
-from ebml_jax.runs import fitting
+from ebml_jax.settings import as_names
 from ebml_jax.sklearn import FewShotClassifier, FewShotRegressor
 from ebml_jax.tables.reading.recipe import TableRecipe
 from ebml_jax.tables.requests import TableOfTasks
@@ -31,24 +31,27 @@ QUICK = {"adapt": "never", "settings": {"data.folds": 2, "eval.task_energy": Fal
 class LeastSquares:
     """Reads tables as a `Model` does. It predicts by one plane, shifted to each task's labels."""
 
-    def __init__(self, frame, task, target, time, target_kind, learner, settings):
-        keys = fitting._keys(task, target, (), time, target_kind, settings)
+    def __init__(self, frame, task, target, time, target_kind, weights, learner, settings):
+        task = as_names(task)
+        keys = {"data.task": task, "data.target": as_names(target), "data.weights": weights} | settings
+        keys |= {"data.time": time, "data.target_kind": target_kind or "number"}
         table = section_of(update(closed_form_config(), keys), "data", TableRecipe).read(frame)
         x, y, *_ = table.parts["train"]
         self.schema, self.task, x = table.schema, task, np.pad(x, ((0, 0), (1, 0)), constant_values=1)
         self.inputs, self.targets = (
             [column.name for column in part] for part in (self.schema.inputs, self.schema.targets)
         )
-        self.plane = np.linalg.lstsq(np.float64(x), y, rcond=1e-4)[0]
+        scales = np.sqrt(self.schema.weights_of(x[:, 1:]))[:, None]
+        self.plane = np.linalg.lstsq(np.float64(x) * scales, y * scales, rcond=1e-4)[0]
 
     def on_plane(self, x):
         return self.plane[0] + self.schema.encode_inputs(x) @ self.plane[1:]
 
-    def predict_table(self, table, adapt):
+    def predict_table(self, table, adapt, level):
         schema, target = self.schema, self.schema.targets[0]
-        rows = TableOfTasks.read(table, schema, self.task, False)
+        rows = TableOfTasks.read(table, schema, self.task, 1)
         z = np.zeros((len(table), schema.target_width))
-        for (_, places), (x, y, queries, _) in zip(rows.sets, rows.tasks(), strict=True):
+        for (_, places), ((x, y, *_), queries, _) in zip(rows.sets, rows.arrays(), strict=True):
             shift = (schema.encode_targets(y) - self.on_plane(x)).mean(0) if len(x) else 0
             z[places] = self.on_plane(queries) + shift
         if hasattr(target, "levels"):
@@ -56,7 +59,7 @@ class LeastSquares:
             mean = odds / odds.sum(1, keepdims=True)
         else:
             mean = z * [each.scale for each in schema.targets] + [each.center for each in schema.targets]
-        return table.assign(**rows.per_target(mean, mean, mean))
+        return table.assign(**schema.labels.columns(mean, mean, mean))
 
 
 @pytest.fixture
@@ -74,7 +77,14 @@ def farms(count=12, seed=0):
     return X[::-1], y[::-1].rename("yield")
 
 
-@parametrize_with_checks([FewShotRegressor(**QUICK), FewShotClassifier(**QUICK)])
+NOT_REPEATS = {
+    "check_sample_weight_equivalence_on_dense_data": "A weight is a precision, not a count of rows."
+}
+
+
+@parametrize_with_checks(
+    [FewShotRegressor(**QUICK), FewShotClassifier(**QUICK)], expected_failed_checks=lambda _: NOT_REPEATS
+)
 def test_scikit_learns_check(least_squares, estimator, check):
     check(estimator)
 

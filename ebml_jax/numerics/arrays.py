@@ -14,6 +14,8 @@ import numpy as np
 Array = Any
 """An array of NumPy or of JAX."""
 Tree = TypeVar("Tree")
+SMALL = 24
+"""Up to this size, a loop over the rows of all matrices is faster than one over the matrices."""
 
 
 def namespace(*arrays: Array) -> Any:
@@ -48,29 +50,40 @@ def masked_mean(values: Array, real: Array, axis: int) -> Array:
 
 
 def whitening(matrices: Array) -> Array:
-    """For each positive definite matrix K, the inverse W of its Cholesky factor, so that W·K·Wᵀ = I."""
+    """For each positive definite matrix K, the inverse W of its Cholesky factor, so that W·K·Wᵀ = I.
+
+    NumPy's matrices may be overwritten.
+    """
     if (xp := namespace(matrices)) is np:
-        return _inverse_of_lower(np.linalg.cholesky(matrices))
+        return (
+            _whitening_in_place(matrices)
+            if matrices.shape[-1] > SMALL
+            else _inverse_of_lower(np.linalg.cholesky(matrices))
+        )
     from ebml_jax.numerics import linear_systems
 
     return xp.vectorize(linear_systems.whitening, signature="(n,n)->(n,n)")(matrices)
 
 
+def _whitening_in_place(matrices: np.ndarray) -> np.ndarray:
+    from scipy.linalg import get_lapack_funcs
+
+    matrices = np.ascontiguousarray(matrices)
+    factorise, invert = get_lapack_funcs(("potrf", "trtri"), (matrices,))
+    # LAPACK reads by columns, so the upper triangle of the transpose is our lower one.
+    for matrix in matrices.reshape(-1, *matrices.shape[-2:]):
+        if factorise(matrix.T, overwrite_a=True)[1] or invert(matrix.T, overwrite_c=True)[1]:
+            raise np.linalg.LinAlgError("Matrix is not positive definite")
+    return matrices
+
+
 def _inverse_of_lower(matrices: np.ndarray) -> np.ndarray:
     """NumPy has no triangular solver, and its general one takes several times as long as this."""
-    size, inverses = matrices.shape[-1], np.zeros_like(matrices)
-    if size <= 16:
-        for row in range(size):
-            inverses[..., row, row] = pivot = 1 / matrices[..., row, row]
-            known = np.einsum("...i,...ij->...j", matrices[..., row, :row], inverses[..., :row, :row])
-            inverses[..., row, :row] = -pivot[..., None] * known
-        return inverses
-    # The two diagonal blocks are inverted in one call. If the size is odd, they share a row.
-    half, rest = (size + 1) // 2, size // 2
-    first, last = _inverse_of_lower(np.stack([matrices[..., :half, :half], matrices[..., rest:, rest:]]))
-    inverses[..., rest:, rest:] = last
-    inverses[..., :half, :half] = first
-    inverses[..., half:, :half] = -inverses[..., half:, half:] @ (matrices[..., half:, :half] @ first)
+    inverses = np.zeros_like(matrices)
+    for row in range(matrices.shape[-1]):
+        inverses[..., row, row] = pivot = 1 / matrices[..., row, row]
+        known = np.einsum("...i,...ij->...j", matrices[..., row, :row], inverses[..., :row, :row])
+        inverses[..., row, :row] = -pivot[..., None] * known
     return inverses
 
 

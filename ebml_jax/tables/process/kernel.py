@@ -39,12 +39,15 @@ class Rows(NamedTuple):
     stds: Array
     """a, b, and c for each category with codes."""
     levels: Array
+    freedom: Array
+    """A factor on all terms but the first. It is the same for a task's rows, and depends on its kind."""
 
     @property
     def variance(self) -> Array:
         """k(x, x)."""
         xp = namespace(self.linear)
-        return xp.einsum("...i,...i", self.linear, self.linear) + xp.einsum("...i,...i", self.stds, self.stds)
+        free = self.freedom[..., 0] * xp.einsum("...i,...i", self.stds, self.stds)
+        return xp.einsum("...i,...i", self.linear, self.linear) + free
 
 
 class Kernel(NamedTuple):
@@ -83,26 +86,28 @@ class Kernel(NamedTuple):
             rough=lines[..., 1:] * rates[..., 1:, :],
             stds=xp.concatenate([stds[..., 1:], of_levels.astype(stds.dtype)], -1),
             levels=xp.broadcast_to(features.levels, of_levels.shape),
+            freedom=xp.ones_like(stds[..., :1]),
         )
         return rows._replace(noise=rows.noise + LEAST_NOISE * (rows.variance[..., None] + 1e-2))
 
 
 def covariance(first: Rows, second: Rows) -> Array:
-    """k of each pair of rows."""
+    """k of each pair of rows. NumPy works in place, since new arrays of this size cost more than the sums."""
     xp = namespace(first.linear, second.linear)
+
+    def term(number: int, correlation: Array) -> Array:
+        correlation *= first.stds[..., :, None, number]
+        correlation *= second.stds[..., None, :, number]
+        return correlation
+
     distances = xp.sqrt(_squared_distances(first.rough, second.rough) + ROUNDING**2)
-    correlations = [
-        xp.exp(-0.5 * _squared_distances(first.smooth, second.smooth)),
-        xp.exp(ROUNDING - distances),
-    ]
+    free = term(0, xp.exp(-0.5 * _squared_distances(first.smooth, second.smooth)))
+    free += term(1, xp.exp(ROUNDING - distances))
     for category in range(first.levels.shape[-1]):
-        correlations.append(first.levels[..., :, None, category] == second.levels[..., None, :, category])
-    total = first.linear @ second.linear.mT
-    for term, correlation in enumerate(correlations):
-        part = first.stds[..., :, None, term] * correlation
-        part *= second.stds[..., None, :, term]
-        part += total
-        total = part
+        same = first.levels[..., :, None, category] == second.levels[..., None, :, category]
+        free += term(2 + category, same.astype(free.dtype))
+    total = free * first.freedom[..., :1, :]
+    total += first.linear @ second.linear.mT
     return total
 
 

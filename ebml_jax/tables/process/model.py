@@ -23,8 +23,8 @@ from ebml_jax.tables.process.propagation import Evidence, evidence_of
 from ebml_jax.tables.process.systems import Signal
 from ebml_jax.tables.rows import RowSets
 
-EXACT_ROWS = 128
-"""A longer support set is answered through so many anchors."""
+ANCHORS = 128
+"""A long support set is answered through so many of its rows."""
 LARGEST_LABEL = 1e9
 """In standard deviations. Single precision can hold the squares of such labels over the least noise."""
 AT_ONCE = 2**17
@@ -132,7 +132,7 @@ class Process:
             return answer(part, *(array[tasks] for array in queries_x))
 
         rows = mask.shape[1] + sum(array.shape[1] for array in queries_x)
-        pairs = rows * min(max(mask.shape[1], 32), EXACT_ROWS)
+        pairs = rows * min(max(mask.shape[1], 32), ANCHORS)
         room = max(AT_ONCE // pairs, 1) if xp is np else count * max(len(mask), 1)
         groups = _slices(len(mask), max(room // count, 1))
         results = [
@@ -161,7 +161,7 @@ class _Part:
         return adaptation.relaxed(self.schema.layout, rows) if adapt else rows
 
     def observed(self, adapt: bool) -> tuple[Signal, Evidence]:
-        signal = Signal(self.rows(self.x, adapt), self.mask, self.x, EXACT_ROWS, self.schema.layout.time)
+        signal = Signal(self.rows(self.x, adapt), self.mask, self.x, ANCHORS, self.schema.layout.time)
         return signal, evidence_of(signal, self.lower, self.upper, self.schema.labels.exact)
 
     def predict(self, x: Array) -> tuple[Array, Array]:

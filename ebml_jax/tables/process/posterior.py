@@ -40,7 +40,7 @@ class Posterior:
         self.traits = self.solved[..., :1].mT @ self.loadings
 
     def of_kinds(self, rows: Rows) -> Rows:
-        return rows._replace(noise=rows.noise * self.noises, stds=rows.stds * self.freedoms**0.5)
+        return rows._replace(noise=rows.noise * self.noises, freedom=rows.freedom * self.freedoms)
 
     def log_joint(self, misfit: Array, log_determinant: Array, count: Array) -> Array:
         return self.log_weights + log_evidence(misfit, log_determinant, count, self.scales, self.firmness)

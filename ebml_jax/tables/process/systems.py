@@ -84,7 +84,10 @@ System = ExactSystem | AnchoredSystem
 
 @dataclasses.dataclass(frozen=True)
 class Signal:
-    """K of some sets of rows, ready to be joined with any noise. Sets longer than `most` get anchors."""
+    """K of some sets of rows, ready to be joined with any noise.
+
+    A set of more than twice `most` rows is seen through `most` anchors. A shorter one is cheaper without.
+    """
 
     rows: Rows
     mask: Array
@@ -94,7 +97,7 @@ class Signal:
 
     def plus(self, noise: Array) -> System:
         xp = namespace(noise)
-        if self.mask.shape[-1] <= self.most:
+        if self.mask.shape[-1] <= 2 * self.most:
             return ExactSystem(
                 self.rows, self.mask, whitening(_with_diagonal(self._matrix, noise, self.mask))
             )
@@ -142,8 +145,11 @@ def _anchors(x: Array, mask: Array, count: int, time: int | None) -> Array:
 
 def _with_diagonal(matrix: Array, diagonal: Array, mask: Array) -> Array:
     xp = namespace(matrix, diagonal)
-    total = xp.where(mask, diagonal, 1)[..., None] * xp.eye(mask.shape[-1], dtype=matrix.dtype)
-    total += matrix
+    diagonal = xp.where(mask, diagonal, 1)
+    if xp is not np:
+        return matrix + diagonal[..., None] * xp.eye(mask.shape[-1], dtype=matrix.dtype)
+    total = np.broadcast_to(matrix, (*diagonal.shape, diagonal.shape[-1])).copy()
+    np.einsum("...ii->...i", total)[...] += diagonal
     return total
 
 

@@ -1,0 +1,219 @@
+"""Known tasks, updates, weights, draws and the summary, on linear data whose mixed model is the truth."""
+
+import logging
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ebml_jax
+from ebml_jax.errors import UserError
+from ebml_jax.sklearn import FewShotRegressor
+from ebml_jax.tables.held_rows import Labelled
+
+NOISE = 2.0
+
+
+def herds(count, seed, rows=8):
+    """A row is the mean of n cows, and each herd has its own level and slope."""
+    random, herd = np.random.default_rng(seed), np.arange(count).repeat(rows)
+    feed, n = random.uniform(0, 10, len(herd)), random.choice([1, 4, 16], len(herd))
+    breed = random.choice(["jersey", "holstein"], len(herd))
+    level, slope = random.normal(size=(2, count))[:, herd]
+    milk = 50 + 3 * level + (0.8 + 0.3 * slope) * (feed - 5) - 2 * (breed == "jersey")
+    milk += NOISE * random.normal(size=len(herd)) / np.sqrt(n)
+    names = [f"{seed}{each:03}" for each in herd]
+    return pd.DataFrame({"herd": names, "feed": feed, "breed": breed, "n": n, "milk": milk})
+
+
+EVERY = herds(80, 0, rows=10)
+TRAINING, LATER = EVERY[EVERY.index % 10 < 8], EVERY[EVERY.index % 10 >= 8]
+ASKED = LATER.assign(milk=np.nan)
+
+
+@pytest.fixture(scope="module")
+def estimator():
+    return FewShotRegressor("herd").fit(
+        TRAINING[["herd", "feed", "breed"]], TRAINING.milk, sample_weight=TRAINING.n
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ebml_jax.fit(TRAINING, task="herd", target="milk", weights="n")
+
+
+def test_a_known_task_is_predicted_from_its_training_rows_which_count_once(model):
+    known, strangers = model.predict_table(ASKED), model.predict_table(ASKED, known=False)
+    assert set(known.labelled_rows) == {8} and set(strangers.labelled_rows) == {0}
+    assert ((known.prediction - LATER.milk) ** 2).mean() < 0.3 * (
+        (strangers.prediction - LATER.milk) ** 2
+    ).mean()
+    for again in TRAINING, TRAINING[::3].drop(columns="n"):
+        both = model.predict_table(pd.concat([ASKED.drop(columns="n"), again]), explain=True)[: len(ASKED)]
+        np.testing.assert_allclose(both.prediction, known.prediction, atol=0.02)
+        assert set(both.labelled_rows) == {8}
+    by_hand = model.predict_table(pd.concat([ASKED, TRAINING]), known=False)[: len(ASKED)]
+    np.testing.assert_allclose(by_hand[["prediction", "upper"]], known[["prediction", "upper"]], atol=1e-4)
+
+
+def test_a_name_that_lost_its_leading_zeros_is_recognised_and_said_so(model, caplog):
+    assert set(model.predict_table(ASKED.astype({"herd": int})).labelled_rows) == {8}
+    assert "'0' is taken to be '0000'" in caplog.text
+
+
+@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 3)))
+def test_rows_are_joined_as_multisets(passed, held):
+    def rows(values):
+        column = np.array(values, float)[:, None] / 3
+        return Labelled(np.hstack([column, np.nan * column]), column, 0 * column, np.ones(len(values)))
+
+    joined = (3 * rows(passed).followed_by(rows(held)).y[:, 0]).round().tolist()
+    assert joined[: len(passed)] == passed
+    assert all(joined.count(value) == max(passed.count(value), held.count(value)) for value in range(4))
+
+
+def test_a_pickle_keeps_the_rows_and_a_model_to_hand_on_has_none(model):
+    copy, bare = pickle.loads(pickle.dumps(model)), model.without_rows()
+    pd.testing.assert_frame_equal(copy.predict_table(ASKED), model.predict_table(ASKED))
+    pd.testing.assert_frame_equal(bare.predict_table(ASKED), model.predict_table(ASKED, known=False))
+    assert str(copy) == str(model) and "Meta-learning" in str(model)
+    assert bare.summary().tasks.empty and bare.summary().effects.equals(model.summary().effects)
+    assert bare.plot("feed").axes[0].get_ylabel() == "milk"
+
+
+def test_an_update_adds_rows_and_tasks_to_a_new_model(model, caplog):
+    new = herds(2, 1)
+    updated = model.update(pd.concat([LATER[:2], TRAINING[:3], new]))
+    asked = pd.concat([LATER[:1], new[:1]]).assign(milk=np.nan)
+    assert list(updated.predict_table(asked).labelled_rows) == [10, 8]
+    assert list(model.predict_table(asked).labelled_rows) == [8, 0]
+    assert list(pickle.loads(pickle.dumps(updated)).predict_table(asked).labelled_rows) == [10, 8]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_an_update_says_when_a_new_fit_is_due(model, caplog):
+    assert "A new fit is due, since 400 rows have been added to the 640" in str(model.update(herds(50, 2)))
+    model.update(herds(6, 3).eval("milk = milk + 40"))
+    assert "6 of 6 tasks that were checked are unlike" in caplog.text
+
+
+def test_a_weight_narrows_its_rows_interval_and_strengthens_its_label(model):
+    new = herds(150, 4)
+    result = model.predict_table(new.assign(milk=new.milk.where(new.index % 8 < 5)))[new.index % 8 >= 5]
+    covered = new.milk[result.index].between(result.lower, result.upper).groupby(new.n).mean()
+    widths = (result.upper - result.lower).groupby(new.n).mean()
+    assert covered.between(0.83, 0.97).all() and widths[1] > 1.5 * widths[16]
+    row = new[:1].assign(feed=5.0, breed="holstein")
+    light, heavy = (
+        model.predict(row.assign(n=n), [[54.0]], row, adapt="never").mean.item() for n in (0.1, 16)
+    )
+    assert 50 < light < heavy - 1 < 53.5
+
+
+def test_draws_are_joint_within_a_task_and_agree_with_the_quantiles(model):
+    new = herds(150, 5)
+    hidden = new.index % 8 >= 1
+    asked = new.assign(milk=new.milk.mask(hidden))
+    draws, result = (
+        model.sample(asked, n=300),
+        model.predict_table(asked, quantiles=[0.05, 0.5], level=[0.9, 0.5]),
+    )
+    assert (
+        draws.shape == (300, len(new))
+        and (model.sample(asked[:8], 5, seed=1) == model.sample(asked[:8], 5, seed=1)).all()
+    )
+    assert list(result)[-6:] == [
+        "lower_0.9",
+        "upper_0.9",
+        "lower_0.5",
+        "upper_0.5",
+        "quantile_0.05",
+        "quantile_0.5",
+    ]
+    assert (draws < result["quantile_0.05"].to_numpy()).mean() == pytest.approx(0.05, abs=0.01)
+    assert new.milk.between(result["lower_0.5"], result["upper_0.5"])[hidden].mean() == pytest.approx(
+        0.5, abs=0.07
+    )
+    totals, truth = (
+        values[..., hidden].reshape(-1, 150, 7).sum(-1) for values in (draws, new.milk.to_numpy())
+    )
+    ranks = (totals < truth).mean(0)
+    assert 0.82 < (abs(ranks - 0.5) < 0.45).mean() < 0.97
+
+
+def test_the_summary_agrees_with_statsmodels():
+    formulas = pytest.importorskip("statsmodels.formula.api")
+    rows = herds(80, 6)
+    rows["milk"] += np.random.default_rng(0).normal(size=len(rows))
+    summary = ebml_jax.fit(
+        rows.drop(columns="n"), task="herd", target="milk", settings={"eval.task_energy": False}
+    ).summary()
+    theirs = formulas.mixedlm(
+        "milk ~ breed + I(feed - 5)", rows, groups=rows.herd, re_formula="~I(feed - 5)"
+    ).fit(method="powell")
+
+    effects, errors = summary.effects.set_index("input").loc[["breed", "feed"]], theirs.bse_fe.to_numpy()[1:]
+    assert (abs(effects.effect - theirs.fe_params.to_numpy()[1:]) < errors).all()
+    np.testing.assert_allclose((effects.upper - effects.lower) / 2 / 1.96, errors, rtol=0.3)
+    found = summary.variances.set_index("source").variance[
+        ["between tasks", "slope of feed, between tasks", "noise"]
+    ]
+    variance_errors = [*theirs.bse_re.to_numpy()[[0, 2]] * theirs.scale**0.5, theirs.scale * (2 / 480) ** 0.5]
+    assert (abs(found - [*np.diag(theirs.cov_re), theirs.scale]) < variance_errors).all()
+    deviations = (theirs.fittedvalues - theirs.predict()).groupby(rows.herd).mean()
+    ours = summary.tasks.set_index("herd").deviation
+    assert (abs(ours - deviations) < (theirs.scale / 8) ** 0.5).all()
+
+
+def test_an_effect_is_the_curve_of_an_average_task(model):
+    curve = model.effect("FEED")
+    assert list(curve) == ["feed", "prediction", "lower", "upper"]
+    line = np.polyval(np.polyfit(TRAINING.feed, TRAINING.milk, 1), curve.feed)
+    assert pd.Series(line).between(curve.lower, curve.upper).all() and (curve.upper - curve.lower).max() < 3
+    assert list(model.effect("breed").breed) == ["holstein", "jersey"]
+    tasks = model.summary().tasks.set_index("herd")
+    np.testing.assert_allclose(
+        tasks.p_value, model.predict_table(ASKED).groupby("herd").ood_p_value.first(), atol=0.02
+    )
+    assert all(
+        words in repr(model.summary())
+        for words in ("jersey against holstein", "between tasks", "a linear mixed model")
+    )
+
+
+def test_the_regressor_knows_its_tasks_and_gives_a_standard_deviation(estimator, model):
+    mean, std = estimator.predict(LATER[["herd", "feed", "breed"]], return_std=True)
+    np.testing.assert_allclose(mean, model.predict_table(ASKED).prediction, atol=0.02)
+    usual = LATER.n == 4
+    assert np.sqrt((((LATER.milk - mean) / std)[usual] ** 2).mean()) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (
+            lambda _: ebml_jax.fit(
+                TRAINING.assign(n=TRAINING.n - 2), task="herd", target="milk", weights="n"
+            ),
+            "weight cannot be below zero",
+        ),
+        (lambda model: model.predict_table(LATER.assign(n=np.nan)), "every labelled row needs its weight"),
+        (
+            lambda model: model.predict_table(ASKED, level=[0.5, 90]),
+            "level is 90.0; it must lie between 0 and 1",
+        ),
+        (lambda model: model.predict_table(ASKED, quantiles=[0]), "quantiles is 0.0"),
+        (lambda model: model.update(LATER.rename(columns={"feed": "fodder"})), "has no column 'feed'"),
+        (lambda model: model.update(LATER.drop(columns="n")), "has no column 'n'"),
+        (lambda model: model.update(ASKED), "has no labelled row"),
+        (lambda model: model.sample(ASKED, n=0), "n is 0"),
+        (lambda model: model.effect("milk"), "has no column 'milk'"),
+    ],
+)
+def test_bad_input_is_named(model, call, words):
+    with pytest.raises(UserError, match=words):
+        call(model)
