@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ebml_jax.columns.layout import LEVEL_UNIT
+from ebml_jax.columns.spelling import Spelled
 from ebml_jax.numerics.arrays import Array, namespace
 
 Values = Float[np.ndarray, "*rows"]
@@ -29,7 +30,7 @@ def skewness(values: np.ndarray) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Numeric:
+class Numeric(Spelled):
     """A number, standardised. An `optional` one may be NaN, and gets a second feature that says so.
 
     `codes` are values, such as 9999.9, that stand for a missing one. With a `knee`, it is first taken through
@@ -100,7 +101,7 @@ class Numeric:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cyclic:
+class Cyclic(Spelled):
     """A place in a cycle, such as the day of the year, as the sines and cosines of its first harmonics.
 
     A `clock` is written as 16:30 in a table, and its values are hours.
@@ -125,7 +126,7 @@ class Cyclic:
 
 
 @dataclasses.dataclass(frozen=True)
-class Date:
+class Date(Spelled):
     """A moment, as a trend and as its place in each of `periods`, which are in days."""
 
     name: str
@@ -157,7 +158,7 @@ class Date:
 
 
 @dataclasses.dataclass(frozen=True)
-class Categorical:
+class Categorical(Spelled):
     """One feature for each of `levels`, in lower case unless that would merge two. Any other gets zeros."""
 
     name: str
@@ -180,10 +181,11 @@ class Levels(Categorical):
 
 
 @dataclasses.dataclass(frozen=True)
-class Molecule:
+class Molecule(Spelled):
     """The scaled descriptors of a SMILES string, then its fingerprint, still packed into bytes.
 
-    They are those of its parent, without counter-ions or charges, if it is `standardised`.
+    They are those of its parent, without counter-ions or charges, if it is `standardised`. With
+    `whole_complexes` a metal complex is its own parent, and with `stereo` stereoisomers differ.
     """
 
     name: str
@@ -191,6 +193,8 @@ class Molecule:
     scales: tuple[float, ...]
     bits: int
     standardised: bool = False
+    whole_complexes: bool = False
+    stereo: bool = False
     optional: ClassVar[bool] = False
 
     def encode(self, values: Features) -> Features:
@@ -200,7 +204,7 @@ class Molecule:
 
 
 @dataclasses.dataclass(frozen=True)
-class Picture:
+class Picture(Spelled):
     """An image, as pixels or as a frozen backbone's features. It is a schema's only input."""
 
     name: str

@@ -3,13 +3,14 @@
 import dataclasses
 import difflib
 import logging
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ebml_jax.columns.spelling import Spelling
 from ebml_jax.errors import UserError
 
 MOST_COLUMNS = 4_096
@@ -46,14 +47,36 @@ class Reading:
 
     Attributes:
         for_training: The caller can change the settings, and tells the warnings itself. Else they are logged.
+        former: Read by the rules of formats 1 and 2, which keep no spelling.
+        spellings: Of the columns that are inputs, targets or weights. Training fills them in as it reads.
     """
 
     decimal: str = "auto"
     date_order: str = "auto"
     for_training: bool = False
+    former: bool = False
+    spellings: dict[str, Spelling | None] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     passed_over: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     _topics: set[str] = dataclasses.field(default_factory=set)
+
+    def spelling(self, name: str) -> Spelling | None:
+        """None for a column that is read by the former rules."""
+        return self.spellings.get(name, None if self.former else Spelling())
+
+    def learn(self, name: str, **facts: Any) -> None:
+        """Adds to a column's spelling, unless that is settled."""
+        if (spelling := self.spelling(name)) and not spelling.settled:
+            self.spellings[name] = dataclasses.replace(spelling, **facts)
+
+    def settled(self, name: str) -> Spelling | None:
+        """A column's spelling as a model keeps it."""
+        spelling = self.spelling(name)
+        return spelling and dataclasses.replace(spelling, settled=True)
+
+    def follow(self, columns: Iterable[Any]) -> None:
+        """From now on, these columns of a model are read as they were in training."""
+        self.spellings |= {column.name: column.spelling for column in columns}
 
     def warn(self, warning: str, topic: str = "") -> None:
         """Once for each warning, or for each `topic`."""
