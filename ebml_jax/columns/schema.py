@@ -19,12 +19,15 @@ from ebml_jax.columns.inputs import (
 )
 from ebml_jax.columns.labels import Labels
 from ebml_jax.columns.layout import Layout
+from ebml_jax.columns.spelling import Spelling
 from ebml_jax.columns.targets import Classes, Count, Positive, YesNo
+from ebml_jax.columns.warped import Amount, Proportion, SparseCount
 from ebml_jax.errors import UserError
 from ebml_jax.numerics.arrays import namespace
 
 Column = Numeric | Cyclic | Date | Categorical | Levels | Molecule | Picture
-_KINDS = {kind.__name__.lower(): kind for kind in (*get_args(Column), Positive, Count, YesNo, Classes)}
+_TARGETS = (Positive, Count, Amount, SparseCount, Proportion, YesNo, Classes)
+_KINDS = {kind.__name__.lower(): kind for kind in (*get_args(Column), *_TARGETS)}
 """By the names that config.json holds."""
 LARGEST_LOG_WEIGHT = 30.0
 
@@ -57,6 +60,7 @@ class Schema:
     bounded: bool = False
     weights: str = ""
     usual_weight: float = 1.0
+    weights_spelling: Spelling | None = dataclasses.field(default=None, compare=False)
 
     @staticmethod
     def plain(inputs: int, targets: int) -> "Schema":
@@ -188,20 +192,21 @@ class Schema:
 
         columns = {"inputs": list(map(described, self.inputs)), "targets": list(map(described, self.targets))}
         roles = {"time": self.time, "relation": self.relation, "bounded": self.bounded}
-        return (
-            columns
-            | roles
-            | ({"weights": self.weights, "usual_weight": self.usual_weight} if self.weights else {})
-        )
+        if not self.weights:
+            return columns | roles
+        spelling = self.weights_spelling and dataclasses.asdict(self.weights_spelling)
+        weights = {"weights": self.weights, "usual_weight": self.usual_weight, "weights_spelling": spelling}
+        return columns | roles | weights
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Schema":
-        def column(kind: str, **fields: Any) -> Any:
+        def column(kind: str, spelling: Any = None, **fields: Any) -> Any:
             lists: Any = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-            return _KINDS[kind](**fields | lists)
+            return _KINDS[kind](**fields | lists, spelling=Spelling.from_json(spelling))
 
         columns = {role: tuple(column(**each) for each in stored[role]) for role in ("inputs", "targets")}
         fields: Any = stored | columns
+        fields["weights_spelling"] = Spelling.from_json(stored.get("weights_spelling"))
         return Schema(**fields)
 
 
