@@ -14,7 +14,7 @@ from ebml_jax.errors import UserError
 from ebml_jax.tables.held_rows import Labelled
 from ebml_jax.tables.reading.columns import fit_input, fit_molecule, kind_of
 from ebml_jax.tables.reading.dates import read_days
-from ebml_jax.tables.reading.far_labels import far_labels
+from ebml_jax.tables.reading.far_labels import far_labels, slips
 from ebml_jax.tables.reading.labels import declared_targets, fit_target, read_labels
 from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
 from ebml_jax.tables.reading.sheet import MOST_CELLS, Sheet, listed, matches
@@ -111,7 +111,7 @@ class LabelledRows:
             if not far.any():
                 continue
             count, size = np.bincount(tasks, far), np.bincount(tasks, self.usable)
-            lone = far & ((count <= size / 2) | (count < 3))[tasks] & leave_out
+            lone = slips(labels, far) & ((count <= size / 2) | (count < 3))[tasks] & leave_out
             what = f"{target.name} is far from all other labels, such as {labels[far][0]:g}"
             self.leave_out(lone, f"{what} (data.far_labels=keep keeps them)")
             self.sheet.warn(far & ~lone, f"{what}, and sets their scale; check it")

@@ -45,7 +45,7 @@ class TableRecipe:
         task: The column that names each row's task; empty if each file is one task. Nested tasks have
             several between commas, the outermost first.
         target: The columns to predict, between commas.
-        target_kind: "number", "positive", "count", "class", or "auto" to tell from the labels.
+        target_kind: "number", "positive", "count", "proportion", "class", or "auto" to tell from the labels.
         relation: A column of =, < and > that says which labels are only bounds. With the target kind
             "auto", an input of such signs with "relation" or "qualifier" in its name is taken for it.
         weights: A column of row weights. A row of weight w has 1/w of the noise variance.
@@ -78,7 +78,7 @@ class TableRecipe:
     path: str = ""
     task: str = ""
     target: str = ""
-    target_kind: Literal["auto", "number", "positive", "count", "class"] = "number"
+    target_kind: Literal["auto", "number", "positive", "count", "proportion", "class"] = "number"
     relation: str = ""
     weights: str = ""
     time: str = ""
