@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ebml_jax
+from ebml_jax.columns.inputs import Date
 from ebml_jax.errors import UserError
 from ebml_jax.sklearn import FewShotRegressor
 from ebml_jax.tables.held_rows import Labelled
+from ebml_jax.tables.summary.curves import Curve
 
 NOISE = 2.0
 
@@ -217,3 +219,13 @@ def test_the_regressor_knows_its_tasks_and_gives_a_standard_deviation(estimator,
 def test_bad_input_is_named(model, call, words):
     with pytest.raises(UserError, match=words):
         call(model)
+
+
+def test_seasons_are_no_trend():
+    days = np.linspace(0, 730, 120)
+    heights = (np.sin(2 * np.pi * days / 365.25) + 0.1 * days / 365.25)[:, None]
+    curve = Curve(
+        Date("sown", 365.0, 200.0, ()), days, np.full(120, 1 / 120), heights, 0 * heights[..., None]
+    )
+    ((meaning, contrast),) = curve.contrasts()
+    assert meaning == "per year" and curve.estimate(contrast)[0] == pytest.approx(0.1)

@@ -19,6 +19,7 @@ from ebml_jax.tables.example import farm
 from tests.small import ROOT, assert_close, environment, finish, start
 
 ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted", "in_range"]
+ADDED += ["labelled_rows"]
 
 
 def run_block(language, code, folder):

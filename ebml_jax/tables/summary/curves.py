@@ -62,10 +62,19 @@ class Curve(NamedTuple):
                 at[self.predictions[:, -1].argmax()] - at[self.predictions[:, -1].argmin()],
             )
         else:
-            # This is the slope of the straight line that fits the curve best, where the rows are.
-            centred = self.values - self.shares @ self.values
-            slope = self.shares * centred / (self.shares @ centred**2)
-            yield ("per year", YEAR * slope) if isinstance(column, Date) else ("per unit", slope)
+            yield (
+                ("per year", YEAR * self.slope()) if isinstance(column, Date) else ("per unit", self.slope())
+            )
+
+    def slope(self) -> np.ndarray:
+        """The weights that give the slope of the best straight line through the curve, where the rows are."""
+        centred = self.values - self.shares @ self.values
+        columns = [centred / centred.std(), np.ones_like(centred)]
+        if isinstance(self.column, Date) and np.ptp(self.values) > YEAR:
+            # A line through the seasons alone would slope too.
+            columns += list(Cyclic("", YEAR).encode(self.values).T)
+        roots = np.sqrt(self.shares)
+        return np.linalg.pinv((np.array(columns) * roots).T)[0] * roots / centred.std()
 
 
 @dataclasses.dataclass(frozen=True)

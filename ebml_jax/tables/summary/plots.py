@@ -40,6 +40,8 @@ def fitted_curves(summary: Summary) -> Plot | None:
     places = [summary.place_of(name) for name in list(summary.stored["curves"])[:SHOWN_INPUTS]]
     if not places:
         return None
+    # The legend is that of the first panel, and a category's has no curves of tasks.
+    places.sort(key=lambda place: isinstance(summary.schema.inputs[place], Categorical))
     targets = range(min(len(_targets(summary, places[0])), SHOWN_TARGETS))
     pairs = [
         (place, target) for place in places[: max(SHOWN_INPUTS // len(targets), 1)] for target in targets
