@@ -27,7 +27,6 @@ import atexit
 import gc
 import io
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -36,7 +35,7 @@ from typing import NoReturn
 from absl import flags
 
 from ebml_jax import __version__
-from ebml_jax.cli.commands import COMMANDS, Call, define_flags, dispatch
+from ebml_jax.cli.commands import Call, define_flags, dispatch
 from ebml_jax.cli.overrides import split_overrides
 from ebml_jax.errors import Stopped, UserError
 
@@ -57,7 +56,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def run() -> NoReturn:
-    """The console script. It exits with 2 after a user's mistake, and with 0 if SIGTERM stops a run."""
+    """The console script. A user's mistake gives status 2, and a trainer that saved on SIGTERM 0."""
     # Importing and tracing make millions of objects that stay, and that each collection would search again.
     gc.set_threshold(100_000, 20, 100)
     atexit.register(gc.freeze)
@@ -67,9 +66,6 @@ def run() -> NoReturn:
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
-    if set(sys.argv[1:]) & COMMANDS.keys() <= {"train"}:
-        # Outside the loop a run has nothing to save, and an orderly exit would wait for the other processes.
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         main(sys.argv[1:])
     except UserError as error:

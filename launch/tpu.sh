@@ -4,18 +4,19 @@
 #   launch/tpu.sh ACTION --name=NAME --zone=ZONE [OPTION...] [-- ARGUMENT...]
 #
 #   create    request the slice, and wait until it is active
-#   install   copy this checkout's last commit to every worker, and install it
-#   run       start ebml-jax with the arguments on every worker, and follow it; --workdir should be a gs:// path
+#   install   copy this checkout's last commit to every worker, and install it with the libraries of its date
+#   run       start ebml-jax with the arguments on every worker, and follow it; --workdir must be a gs:// path
 #   logs      follow the job again: it outlives the connection, and Ctrl-C
 #   stop      make the job save and exit
-#   resume    after a preemption: delete, create, install, then run, which resumes from the bucket
-#   delete    give the slice back
+#   resume    after a preemption: delete, create, install the same commit, and run, which resumes from the bucket
+#   delete    stop the job, and give the slice back
 #
 #   --type=TYPE        the accelerator type (v5litepod-16)
 #   --runtime=VERSION  the runtime version, if the type's usual one will not do
 #   --project=PROJECT  the Cloud project, if not gcloud's default
 #   --data=PATH        for run and resume: a file, folder or gs:// path that every worker gets as data.path
 #   --weights=PATH     the same for data.weights
+#   --commit=COMMIT    what to install; by default HEAD, or for resume what this machine installed before
 #   --extras=LIST      what to install besides tpu and gcs (images,molecules,tfds)
 #   --spot             ask for cheaper capacity that may be preempted
 #   --dry-run          print the commands and run nothing
@@ -24,7 +25,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 action="" name="" zone="" type=v5litepod-16 runtime="" project="" spot=""
-data="" weights="" extras=images,molecules,tfds
+data="" weights="" commit="" extras=images,molecules,tfds
 while [[ $# -gt 0 && $1 != -- ]]; do
   case $1 in
     create | install | run | logs | stop | resume | delete) action=$1 ;;
@@ -35,6 +36,7 @@ while [[ $# -gt 0 && $1 != -- ]]; do
     --project=*) project=${1#*=} ;;
     --data=*) data=${1#*=} ;;
     --weights=*) weights=${1#*=} ;;
+    --commit=*) commit=${1#*=} ;;
     --extras=*) extras=${1#*=} ;;
     --spot) spot=--spot ;;
     --dry-run) dry_run=true ;;
@@ -60,10 +62,22 @@ if [[ $action == run || $action == resume ]]; then
     [[ $action == run ]] || echo "Warning: new workers have only this checkout; --data=PATH brings the data." >&2
   fi
 fi
-if [[ $action == resume && " $*" != *" --workdir"[=\ ]gs://* ]]; then
-  fail "resume deletes the workers and their disks, so it needs --workdir=gs://BUCKET/RUN."
+if [[ ($action == run || $action == resume) && " $*" != *" --workdir"[=\ ]gs://* ]]; then
+  fail "The workers' disks go with the slice, so $action needs --workdir=gs://BUCKET/RUN."
+fi
+checkout=$(dirname "$0")/..
+installed=${XDG_STATE_HOME:-$HOME/.local/state}/ebml-jax/$project-$zone-$name.commit
+if [[ $action == resume && -z $commit ]]; then
+  [[ ! -f $installed ]] || commit=$(<"$installed")
+  [[ -n $commit ]] || $dry_run || fail "This machine did not install $name; name the run's code with --commit."
+fi
+if [[ $action == install || $action == resume ]]; then
+  # Its hash and its date.
+  version=$(TZ=UTC git -C "$checkout" log -1 --format='%H %cd' --date=format-local:%Y-%m-%dT%H:%M:%SZ \
+    --end-of-options "${commit:-HEAD}" --) || fail "This checkout has no commit ${commit:-HEAD}."
 fi
 place=(--zone="$zone" ${project:+--project="$project"})
+describe=(gcloud compute tpus queued-resources describe "$name" "${place[@]}" "--format=value(state.state)")
 
 scratch=$(mktemp -d) own_agent=false has_key=false
 trap 'rm -rf "$scratch"; if $own_agent; then ssh-agent -k >/dev/null; fi' EXIT
@@ -111,8 +125,7 @@ tell_workers() {
 create_slice() {
   run gcloud compute tpus queued-resources create "$name" "${place[@]}" --node-id="$name" \
     --accelerator-type="$type" --runtime-version="${runtime:-$(usual_runtime)}" ${spot:+"$spot"}
-  local state describe=(gcloud compute tpus queued-resources describe "$name" "${place[@]}")
-  describe+=("--format=value(state.state)")
+  local state
   if $dry_run; then quoted "${describe[@]}" && return; fi
   while state=$("${describe[@]}") || fail "Cannot read the state of $name."; [[ $state != ACTIVE ]]; do
     [[ $state != FAILED && $state != SUSPENDED ]] || fail "The request for $name is $state; delete it and retry."
@@ -122,12 +135,13 @@ create_slice() {
 }
 
 install_package() {
-  run git -C "$(dirname "$0")/.." archive --prefix=ebml-jax/ --output="$scratch/ebml-jax.tar" HEAD
+  run git -C "$checkout" archive --prefix=ebml-jax/ --output="$scratch/ebml-jax.tar" "${version% *}"
   copy_to_all_workers ebml-jax.tar
   # The workers' own Python is older than JAX needs, so uv fetches one.
   on_all_workers "tar xf ebml-jax.tar && cd ebml-jax && python3 -m pip install --user --quiet uv \
 && python3 -m uv venv --seed --clear --python=3.12 \
-&& python3 -m uv pip install --python=.venv '.[tpu,gcs${extras:+,$extras}]'"
+&& python3 -m uv pip install --python=.venv --exclude-newer=${version#* } '.[tpu,gcs${extras:+,$extras}]'"
+  $dry_run || { mkdir -p "$(dirname "$installed")" && echo "${version% *}" >"$installed"; }
 }
 
 # Copies the file or folder for the key data.KEY to every worker, and adds that key to `places`.
@@ -155,6 +169,10 @@ run_job() {
 }
 
 delete_slice() {
+  # A job that still runs saves first. A preempted slice has none.
+  if $dry_run || [[ $("${describe[@]}" 2>/dev/null) == ACTIVE ]]; then
+    tell_workers stop || echo "The job on $name, if any, did not end cleanly." >&2
+  fi
   run gcloud compute tpus queued-resources delete "$name" "${place[@]}" --force --quiet
 }
 

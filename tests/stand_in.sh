@@ -23,11 +23,11 @@ gcloud() {
   case "$*" in
     "storage cp --recursive "*) cp -R "$STAGE/buckets/${4#gs://}" "$5" ;;
     *" queued-resources create "*) mkdir -p "$STAGE"/workers/{0,1} ;;
-    *" queued-resources describe "*) echo ACTIVE ;;
+    *" queued-resources describe "*) if [[ -d $STAGE/workers ]]; then echo ACTIVE; else echo SUSPENDED; fi ;;
     *" queued-resources delete "*) rm -rf "$STAGE/workers" ;;
     *" --worker=0 "*) mkdir -p "$HOME/.ssh" && touch "$HOME/.ssh/google_compute_engine" ;;
     *)
-      [[ -f $STAGE/key_in_agent ]] || { echo "The key is not in the agent." >&2 && return 1; }
+      [[ -f $STAGE/key_in_agent_${AGENT:-} ]] || { echo "The key is not in the agent." >&2 && return 1; }
       if [[ $4 == scp ]]; then
         for worker in "$STAGE"/workers/*; do cp "$5" "$worker/${6#*:}"; done
       else
@@ -49,11 +49,17 @@ train() {
 
 case $name in
   gcloud) gcloud "$@" ;;
-  git) tar -cf "${5#--output=}" -C "$2" --transform='s,^,ebml-jax/,' launch ;; # With what is not yet committed.
-  ssh-agent) if [[ $1 == -k ]]; then rm "$STAGE/key_in_agent"; else echo "export AGENT=1"; fi ;;
+  git)
+    if [[ $3 == log ]]; then
+      asked=${*: -2:1} && echo "${asked/HEAD/${HEAD_COMMIT:-first}} 2025-01-02T03:04:05Z"
+    else
+      tar -cf "${5#--output=}" -C "$2" --transform='s,^,ebml-jax/,' launch # With what is not yet committed.
+    fi
+    ;;
+  ssh-agent) if [[ $1 == -k ]]; then rm "$STAGE/key_in_agent_$AGENT"; else echo "export AGENT=$$"; fi ;;
   ssh-add)
     [[ -n ${AGENT:-} ]] || exit 2
-    [[ -f $1 ]] && touch "$STAGE/key_in_agent"
+    [[ -f $1 ]] && touch "$STAGE/key_in_agent_$AGENT"
     ;;
   sbatch) last=${*: -1} && SLURM_JOB_ID=7 exec sh -c "${last#--wrap=}" ;;
   srun) shift && exec "$@" ;;

@@ -173,15 +173,16 @@ def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path
             json.loads((workdir / file).read_text()) for file in ("config.json", "metrics.json")
         )
         change(stored["config"])
-        (workdir / "config.json").write_text(json.dumps(stored))
-        (workdir / "metrics.json").write_text(json.dumps(metrics | {"id/mse": error}))
+        Workdir(workdir).write_json("config.json", stored)
+        Workdir(workdir).write_json("metrics.json", metrics | {"id/mse": error})
         return str(workdir)
 
     seeds = [copy(f"seed{n}", n + 1.0, lambda config, n=n: config.update(seed=n)) for n in range(3)]
     longer = copy("longer", 0.5, lambda config: config["train"].update(steps=999))
     # This one is from before a key was added, and has its default.
     seeds[2] = copy("older", 3.0, lambda config: (config.update(seed=2), config["train"].pop("patience")))
-    main.main(["compare", *seeds, longer, f"--output={tmp_path / 'out'}"])
+    for runs in seeds, [*seeds, longer]:
+        main.main(["compare", *runs, f"--output={tmp_path / 'out'}"])
     table = pd.read_csv(tmp_path / "out" / "comparison.csv")
     assert table.run.tolist() == ["ebml_cnp train.steps=120", "ebml_cnp train.steps=999"]
     assert table.seeds.tolist() == [3, 1] and table["id/mse"].tolist() == [2, 0.5]
@@ -189,7 +190,7 @@ def test_compare_takes_seeds_together_and_refuses_other_tasks(finished, tmp_path
     assert (tmp_path / "out" / "comparison.png").stat().st_size > 1000
 
     tasks = pd.read_csv(f"{longer}/tasks.csv")
-    tasks.assign(signature=tasks.signature + 0.01).to_csv(f"{longer}/tasks.csv")
+    Workdir(longer).write("tasks.csv", tasks.assign(signature=tasks.signature + "0").to_csv())
     with pytest.raises(UserError, match="tested on different tasks"):
         main.main(["compare", seeds[0], longer, f"--output={tmp_path / 'out'}"])
 

@@ -88,14 +88,22 @@ def test_slurm_gives_each_gpu_a_process_and_keeps_arguments_whole():
         "launch/slurm.sh", "--nodes=2", "--gpus=8", "--partition=a b", "--dry-run", "--", AWKWARD
     )
     assert {"--nodes=2", "--ntasks-per-node=8", "--gres=gpu:8", "--partition=a b"} <= set(sbatch)
+    assert {"--cpus-per-task=4", "--mem=256G"} <= set(sbatch)
     assert shlex.split(sbatch[-1].removeprefix("--wrap="))[-2:] == [AWKWARD, "--config.runtime.cluster=true"]
+
+
+def test_slurm_is_asked_for_cores_and_memory_in_one_way_only():
+    (sbatch,) = commands(
+        "launch/slurm.sh", "--mem-per-cpu=2G", "--cpus-per-gpu=2", "--dry-run", "--", AWKWARD
+    )
+    assert not [word for word in sbatch if word.startswith(("--mem=", "--cpus-per-task"))]
 
 
 def test_a_preempted_pod_is_deleted_created_installed_and_run():
     steps = commands("launch/tpu.sh", "resume", *SLICE, "--spot", "--", "--config=sine", AWKWARD)
     gcloud = [words for words in steps if words[0] == "gcloud"]
-    assert [words[4] for words in gcloud] == ["delete", "create", "describe", "scp", "ssh", "ssh"]
-    assert "--spot" in gcloud[1] and "--worker=all" in gcloud[-1]
+    assert [words[4] for words in gcloud] == ["ssh", "delete", "create", "describe", "scp", "ssh", "ssh"]
+    assert "--spot" in gcloud[2] and "--worker=all" in gcloud[-1]
     assert shlex.split(gcloud[-1][-1].removeprefix("--command="))[-2] == AWKWARD
 
 
@@ -103,6 +111,7 @@ def test_a_preempted_pod_is_deleted_created_installed_and_run():
     ("words", "message"),
     [
         (["launch/tpu.sh", "resume", *SLICE, "--", "--config=sine"], "needs --workdir=gs://"),
+        (["launch/tpu.sh", "run", *SLICE, "--", "--workdir=runs/here"], "needs --workdir=gs://"),
         (["launch/tpu.sh", "create", *SLICE, "--name=a;b"], "--name must be"),
         (["launch/tpu.sh", "install", *SLICE, "--extras=a'b"], "--extras needs"),
         (["launch/tpu.sh", "run", *SLICE, "--data=a", "--", "--config.data.path=b"], "leave out"),
@@ -172,15 +181,28 @@ def test_resume_installs_the_extras_and_brings_the_data_to_new_workers(stage):
     stage.write("it's $(my) data/rows.csv", "rows")
     stage.write("buckets/b/net.safetensors", "weights")
     options = "--data=~/it's $(my) data/", "--weights=gs://b/net.safetensors", "--extras=molecules"
-    finish(stage.tpu("resume", *options, "--", AWKWARD))
+    assert "--commit" in finish(stage.tpu("resume", *options, "--", AWKWARD), 2)
+    finish(stage.tpu("resume", *options, "--commit=HEAD", "--", AWKWARD))
     for home in ("workers/0/ebml-jax", "workers/1/ebml-jax"):
         given = dict(line.split("=", 1) for line in stage.lines(f"{home}/arguments"))
         assert f"--workdir={given['--workdir']}" == AWKWARD
         assert stage.lines(f"{home}/{given['--config.data.path']}/rows.csv") == ["rows"]
         assert stage.lines(f"{home}/{given['--config.data.weights']}") == ["weights"]
     calls = stage.lines("calls")
-    assert "python3 -m uv pip install --python=.venv .[tpu,gcs,molecules]" in calls
+    pinned = "--exclude-newer=2025-01-02T03:04:05Z"
+    assert f"python3 -m uv pip install --python=.venv {pinned} .[tpu,gcs,molecules]" in calls
     assert calls[-1] == "ssh-agent -k"
+
+
+@on_linux
+def test_resume_lets_a_running_job_save_and_installs_the_same_commit(pod):
+    launcher = pod.tpu("run", "--", AWKWARD)
+    pod.wait_for("workers/0/ebml-jax/arguments", launcher)
+    resuming = pod.tpu("resume", "--", AWKWARD, HEAD_COMMIT="second")
+    assert "Stopped" in finish(launcher)
+    pod.write("finish")
+    finish(resuming)
+    assert [call.split()[-1] for call in pod.lines("calls") if " archive " in call] == ["first", "first"]
 
 
 def test_resume_looks_for_the_data_before_it_deletes_anything(stage):
@@ -192,9 +214,11 @@ def test_resume_looks_for_the_data_before_it_deletes_anything(stage):
 
 @on_linux
 def test_a_retry_starts_no_second_trainer_but_a_new_run_does(pod):
-    output = finish(pod.tpu("run", "--", "--config=sine", BREAK_CONNECTIONS="1", FINISHED_STATUS="3"), 3)
+    output = finish(
+        pod.tpu("run", "--", "--config=sine", AWKWARD, BREAK_CONNECTIONS="1", FINISHED_STATUS="3"), 3
+    )
     assert "Training" in output and pod.lines("workers/0/ebml-jax/arguments").count("--config=sine") == 1
-    finish(pod.tpu("run", "--", "--config=sine"))
+    finish(pod.tpu("run", "--", "--config=sine", AWKWARD))
     assert pod.lines("workers/0/ebml-jax/arguments").count("--config=sine") == 2
 
 
@@ -202,13 +226,13 @@ def test_a_retry_starts_no_second_trainer_but_a_new_run_does(pod):
 def test_a_job_outlives_its_connection_keeps_its_slice_and_saves_when_stopped(pod):
     pod.write("rows.csv", "first")
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup the launcher would ignore it.
-    launcher = pod.tpu("run", "--data=rows.csv", "--", "--config=table")
+    launcher = pod.tpu("run", "--data=rows.csv", "--", "--config=table", AWKWARD)
     signal.signal(signal.SIGHUP, inherited)
     pod.wait_for("workers/0/ebml-jax/arguments", launcher)
     os.killpg(launcher.pid, signal.SIGHUP)
     launcher.communicate()
     pod.write("rows.csv", "second")
-    assert "Another job" in finish(pod.tpu("run", "--data=rows.csv", "--", "--config=drug"), 2)
+    assert "Another job" in finish(pod.tpu("run", "--data=rows.csv", "--", "--config=drug", AWKWARD), 2)
     assert pod.lines("workers/0/ebml-jax/brought/path/rows.csv") == ["first"]
     assert "Stopped" in finish(pod.tpu("stop"))
     assert finish(pod.tpu("logs")).splitlines() == ["Training on GPU none", "Stopped"]

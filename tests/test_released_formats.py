@@ -18,6 +18,7 @@ import ebml_jax
 from ebml_jax import experiment
 from ebml_jax.config import read_config, update
 from ebml_jax.errors import UserError
+from ebml_jax.runs import comparison
 from ebml_jax.runs.fitted_table import FittedTable
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.checkpoints import Checkpoints
@@ -45,7 +46,7 @@ def assert_predicts_the_table(workdir, **options):
     expected = expected.fillna({"ood_reason": ""})
     given = expected.iloc[:, : expected.columns.get_loc("prediction")]
     result = ebml_jax.load(workdir).predict_table(given, **options)
-    added = ["in_range", "ood_reason"][: 1 + options.get("explain", False)]
+    added = ["in_range", *["ood_reason"] * options.get("explain", False), "labelled_rows"]
     newer = [name for name in added if name not in expected]
     assert list(result) == [*expected, *newer]
     result = result.drop(columns=newer)
@@ -75,6 +76,7 @@ def test_it_evaluates_the_same(expected):
         assert_agrees_within_noise(metrics, unadapted)
     else:
         assert {key: metrics[key] for key in unadapted} == pytest.approx(unadapted, rel=5e-3, abs=1e-3)
+        assert comparison.Run.read("again").met_the_tasks_of(comparison.Run.read("."))
 
 
 def assert_agrees_within_noise(metrics, released):
@@ -134,3 +136,10 @@ def test_members_that_trained_side_by_side_are_not_continued(expected, lacks):
     with pytest.raises(UserError, match="earlier release.*fit again in a new --workdir"):
         experiment.train(config, ".")
     assert contents(Path()) == before
+
+
+@pytest.mark.parametrize("expected", ["format_1_table", "format_2_counts"], indirect=True)
+def test_an_option_of_the_stored_run_is_not_inherited(expected):
+    settings = {key: value for key, value in expected["settings"].items() if key != "eval.tasks"}
+    with pytest.raises(UserError, match="holds another run: eval.tasks is"):
+        experiment.train(update(read_config("table"), settings), ".")

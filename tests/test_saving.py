@@ -4,15 +4,24 @@ import json
 import pickle
 import shutil
 
+import chex
 import joblib
 import pandas as pd
 import pytest
 
 import ebml_jax
 from ebml_jax.errors import UserError
+from ebml_jax.files import CHECKSUMS
 from ebml_jax.runs.loading import Snapshot
-from tests.small import contents
+from ebml_jax.runs.trained_models import TrainedModel
+from ebml_jax.runs.workdir import Workdir
+from tests import small
 from tests.test_released_formats import FIXTURES, assert_predicts_the_table
+
+
+def contents(folder):
+    """Saving adds the checksums that an earlier release did not write."""
+    return {name: content for name, content in small.contents(folder).items() if name != CHECKSUMS}
 
 
 def test_a_model_outlives_its_folder_and_saves_all_of_the_run(tmp_path):
@@ -84,3 +93,20 @@ def test_a_pickle_of_an_earlier_release_opens(tmp_path):
     model = pickle.loads(pickled)
     model.save(tmp_path)
     assert model.targets == ("moths",) and contents(tmp_path) == files
+
+
+def test_a_model_without_its_calibration_is_refused(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format_1", tmp_path / "run")
+    (folder / "calibration.npz").unlink()
+    with pytest.raises(UserError, match="is not calibrated.*ebml-jax eval"):
+        ebml_jax.load(folder)
+
+
+def test_a_trained_model_is_handed_on_as_its_bare_parameters(tmp_path):
+    model = ebml_jax.load(FIXTURES / "format_2_counts")
+    for _ in range(2):
+        model.without_rows().save(tmp_path)
+    kept = {"parameters.msgpack", "calibration.npz", "importance.json", "metrics.json", "config.json"}
+    assert contents(tmp_path).keys() == kept and b"traps.csv" not in contents(tmp_path)["config.json"]
+    before, after = (TrainedModel.read(Workdir(each)) for each in (FIXTURES / "format_2_counts", tmp_path))
+    chex.assert_trees_all_equal(before.members, after.members)

@@ -3,7 +3,10 @@
 import json
 import pickle
 import shutil
+import signal
 import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,9 +15,14 @@ import pytest
 import ebml_jax
 from ebml_jax import main
 from ebml_jax.errors import UserError
+from ebml_jax.files import CHECKSUMS
+from ebml_jax.learners.deep_mixed import DeepMixed
+from ebml_jax.learners.profiles import recalls_labels
 from ebml_jax.runs import closed_form, table_runs
 from ebml_jax.runs.folder import Folder
+from ebml_jax.runs.trained_models import TrainedModel
 from ebml_jax.runs.workdir import Workdir
+from ebml_jax.tables import exporting
 from ebml_jax.tables.episodes import draw_episodes
 from ebml_jax.tables.reading.recipe import TableRecipe
 from ebml_jax.tables.settings import section_of
@@ -27,9 +35,11 @@ QUICK = {"data.folds": 2, "data.shots": 4, "eval.tasks": 48, "eval.calibration_t
 QUICK |= {"eval.fewer_shots": (), "eval.adapt": False}
 IN_ORDER = (
     "config.json",
+    "training_rows.npz",
     "process.npz",
     "calibration.npz",
     "importance.json",
+    "summary.json",
     "metrics.json",
     "tasks.csv",
     "report.html",
@@ -70,7 +80,7 @@ def copy(finished, tmp_path):
 
 def test_a_run_writes_the_closed_form_model_in_the_present_format(finished):
     stored = json.loads((finished / "config.json").read_text())
-    assert contents(finished).keys() == set(IN_ORDER) and stored["format_version"] == 3
+    assert contents(finished).keys() == {*IN_ORDER, CHECKSUMS} and stored["format_version"] == 3
     assert stored["config"]["learner"] == {"name": "process"} and "train" not in stored["config"]
 
 
@@ -98,6 +108,9 @@ def test_saving_a_model_makes_the_report_that_a_work_directory_would_have(table,
     with only_plots():
         model.save(tmp_path)
     assert contents(tmp_path) == contents(finished)
+    for folder in tmp_path, finished:
+        private = {path.name for path in folder.iterdir() if not path.stat().st_mode & 0o077}
+        assert private >= {"training_rows.npz", "tasks.csv", "report.html"}
 
 
 @pytest.mark.parametrize(
@@ -130,7 +143,11 @@ def test_a_damaged_file_is_named(copy, name):
         (FARMS, {"extra": {"seed": 1}}, "holds another run: seed is 0 there and 1 here"),
         (FARMS, {"extra": {"data.folds": 3}}, "holds another run: data.folds is 2 there and 3 here"),
         (FARMS, {"learner": "cnp"}, "holds another run: learner.name is 'process' there"),
+        (FARMS, {"extra": {"data.ignore": "rain"}}, "data.ignore is '' there and 'rain' here"),
         (FARMS[1:], {}, "The training data differ"),
+        (FARMS.assign(**{"yield": FARMS["yield"] * 1000}), {}, "The training data differ"),
+        (FARMS.assign(rain=FARMS.rain + 1e-4), {}, "The training data differ"),
+        (FARMS.assign(farm="a" + FARMS.farm), {}, "The training data differ"),
     ],
 )
 def test_another_config_or_other_data_are_refused_and_nothing_is_lost(copy, rows, change, message):
@@ -173,6 +190,96 @@ def test_the_command_takes_up_what_fit_began_and_eval_repeats_its_metrics(table,
         main.main(["eval", f"--workdir={copy}", "--config.data.folds=3"])
 
 
+def command(name, workdir, *words):
+    main.main([name, f"--workdir={workdir}", *map(str, words)])
+
+
+def test_each_command_replaces_its_own_output_and_no_other(table, finished, tmp_path):
+    NEW.assign(**{"yield": NEW["yield"][::2]}).to_csv(tmp_path / "new.csv", index=False)
+    given = f"--input={tmp_path / 'new.csv'}"
+    calls = {
+        "predicted.csv": ("predict", given, "--quantiles=0.1,0.5", "--level=0.9,0.5", "--noknown"),
+        "next.csv": ("suggest", given),
+        "draws.csv": ("sample", given, "--n=3"),
+        "tasks.csv": ("summary",),
+        "importance.csv": ("importance",),
+    }
+    pictures = {f"rain.{kind}": ("summary", "--effect=rain") for kind in ("png", "pdf", "svg", "tsv")}
+    for output, (name, *words) in 2 * list((calls | pictures).items()):
+        command(name, finished, *words, f"--output={tmp_path / output}")
+    assert {"lower_0.5", "quantile_0.1"} < set(pd.read_csv(tmp_path / "predicted.csv"))
+    assert pd.read_csv(tmp_path / "draws.csv").shape == (len(NEW), 3)
+    before = contents(tmp_path), contents(table.parent)
+    for output, (name, *words) in calls.items():
+        others = [tmp_path / other for other in (*calls, "new.csv") if other != output]
+        for path in others[0], others[-1], table, finished / "tasks.csv":
+            with pytest.raises(UserError, match="choose another place"):
+                command(name, finished, *words, f"--output={path}")
+    for path in finished / "config", finished / "evaluated", tmp_path / "new.csv":
+        with pytest.raises(UserError, match="choose another place"):
+            command("export", finished, f"--output={path}")
+    with pytest.raises(UserError, match="tasks.csv exists, and no run wrote it"):
+        command("eval", finished, f"--output={tmp_path}")
+    assert (contents(tmp_path), contents(table.parent)) == before
+
+
+def test_what_is_handed_on_holds_no_row_name_or_path(table, finished, tmp_path):
+    for _ in range(2):
+        command("save", finished, "--norows", f"--output={tmp_path / 'bare'}")
+    bare = ebml_jax.load(tmp_path / "bare")
+    assert_same_answers(bare, ebml_jax.load(finished))
+    assert not bare.predict_table(FARMS[:2].assign(**{"yield": np.nan})).labelled_rows.any()
+    assert "Inputs:" in str(bare) and bare.summary().tasks.empty
+    bare.export(tmp_path / "model", adapt="never")
+    assert exporting.IS_ARTIFACT(tmp_path / "model") and exporting.IS_DESCRIPTION(tmp_path / "model.json")
+    for content in *contents(tmp_path).values(), pickle.dumps(bare):
+        paths = table.parent, Path(ebml_jax.__file__).parent, Path(np.__file__).parent.parent
+        assert not [
+            secret for secret in (*paths, '"0-17"', "training_rows") if str(secret).encode() in content
+        ]
+
+
+def test_update_writes_another_work_directory_which_a_new_fit_leaves_alone(table, finished, tmp_path):
+    NEW.to_csv(tmp_path / "more.csv", index=False)
+    for _ in range(2):
+        command("update", finished, f"--input={tmp_path / 'more.csv'}", f"--output={tmp_path / 'more'}")
+    asked = NEW[:1].assign(**{"yield": np.nan})
+    assert ebml_jax.load(tmp_path / "more").predict_table(asked).labelled_rows.tolist() == [6]
+    with pytest.raises(UserError, match="rows that `update` added"):
+        fit(table, tmp_path / "more")
+
+
+@pytest.mark.parametrize("name", IN_ORDER)
+def test_a_flipped_bit_is_refused_or_its_file_left_out(copy, name, caplog):
+    content = bytearray((copy / name).read_bytes())
+    content[content.rindex(b"1")] ^= 2  # In text, a 1 becomes a 3.
+    (copy / name).write_bytes(content)
+    if name in ("metrics.json", "tasks.csv", "report.html"):
+        ebml_jax.load(copy)
+        assert f"{name} does not match its checksum" in caplog.text
+    else:
+        with pytest.raises(UserError, match=f"{name} is damaged"):
+            ebml_jax.load(copy)
+
+
+def test_the_command_for_a_table_imports_no_network_and_fails_if_it_is_ended(table, copy):
+    keys = QUICK | {"data.path": table, "data.task": "farm", "data.target": "yield"}
+    words = ["--config=table", f"--workdir={copy}", *(f"--config.{key}={keys[key]}" for key in keys)]
+    code = f"""
+import signal, sys
+from ebml_jax import main
+from ebml_jax.runs import fitted_table
+
+def ended(*_):
+    print(sorted({{"flax", "optax", "orbax"}} & sys.modules.keys()), flush=True)
+    signal.raise_signal(signal.SIGTERM)
+
+fitted_table.calibrate, sys.argv[1:] = ended, {words}
+main.run()
+"""
+    assert finish(start([sys.executable, "-c", code]), -signal.SIGTERM).endswith("[]\n")
+
+
 def test_no_member_is_fitted_to_the_labels_of_its_own_fold(finished):
     config = closed_form.stored_config(Folder(finished))
     table = section_of(config, "data", TableRecipe).read()
@@ -186,7 +293,7 @@ def test_no_member_is_fitted_to_the_labels_of_its_own_fold(finished):
     assert np.abs(after - before)[0].max() < 1e-3 and np.abs(after - before)[1].max() > 0.1
 
 
-def test_a_named_learner_takes_several_targets_and_stops_on_validation_loss(tmp_path, caplog):
+def test_a_named_learner_takes_several_targets_and_stops_on_validation_loss(tmp_path):
     frame = made_up_farms(20, 30).assign(straw=lambda f: 1000 * f["yield"])
     still = {"train.steps": 500, "train.patience": 2, "train.learner.rate": 0.0, "data.max_shots": 10}
     settings = small_settings("table:cnp", still | {"eval.adapt": False, "eval.fewer_shots": ()})
@@ -198,10 +305,9 @@ def test_a_named_learner_takes_several_targets_and_stops_on_validation_loss(tmp_
     result = model.predict_table(frame[:9], adapt="never")
     assert model.targets == ("yield", "straw") and (result.upper_straw > 100 * result.upper_yield).all()
 
-    (tmp_path / "calibration.npz").unlink()
-    result = ebml_jax.load(tmp_path).predict_table(frame[:9], adapt="never")
-    assert "is not calibrated" in caplog.text and result.ood_p_value.isna().all()
-    assert result.upper_yield.notna().all()
+    for learner, difference in ("", "learner.name is 'cnp' there"), ("cnp", "adapt.steps is 5 there"):
+        with pytest.raises(UserError, match=difference):
+            ebml_jax.fit(frame, task="farm", target=["yield", "straw"], workdir=tmp_path, learner=learner)
 
 
 def test_molecules_train_a_network_for_each_fold_and_resume_after_a_kill(tmp_path, monkeypatch):
@@ -220,6 +326,9 @@ def test_molecules_train_a_network_for_each_fold_and_resume_after_a_kill(tmp_pat
             raise InterruptedError
         return run(loop, key)
 
+    # Validation would not confirm the molecule model after so few steps.
+    variants = DeepMixed.variants
+    monkeypatch.setattr(DeepMixed, "variants", lambda *arguments: variants(*arguments)[-1:])
     monkeypatch.setattr(Loop, "run", killed_before_the_second_member)
     with pytest.raises(InterruptedError):
         fit_assays()
@@ -233,4 +342,26 @@ def test_molecules_train_a_network_for_each_fold_and_resume_after_a_kill(tmp_pat
     folds = section_of(folder.read().config, "data", TableRecipe).read(rows).folds
     assert seen[2:] == [set(np.flatnonzero(folds != member).tolist()) for member in range(2)]
     assert [max(each.steps()) for each in folder.checkpoints()] == [20, 20]
-    assert_same_answers(model, pickle.loads(pickle.dumps(model)), rows[:8])
+    assert_hands_on_no_label(model, folder, rows, tmp_path / "handed_on")
+
+
+def assert_hands_on_no_label(model, folder, rows, output):
+    assert all(map(recalls_labels, TrainedModel.read(folder).members))
+    assert not (Path(folder.path) / "folds" / "0" / "checkpoints").stat().st_mode & 0o077
+    bare = pickle.loads(pickle.dumps(model.without_rows()))
+    bare.save(output)
+    assert not any("memory" in member.learner for member in TrainedModel.read(Workdir(output)).members)
+    assert contents(output).keys() == {"parameters.msgpack", "calibration.npz", "config.json", CHECKSUMS}
+    widths = [np.load(Path(each, "calibration.npz"))["widths"] for each in (folder.path, output)]
+    assert not np.array_equal(*widths)
+    some = rows[:8].assign(activity=rows.activity[:4])
+    full, forgetful = (each.predict_table(some, adapt="never", known=False) for each in (model, bare))
+    assert forgetful.ood_score[0] == pytest.approx(full.ood_score[0], rel=1e-4)
+    assert not np.allclose(forgetful.prediction, full.prediction)
+
+    with mock.patch.object(exporting, "export") as export:
+        model.export(output / "exported")
+    assert not exporting.holds_labels(export.call_args.args[1])
+    (folder.path / "calibration_without_rows.npz").unlink()
+    with pytest.raises(UserError, match="too narrow without them; run `ebml-jax eval`"):
+        ebml_jax.load(folder.path).export(output / "exported")

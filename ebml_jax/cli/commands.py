@@ -60,9 +60,24 @@ class Call(NamedTuple):
     def config(self) -> "ConfigDict":
         if not self.options.config:
             raise UserError("Name a config, as in --config=sine; --help shows more.")
-        from ebml_jax.config import flatten, read_config, update
+        from ebml_jax.config import read_config
 
-        config = read_config(self.options.config)
+        return self.overridden(read_config(self.options.config))
+
+    def training_config(self) -> "ConfigDict":
+        """The default model of a table does without the networks' libraries, which take seconds to import."""
+        from ebml_jax.config_keys import flatten
+        from ebml_jax.tables.settings import closed_form_config
+
+        is_default = self.options.config == "table" and not Path("table").is_file()
+        is_alone = self.options.seeds is None and self.options.sweep is None
+        if is_default and is_alone and self.overrides.keys() <= flatten(closed_form_config()).keys():
+            return self.overridden(closed_form_config())
+        return self.config()
+
+    def overridden(self, config: "ConfigDict") -> "ConfigDict":
+        from ebml_jax.config_keys import flatten, update
+
         return update(config, parse_overrides(self.overrides, flatten(config)))
 
     def register(self) -> None:
@@ -73,20 +88,39 @@ class Call(NamedTuple):
             read_config(self.options.config)
 
     def model(self) -> Any:
+        from ebml_jax.config_keys import CLOSED_FORM
+        from ebml_jax.runs.folder import Folder
         from ebml_jax.runs.loading import load
 
         self.register()
+        if Folder(self.options.workdir).learner() not in ("", CLOSED_FORM):
+            from ebml_jax.training.runtime import use_compilation_cache
+
+            use_compilation_cache()
         return load(self.options.workdir)
 
     def table_model(self, command: str) -> Any:
-        if not hasattr(model := self.model(), command):
+        if not hasattr(model := self.model(), "predict_table"):
             raise UserError(f"{command} is for tables, and the model in {self.options.workdir} is of images.")
         return model
+
+    def output(self) -> Path:
+        """It is never the table that the model was trained on, whichever command wrote that."""
+        from ebml_jax.runs.folder import Folder
+
+        output, folder = Path(self.options.output).expanduser(), Folder(self.options.workdir)
+        if output.is_file() and folder.holds_run:
+            training = Path(folder.stored_settings().get("data.path", ""))
+            if training.is_file() and training.samefile(output):
+                raise UserError(
+                    f"--output would overwrite the training data, {training}; choose another place."
+                )
+        return output
 
     def source_and_output(self) -> tuple[Path, Path]:
         from ebml_jax.tables.writing import require_writable
 
-        source, output = (Path(path).expanduser() for path in (self.options.input, self.options.output))
+        source, output = Path(self.options.input).expanduser(), self.output()
         if output.resolve().is_relative_to(source.resolve()):
             raise UserError("--output would overwrite --input, or add to it; choose another place.")
         require_writable(output)
@@ -100,10 +134,20 @@ class Call(NamedTuple):
         }
 
 
+def _prepare_jax(keeps_programs: bool) -> None:
+    """The process is the command's own, so it may set what a library call must leave alone."""
+    from ebml_jax.training.runtime import use_all_cores, use_compilation_cache
+
+    use_all_cores()
+    if keeps_programs:
+        use_compilation_cache()
+
+
 def train(call: Call) -> None:
-    config = call.config()
+    config = call.training_config()
     from ebml_jax.runs import starting
 
+    _prepare_jax(config.get("runtime", {}).get("compilation_cache", True))
     name = Path(call.options.config).name.replace(".py", "").replace(":", "_")
     passed = (
         [*call.overrides, "learner.name"]
@@ -148,11 +192,12 @@ def check(call: Call) -> None:
 
 
 def evaluate(call: Call) -> None:
-    from ebml_jax.runs import starting, workdir
+    from ebml_jax.runs import starting
 
     call.register()
-    current = workdir.Workdir(call.options.workdir).stored_settings()
-    starting.evaluate(call.options.workdir, parse_overrides(call.overrides, current), call.options.output)
+    overrides = parse_overrides(call.overrides, starting.stored_settings(call.options.workdir))
+    _prepare_jax(overrides.get("runtime.compilation_cache", True))
+    starting.evaluate(call.options.workdir, overrides, call.options.output)
 
 
 def predict(call: Call) -> None:
@@ -181,7 +226,8 @@ def predict(call: Call) -> None:
 
 def suggest(call: Call) -> None:
     source, output = call.source_and_output()
-    _write(call.table_model("suggest").suggest(source, **call.values("n", "task", "known")), output)
+    model = call.table_model("suggest")
+    _write(model.suggest(source, **call.values("n", "task", "known")), output, to_fill_in=model.targets)
 
 
 def sample(call: Call) -> None:
@@ -200,21 +246,22 @@ def add_rows(call: Call) -> None:
 
 
 def save(call: Call) -> None:
-    model = call.model() if call.options.rows else call.table_model("without_rows").without_rows()
+    model = call.model() if call.options.rows else call.table_model("save --norows").without_rows()
     model.save(call.options.output)
     print(f"Wrote the model to {call.options.output}.")
 
 
 def summary(call: Call) -> None:
     model, name = call.table_model("summary"), call.options.effect
-    output = Path(call.options.output).expanduser() if call.options.output else None
+    output = call.output() if call.options.output else None
     if output is None:
         print(model.summary().curve_text(name) if name else model.summary())
-    elif name and output.suffix.lower() in PICTURES:
-        from ebml_jax.files import replacing
+    elif output.suffix.lower() in PICTURES:
+        if not name:
+            raise UserError("A picture shows one input; name it with --effect=INPUT.")
+        from ebml_jax.serving.outputs import write_figure
 
-        with replacing(output) as partial:
-            model.plot(name).savefig(partial, dpi=150)
+        write_figure(model.plot(name), output, "summary", dpi=150)
         print(f"Wrote {output}.")
     else:
         _write(model.effect(name) if name else model.summary().tasks, output)
@@ -223,24 +270,26 @@ def summary(call: Call) -> None:
 def importance(call: Call) -> None:
     table = call.table_model("importance").importance()
     if call.options.output:
-        _write(table, Path(call.options.output).expanduser())
+        _write(table, call.output())
     else:
         # A terminal's control code in a column's name must not act.
         shown = table.assign(input=table.input.str.replace(r"[\x00-\x1f\x7f-\x9f]", " ", regex=True))
         print(shown.to_string(index=False, float_format="{:.3f}".format))
 
 
-def _write(table: "pd.DataFrame", output: Path) -> None:
+def _write(table: "pd.DataFrame", output: Path, to_fill_in: Sequence[str] = ()) -> None:
     from ebml_jax.tables.writing import write_table
 
-    write_table(table, output)
+    write_table(table, output, to_fill_in)
     print(f"Wrote {len(table):,} rows to {output}.")
 
 
 def export(call: Call) -> None:
-    output = Path(call.options.output).expanduser()
+    output = call.output()
     if not hasattr(model := call.model(), "export"):
         raise UserError("Image classifiers cannot be exported; use predict, or ebml_jax.load.")
+    if "," in call.options.level:
+        raise UserError("An export has one --level; write another export for each of the others.")
     model.export(output, **call.values("adapt", "alpha", "level"))
     print(f"Wrote {output}, and its description to {output}.json.")
 

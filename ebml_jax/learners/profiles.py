@@ -5,6 +5,8 @@ A molecule's profile holds its standardised label in each training task that has
 residuals are regressed on the profiles, so a molecule that no training task has keeps its prediction.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +50,20 @@ def remember(rows: TrainingRows, bits: int) -> PyTree:
         "tasks": task.astype(np.int32),
         "labels": entries.to_numpy(np.float32) * used[..., None],
     }
+
+
+def recalls_labels(model: Any) -> bool:
+    """Whether a model's `Params` hold training labels. Those that validation did not confirm are zeros."""
+    memory = model.learner.get("memory") if isinstance(model.learner, dict) else None
+    return any(np.any(part) for part in jax.tree.leaves(memory))
+
+
+def without_labels(model: Any) -> Any:
+    """`Params` to which every molecule is new. They keep their shapes, and so their compiled programs."""
+    if not recalls_labels(model):
+        return model
+    blank = jax.tree.map(np.zeros_like, model.learner["memory"])
+    return model._replace(learner=model.learner | {"memory": blank})
 
 
 def profiles(memory: PyTree, bits: Float[Array, "rows bits"]) -> Float[Array, "rows columns"]:

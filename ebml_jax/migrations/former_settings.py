@@ -45,7 +45,11 @@ REVISED_DEFAULTS = (
     *("train.data_energy.kind", "train.data_energy.rate", "train.prior_energy.rate", "train.validate_every"),
     "data.backbone",
 )
-"""Since format 1, in some bundled config or settings class. Tables have a rule of their own."""
+"""Since format 1, in some bundled config or settings class."""
+REVISED_FOR_TABLES = ("data.far_labels",)
+"""Since format 2."""
+FORMER_LEARNERS = {1: "ebml_deep_kernel", 2: "ebml_deep_mixed"}
+"""The default for tables in each format."""
 
 LENGTHENED = {("curves", 16_000, 32_000)}
 """Data whose default `train.steps` rose, from and to."""
@@ -71,15 +75,24 @@ def inherited_keys(written: Mapping[str, Any], config: ConfigDict) -> set[str]:
     """The keys that are newer than the run whose config.json is `written`, or have another default since."""
     keys = flatten(config).keys()
     revised = REVISED_DEFAULTS if written["format_version"] == 1 else written.get("inherited", ())
+    if written["format_version"] in FORMER_LEARNERS and config.data.name == "table":
+        revised = (*revised, *REVISED_FOR_TABLES, *["learner.name"] * inherits_learner(written))
     return (keys - flatten(written["config"]).keys()) | (keys & revised)
+
+
+def inherits_learner(written: Mapping[str, Any]) -> bool:
+    """Whether the run is of a table, and its learner was the default then."""
+    config, former = written["config"], FORMER_LEARNERS.get(written["format_version"])
+    was_default = config["learner"]["name"] == former or "learner.name" in written.get("inherited", ())
+    return config["data"]["name"] == "table" and was_default
 
 
 def with_former_defaults(
     config: ConfigDict, written: Mapping[str, Any], passed: Collection[str]
 ) -> ConfigDict:
     """The inherited keys keep their stored values, unless the user has `passed` them."""
-    stored, kept = flatten(from_stored(written["config"])), inherited_keys(written, config)
-    if kept and (config.data.name, stored["train.steps"], config.train.steps) in LENGTHENED:
+    stored, kept = flatten(from_stored(written["config"])), inherited_keys(written, config) - {"learner.name"}
+    if kept and (config.data.name, stored["train.steps"], flatten(config).get("train.steps")) in LENGTHENED:
         kept.add("train.steps")
     as_it_was = {key: stored[key] for key in (kept & stored.keys()) - set(passed)}
     return update(config.copy_and_resolve_references(), as_it_was)

@@ -10,7 +10,11 @@ import numpy as np
 from ebml_jax.columns.schema import Schema
 from ebml_jax.evaluation.importance import Importance
 from ebml_jax.evaluation.metrics import detection_metrics, mean_metric, median_metric
+from ebml_jax.files import fingerprint
 from ebml_jax.inference.calibration import Calibration, LearningCurve
+
+TASKS_OF_A_HASH = 32
+"""The few labels of a single task could be guessed from its hash."""
 
 
 class TaskFigures(NamedTuple):
@@ -20,7 +24,7 @@ class TaskFigures(NamedTuple):
     families: np.ndarray
     shots: np.ndarray
     signatures: np.ndarray
-    """A number by which `compare` recognises each task."""
+    """A number that depends on each task's labels. tasks.csv gets only what `hashed` makes of them."""
     p_values: np.ndarray
     errors: dict[str, np.ndarray]
     scores: dict[str, np.ndarray]
@@ -76,12 +80,18 @@ class Measurements:
                 "family": figures.families,
                 "group": [names.get(group, "" if group < 0 else str(group)) for group in figures.groups],
                 "shots": figures.shots,
-                "signature": figures.signatures,
+                "signature": hashed(figures.signatures),
             }
             measured = dict(sorted(figures.errors.items())) | figures.scores
             parts.append(pd.DataFrame(identity | measured).assign(p_value=figures.p_values))
         table = pd.concat(parts, ignore_index=True)
         return as_inert(table).to_csv(index=False, lineterminator="\n")
+
+
+def hashed(signatures: np.ndarray) -> list[str]:
+    """For each task, the hash of a run of tasks around it, by which `compare` recognises them."""
+    runs = np.array_split(np.asarray(signatures, np.float32) + 0, max(len(signatures) // TASKS_OF_A_HASH, 1))
+    return [f"h{fingerprint([run])}" for run in runs for _ in run]
 
 
 def summarise(results: Mapping[str, TaskFigures]) -> dict[str, float]:

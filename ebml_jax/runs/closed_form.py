@@ -11,7 +11,8 @@ from ebml_jax.columns.schema import Schema
 from ebml_jax.config_keys import CLOSED_FORM, flatten, require_key, update
 from ebml_jax.errors import as_user_error
 from ebml_jax.inference.far_off import NARROWEST_LIMIT, Limits
-from ebml_jax.runs.folder import CALIBRATION, PROCESS, Folder
+from ebml_jax.runs.folder import Folder
+from ebml_jax.serving.run_files import CALIBRATION, PROCESS
 from ebml_jax.tables.adapting import Auto
 from ebml_jax.tables.alarm.judging import Judge
 from ebml_jax.tables.alarm.statistics import Statistics

@@ -1,5 +1,6 @@
 """Several work directories as one table and one plot, with the seeds of a run taken together."""
 
+import io
 import json
 import logging
 import os
@@ -14,16 +15,20 @@ from scipy import stats
 
 from ebml_jax.config_keys import PLACE_KEYS
 from ebml_jax.errors import UserError, as_user_error
-from ebml_jax.files import replacing
 from ebml_jax.report.canvas import ID_COLOUR, STYLE, panels
+from ebml_jax.report.measurements import hashed
 from ebml_jax.report.tables import figure
 from ebml_jax.runs.workdir import Workdir
+from ebml_jax.serving.outputs import holding, require_replaceable, write_figure
+from ebml_jax.serving.run_files import METRICS, TASKS
 from ebml_jax.tables.writing import write_table
 
 UNIMPORTANT = tuple({*PLACE_KEYS, "seed", "train.checkpoint_every", "paper"} - {"data.weights"})
 """No fingerprint is compared here, and other weights may be another backbone."""
 SPLITTING = ("data.test_share", "data.target_kind")
 """A table's learners differ in these by default, which must not keep them from being compared."""
+SAME_HASHES = 0.9
+"""Two machines may round a few tasks differently."""
 HEADLINES = (
     *("id/mse", "id/bce", "id/accuracy", "id/nll", "id/r2"),
     *("ood/mse", "ood/mse_adapted", "ood/accuracy", "ood/accuracy_adapted"),
@@ -44,9 +49,11 @@ class Run(NamedTuple):
         folder = Workdir(workdir)
         settings = folder.read_settings()
         message = f"{workdir} has no results that can be read; finish its run, or run `ebml-jax eval`."
-        with as_user_error(message, OSError, ValueError), (folder.path / "tasks.csv").open() as file:
-            tasks = pd.read_csv(file, usecols=["split", "shots", "signature"])
-            return Run(str(workdir), settings, json.loads((folder.path / "metrics.json").read_text()), tasks)
+        with as_user_error(message, OSError, ValueError):
+            tasks = pd.read_csv(io.BytesIO(folder.read_file(TASKS)), usecols=["split", "shots", "signature"])
+            if tasks.signature.dtype.kind in "if":  # As earlier releases wrote it.
+                tasks["signature"] = tasks.groupby("split").signature.transform(hashed)
+            return Run(str(workdir), settings, json.loads(folder.read_file(METRICS)), tasks)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -55,7 +62,7 @@ class Run(NamedTuple):
     def met_the_tasks_of(self, other: "Run") -> bool:
         mine, theirs = self.tasks, other.tasks
         same_rows = mine[["split", "shots"]].equals(theirs[["split", "shots"]])
-        return same_rows and np.allclose(mine.signature, theirs.signature, rtol=1e-4, atol=1e-4)
+        return same_rows and (mine.signature == theirs.signature).mean() >= SAME_HASHES
 
 
 def over_seeds(runs: Sequence[Run]) -> dict[str, float]:
@@ -73,9 +80,13 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
     groups = _grouped([Run.read(each) for workdir in workdirs for each in _runs_in(workdir)])
     found = {label: over_seeds(runs) for label, runs in groups.items()}
     seeds = pd.DataFrame({"run": list(groups), "seeds": [len(runs) for runs in groups.values()]})
-    write_table(pd.concat([seeds, pd.DataFrame(found.values())], axis=1), output / "comparison.csv")
+    table, picture = output / "comparison.csv", output / "comparison.png"
+    # Earlier releases did not mark the picture, so it is known by the table beside it.
+    is_own = holding(b"PNG" if table.exists() else b"ebml-jax compare")
+    require_replaceable(picture, is_own)
+    write_table(pd.concat([seeds, pd.DataFrame(found.values())], axis=1), table)
     keys = [key for key in HEADLINES if any(each.get(key) is not None for each in found.values())]
-    with matplotlib.rc_context(STYLE), replacing(output / "comparison.png") as partial:
+    with matplotlib.rc_context(STYLE):
         columns, rows = min(len(keys), 3), range(len(found))
         plot, grid = panels(-(-len(keys) // columns), columns, height=1 + 0.3 * len(found), sharey=True)
         for axes, key in zip(grid.flat, keys, strict=False):
@@ -85,7 +96,7 @@ def compare(workdirs: Sequence[str], output: Path) -> str:
             axes.set(title=key, yticks=rows, yticklabels=list(found), ylim=(len(found) - 0.5, -0.5))
         for axes in grid.flat[len(keys) :]:
             axes.remove()
-        plot.savefig(partial, dpi=110)
+        write_figure(plot, picture, "compare", 110, is_own)
     shown = seeds.assign(**{key: [figure(each, key) for each in found.values()] for key in keys})
     note = "± gives 95% intervals: over seeds, or one seed's tasks. AUROC is in percent."
     return f"{shown.to_string(index=False)}\n\n{note}\nAll metrics, and a plot: {output}"

@@ -23,19 +23,22 @@ from ebml_jax.evaluation.evaluator import Evaluator, Results
 from ebml_jax.evaluation.importance import Importance, importances
 from ebml_jax.evaluation.protocols import means_over_tasks, plain_predictor
 from ebml_jax.evaluation.settings import Evaluation
+from ebml_jax.evaluation.temperature import fit_temperatures, probabilities
 from ebml_jax.files import as_npz
 from ebml_jax.inference.answer import Calibrated
 from ebml_jax.learners.base import TrainingRows
+from ebml_jax.learners.profiles import recalls_labels, without_labels
 from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.report.findings import Findings, compiled_for, figures_of, summarise_domains
 from ebml_jax.report.measurements import summarise
-from ebml_jax.runs.folder import BACKBONE, CALIBRATION, IMPORTANCE, PROTOCOL
+from ebml_jax.runs.hosts import config_of_leader
 from ebml_jax.runs.options import Place, with_absolute_paths
 from ebml_jax.runs.workdir import Description, Workdir
+from ebml_jax.serving.run_files import BACKBONE, CALIBRATION, CALIBRATION_WITHOUT_ROWS, IMPORTANCE, PROTOCOL
 from ebml_jax.training.checkpoints import Checkpoints, History
 from ebml_jax.training.loop import Loop
-from ebml_jax.training.mesh import is_leader, on_leader, task_mesh
+from ebml_jax.training.mesh import KeyedMap, is_leader, on_leader, task_mesh
 from ebml_jax.training.runtime import Runtime, restoring_precision
 from ebml_jax.training.settings import Training, steps_for
 from ebml_jax.training.step import Trainer
@@ -68,10 +71,11 @@ def claimed(
     runs: Sequence[tuple[ConfigDict, Workdir]],
     load_data: Callable[[], Splits] | None = None,
     passed: Collection[str] = (),
+    require_same_rows: Callable[[], None] = lambda: None,
 ) -> Iterator[list["Experiment"]]:
     """The runs, while their folders describe them and are locked. They share data and programs."""
     build(Runtime(), runs[0][0].runtime, "runtime").start()
-    runs = [(with_absolute_paths(folder.resumed(config, passed)), folder) for config, folder in runs]
+    runs = [(with_absolute_paths(resumed(config, folder, passed)), folder) for config, folder in runs]
     for config, folder in runs:
         require_range("", 0, 2**31 - 1, seed=config.seed)
         on_leader(functools.partial(folder.require_same_run, config))
@@ -84,10 +88,11 @@ def claimed(
         for config, folder in runs:
             folder.require_same_run(config)
             folder.require_same_data(fingerprint)
+        require_same_rows()
         for config, folder in runs:
+            folder.describe(Description(config, splits.schema, fingerprint))
             if splits.backbone is not None:
                 folder.write(BACKBONE, backbone.to_bytes(splits.backbone))
-            folder.describe(Description(config, splits.schema, fingerprint))
 
     with contextlib.ExitStack() as locks:
         on_leader(lambda: [locks.enter_context(folder.lock()) for _, folder in runs])
@@ -95,12 +100,12 @@ def claimed(
         yield experiments
 
 
+def resumed(config: ConfigDict, folder: Workdir, passed: Collection[str]) -> ConfigDict:
+    return config_of_leader(config, lambda: folder.resumed(config, passed))
+
+
 def _align(runs: Sequence[tuple[ConfigDict, Workdir]], passed: Collection[str]) -> None:
-    """A resumed run keeps its stored value of a key that was not passed, which another may not share."""
-    # A new run of a table has 0 steps, for a number that suits it, and so takes that of the stored runs.
-    stored_steps = max(config.train.steps for config, _ in runs)
-    for config, _ in runs:
-        config.train.steps = config.train.steps or stored_steps
+    """A resumed run may keep a former default, which another does not share."""
     (first, first_folder), *others = ((flatten(config), folder) for config, folder in runs)
     for settings, folder in others:
         if differing := [key for key in first if key not in passed and settings.get(key) != first[key]]:
@@ -116,7 +121,7 @@ def evaluate(folder: Workdir, config: ConfigDict, destination: Workdir) -> dict[
     model, history, step = Checkpoints(folder.path / "checkpoints").restore_model()
     experiment = Experiment(config)
     folder.require_same_data(experiment.splits.fingerprint())
-    with on_leader(destination.lock) or contextlib.nullcontext():
+    with on_leader(lambda: destination.for_results(config.to_dict())) or contextlib.nullcontext():
         return experiment.report(model, history, step, destination)
 
 
@@ -143,6 +148,8 @@ class Experiment:
         self.trainer = Trainer(inference.method, build(Training(), config.train, "train"), mesh, runtime)
         self.evaluator = Evaluator(inference, self.splits, evaluation, mesh, runtime.tasks_at_once())
         self._compiled = compiled_for(inference.method)
+        predict = functools.partial(probabilities, inference.method)
+        self._probabilities = KeyedMap(mesh, predict, runtime.tasks_at_once())
 
     def under(self, config: ConfigDict) -> "Experiment":
         """The same data and programs, for a config that differs only in its seed and its rates."""
@@ -176,6 +183,13 @@ class Experiment:
         rows = TrainingRows(np.asarray(train.x), np.asarray(train.y), tasks, train.drawn())
         return self.trainer.method.learner.remembered(rows)
 
+    def temperatures(self, model: Params) -> dict[str, np.ndarray]:
+        """The arrays that calibrate a classifier of images."""
+        if not self.splits.schema.picture:
+            return {}
+        tasks = self.evaluator.draw("calibration", self.config.eval.calibration_tasks)
+        return fit_temperatures(self._probabilities, model, tasks).to_arrays()
+
     def importances(self, model: Calibrated, held_out: Results) -> list[Importance]:
         if self.splits.schema.picture or self.evaluator.measures.error_name == "accuracy":
             return []
@@ -196,8 +210,12 @@ class Experiment:
         if is_leader() and not briefly:
             _log.info("Calibrating, then evaluating on %s tasks.", self.config.eval.split)
         method, splits, likelihood = self.trainer.method, self.splits, self.trainer.method.learner.likelihood
+        if recalls_labels(model):
+            forgetful = self.evaluator.calibrate(without_labels(model), step)[0].calibration
+            on_leader(lambda: folder.write(CALIBRATION_WITHOUT_ROWS, as_npz(forgetful._asdict())))
         calibrated, curve = self.evaluator.calibrate(model, step)
-        on_leader(lambda: folder.write(CALIBRATION, as_npz(calibrated.calibration._asdict())))
+        arrays = calibrated.calibration._asdict() | self.temperatures(model)
+        on_leader(lambda: folder.write(CALIBRATION, as_npz(arrays)))
         results = self.evaluator.evaluate(calibrated)
         inputs = self.importances(calibrated, results["id"])
         by_split = {split: figures_of(each, splits, likelihood) for split, each in results.items()}

@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +19,30 @@ from ebml_jax import __version__
 from ebml_jax.columns.schema import Schema
 from ebml_jax.config_keys import flatten
 from ebml_jax.errors import UserError, as_user_error, require_extra
-from ebml_jax.files import replacing
+from ebml_jax.files import Checksums, as_npz
+from ebml_jax.serving.outputs import require_outside_runs
+from ebml_jax.serving.run_files import CALIBRATION as CALIBRATION
+from ebml_jax.serving.run_files import (
+    CONFIG,
+    EVALUATED,
+    FILES,
+    PARAMETERS,
+    PRIVATE,
+    RESULTS,
+    TRAINING_FOLDERS,
+)
+from ebml_jax.serving.run_files import IMPORTANCE as IMPORTANCE
+from ebml_jax.serving.run_files import MEMBERS as MEMBERS
+from ebml_jax.serving.run_files import PROTOCOL as PROTOCOL
+from ebml_jax.serving.run_files import ROWS as ROWS
+from ebml_jax.serving.run_files import SUMMARY as SUMMARY
+from ebml_jax.tables.held_rows import HeldRows
 
 FORMAT_VERSION = 3
-"""3 adds the closed-form model for tables, and gives each trained member of a table a folder of its own."""
+"""3 adds the closed-form model for tables, checksums, and a folder for each trained member of a table."""
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-CONFIG = "config.json"
-EVALUATED = "evaluated.json"
-"""The config behind results that `eval` wrote outside their work directory."""
-CALIBRATION = "calibration.npz"
-PROCESS = "process.npz"
-BACKBONE = "backbone.npz"
-IMPORTANCE = "importance.json"
-SUMMARY = "summary.json"
-ROWS = "training_rows.npz"
-"""The labelled rows and the names of their tasks. Only its owner may read it."""
-PROTOCOL = "protocol.csv"
-"""Each task's figures in a benchmark's own test."""
-MEMBERS = "members.json"
-"""Marks a folder of runs that train together, and names those of the last call."""
-OUTPUTS: tuple[str, ...] = ("metrics.json", "tasks.csv", "report.html")
+ROUNDING = 1e-12
+"""Saving a table and reading it again may change its numbers by this share."""
 UNREADABLE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 
 
@@ -69,6 +73,11 @@ class Folder:
         if self.remote:
             require_extra("gcsfs", "gcs", str(path))
         self.path = epath.Path(path if self.remote else Path(path).expanduser().resolve())
+        self.checksums = Checksums(self.path)
+
+    def read_file(self, name: str) -> bytes:
+        """One that does not match its checksum is refused."""
+        return self.checksums.read(name)
 
     def read_stored(self) -> dict[str, Any]:
         """config.json as it is, which needs no learner to be registered."""
@@ -76,11 +85,11 @@ class Folder:
         if not file.exists():
             raise UserError(f"{self.path} is not a work directory: it has no config.json. Check --workdir.")
         with self._reading():
-            stored = json.loads(file.read_text())
+            stored = json.loads(file.read_bytes())  # A newer format may have other checksums.
             if stored["format_version"] > FORMAT_VERSION:
                 versions = f"{stored['format_version']}, and this release reads up to {FORMAT_VERSION}"
                 raise UserError(f"{self.path} has format version {versions}; upgrade ebml-jax.")
-            return stored
+            return json.loads(self.read_file(CONFIG))
 
     @property
     def holds_run(self) -> bool:
@@ -95,7 +104,7 @@ class Folder:
     def arrays(self, name: str, cure: str) -> Iterator[Mapping[str, np.ndarray]]:
         """Those of an .npz file. One that is damaged, or lacks an array that is asked for, is refused."""
         with as_user_error(f"{self.path / name} is missing or damaged; {cure}.", *UNREADABLE):
-            yield dict(np.load(io.BytesIO((self.path / name).read_bytes()), allow_pickle=False))
+            yield dict(np.load(io.BytesIO(self.read_file(name)), allow_pickle=False))
 
     def require_settings(self, settings: Mapping[str, Any], free: tuple[str, ...]) -> None:
         """Refuses a folder that holds anything but a run with these settings, apart from the `free` keys."""
@@ -103,10 +112,11 @@ class Folder:
             if (self.path / MEMBERS).exists():
                 cure = "resume them with --seeds or --sweep, or name one of their folders"
                 raise UserError(f"{self.path} holds several runs; {cure}.")
-            ours = ("checkpoints", "folds", PROCESS, CALIBRATION, *OUTPUTS)
-            if taken := [name for name in ours if (self.path / name).exists()]:
+            if taken := [name for name in (*TRAINING_FOLDERS, *FILES) if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds {taken[0]} but no config.json; use a new --workdir.")
             return
+        if (self.path / PARAMETERS).exists():
+            raise UserError(f"{self.path} holds a model to hand on, which cannot train; use a new --workdir.")
         old = self.stored_settings()
         changed = [key for key in settings if not key.startswith(free) and old.get(key) != settings[key]]
         if changed:
@@ -121,23 +131,67 @@ class Folder:
 
     def require_same_data(self, fingerprint: str) -> None:
         if self.holds_run and self.read_stored().get("data") != fingerprint:
-            cure = "point --config.data.path at the same files, or train in a new --workdir"
-            raise UserError(f"The training data differ from those that {self.path} was trained on; {cure}.")
+            raise self._other_data()
+
+    def require_same_rows(self, held: HeldRows | None) -> None:
+        """The fingerprint is of scaled and rounded numbers, so it misses a change of unit or of a name."""
+        if held is None or not (self.holds_run and (self.path / ROWS).exists()):
+            return
+        with self.arrays(ROWS, "copy it again, or fit again in a new --workdir") as arrays:
+            stored = HeldRows.from_arrays(arrays)
+        if stored.lengths.sum() > stored.fitted:
+            raise UserError(f"{self.path} holds rows that `update` added; fit in a new --workdir.")
+        is_same = (stored.columns, stored.paths) == (held.columns, held.paths) and all(
+            old.shape == new.shape and np.allclose(old, new, rtol=ROUNDING, atol=0, equal_nan=True)
+            for old, new in zip((stored.lengths, *stored.rows), (held.lengths, *held.rows), strict=True)
+        )
+        if not is_same:
+            raise self._other_data()
+
+    def keep_rows(self, held: HeldRows | None) -> None:
+        if held is not None:
+            self.write(ROWS, as_npz(held.to_arrays()))
+
+    def _other_data(self) -> UserError:
+        cure = "point --config.data.path at the same files, or train in a new --workdir"
+        return UserError(f"The training data differ from those that {self.path} was trained on; {cure}.")
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, as_json(content))
 
     def write(self, name: str, content: str | bytes) -> None:
-        with replacing(self.path / name) as partial:
-            if name == ROWS and not self.remote:
-                Path(partial).touch(0o600)
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        """With its checksum, and never over a file that is not the run's."""
+        self.require_own([name])
+        if not self.checksums.exist:
+            self.adopt(self._own())
+        self.checksums.write(name, content.encode() if isinstance(content, str) else content, name in PRIVATE)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Takes these files as they are now, and no others, for the run's."""
+        self.checksums.begin(self.path / name for name in names if _is_file(self.path / name))
+
+    def require_own(self, names: Iterable[str]) -> None:
+        own = self._own()
+        if taken := [name for name in names if name not in own and (self.path / name).exists()]:
+            raise UserError(f"{self.path / taken[0]} exists, and no run wrote it; choose another folder.")
+
+    def _own(self) -> set[str]:
+        """The files that a run wrote. A folder of an earlier release has no list, and is known by a mark."""
+        if self.checksums.exist:
+            return self.checksums.names()
+        if self._has(CONFIG, b'"format_version"') or self._has(EVALUATED, b'"learner"'):
+            return {*FILES, EVALUATED}
+        return {MEMBERS} if self._has(MEMBERS, b"seed_") else set()
+
+    def _has(self, name: str, mark: bytes) -> bool:
+        return _is_file(self.path / name) and mark in (self.path / name).read_bytes()
 
     def lock(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps other runs out until it is exited, or this process dies. Buckets have no locks."""
         held = contextlib.ExitStack()
         if self.remote:
             return held
+        require_outside_runs(Path(self.path))
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(str(self.path / ".lock"), blocking=False))
@@ -148,6 +202,21 @@ class Folder:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. {cure}") from error
         return held
 
+    def for_results(self, config: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        """`lock`, for an evaluation. Outside a work directory its results replace only earlier ones."""
+        self.require_own((*FILES, EVALUATED))
+        with contextlib.ExitStack() as held:
+            held.enter_context(self.lock())
+            if not self.holds_run:
+                for name in RESULTS:  # They must not pass for those of this config.
+                    (self.path / name).unlink(missing_ok=True)
+                self.write_json(EVALUATED, config)
+            return held.pop_all()
+
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         message = f"{self.path / 'config.json'} is damaged; restore it, or use a new --workdir."
-        return as_user_error(message, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError)
+        return as_user_error(message, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, OSError)
+
+
+def _is_file(path: epath.Path) -> bool:
+    return path.exists() and not path.is_dir()

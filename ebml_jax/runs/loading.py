@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -11,32 +12,22 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from etils import epath
 
+from ebml_jax.columns.schema import Schema
 from ebml_jax.config_keys import CLOSED_FORM
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.evaluation.importance import Importance
-from ebml_jax.files import as_npz
+from ebml_jax.files import Damaged, as_npz, files_in, write_file
 from ebml_jax.runs import closed_form
-from ebml_jax.runs.folder import (
-    BACKBONE,
-    CALIBRATION,
-    CONFIG,
-    IMPORTANCE,
-    OUTPUTS,
-    PROCESS,
-    PROTOCOL,
-    ROWS,
-    SUMMARY,
-    UNREADABLE,
-    Folder,
-    as_json,
-)
+from ebml_jax.runs.folder import UNREADABLE, Folder, as_json
+from ebml_jax.runs.handing_on import handed_on
+from ebml_jax.serving.run_files import CONFIG, FILES, IMPORTANCE, PARAMETERS, PROCESS, RESULTS, ROWS, SUMMARY
 from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.model import Model
 
 if TYPE_CHECKING:
     from ebml_jax.serving.classifier import Classifier
 
-FILES = (BACKBONE, PROCESS, CALIBRATION, IMPORTANCE, SUMMARY, ROWS, PROTOCOL, *OUTPUTS, CONFIG)
+_log = logging.getLogger(__name__)
 
 
 def load(workdir: str | os.PathLike[str]) -> "Model | Classifier":
@@ -46,9 +37,7 @@ def load(workdir: str | os.PathLike[str]) -> "Model | Classifier":
         return closed_form.open_model(folder, Snapshot.of(folder))
     from ebml_jax.runs.trained_models import TrainedModel  # Only a trained model needs JAX.
     from ebml_jax.runs.workdir import Workdir
-    from ebml_jax.training.runtime import use_compilation_cache
 
-    use_compilation_cache()
     trained = TrainedModel.read(Workdir(workdir))
     return trained.open(Workdir(workdir), Snapshot.of(folder, trained.step, trained.checkpoints))
 
@@ -64,9 +53,8 @@ class Snapshot:
     def of(folder: Folder, step: int = 0, checkpoints: Sequence[epath.Path] = ()) -> "Snapshot":
         root = folder.path
         events = (file for each in checkpoints for file in each.parent.parent.glob("events.*"))
-        paths = *checkpoints, *events, *(root / name for name in FILES)
-        files = {}
-        for file in (file for path in paths for file in _files_in(path)):
+        files = dict(_read_files(folder))
+        for file in (file for path in (*checkpoints, *events) for file in files_in(path)):
             with as_user_error(f"Cannot read {file}; check its permissions, or copy it again.", OSError):
                 files[file.relative_to(root).as_posix()] = file.read_bytes()
         return Snapshot(step, files)
@@ -86,8 +74,13 @@ class Snapshot:
                 self._differs(folder, name) for name in present
             ):
                 raise UserError(f"{folder.path} holds another run; save to a new folder.")
+            # A molecule model's checkpoints may hold labels.
+            has_molecules = Schema.from_json(json.loads(self.files[CONFIG])["schema"]).bits > 0
+            for name in sorted(self.files.keys() - present - {*FILES}):
+                write_file(folder.path / name, self.files[name], private=has_molecules)
             # Without config.json a folder is not taken for a work directory, so that file comes last.
-            for name in sorted(self.files.keys() - present, key=CONFIG.__eq__):
+            folder.adopt(present & {*FILES})
+            for name in (name for name in FILES if name in self.files.keys() - present):
                 folder.write(name, self.files[name])
 
     def _differs(self, folder: Folder, name: str) -> bool:
@@ -119,15 +112,14 @@ class Snapshot:
         return Unsaved(self, held, self.summary, dict)
 
     def without_rows(self) -> Model:
-        """The report and tasks.csv go too, since they name tasks and show labels."""
-        stored = json.loads(self.files[CONFIG])
-        stored["config"]["data"] |= dict.fromkeys(stored["config"]["data"].keys() & {"path", "ood_tasks"}, "")
-        kept = {
-            name: content
-            for name, content in self.files.items()
-            if name not in (ROWS, "tasks.csv", "report.html")
-        }
-        return cast(Model, Snapshot(self.step, kept | {CONFIG: as_json(stored)}).open())
+        files, step = self.files, self.step
+        if PROCESS not in files and PARAMETERS not in files:
+            from ebml_jax.runs.trained_models import without_training
+
+            with tempfile.TemporaryDirectory() as folder:
+                self.save(folder)
+                files, step = without_training(folder, files), 0
+        return cast(Model, Snapshot(step, handed_on(files)).open())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -164,9 +156,18 @@ class Unsaved:
         return Snapshot, (snapshot.step, snapshot.files)
 
 
-def _files_in(path: epath.Path) -> Iterator[epath.Path]:
-    if path.is_dir():
-        for child in sorted(path.iterdir()):
-            yield from _files_in(child)
-    elif path.exists():
-        yield path
+def _read_files(folder: Folder) -> Iterator[tuple[str, bytes]]:
+    """A result that cannot be read is left out, since the model answers without it."""
+    if ROWS in folder.checksums.names() and not (folder.path / ROWS).exists():
+        _log.warning("Warning: %s has been removed, so every task is taken to be new.", folder.path / ROWS)
+    for name in (name for name in FILES if (folder.path / name).exists()):
+        try:
+            yield name, folder.read_file(name)
+        except Damaged:
+            if name not in RESULTS:
+                raise
+            _log.warning("Warning: %s does not match its checksum, and is left out.", folder.path / name)
+        except OSError as error:
+            if name not in RESULTS:
+                cure = "ask its owner for permission, or for a copy by `ebml-jax save --norows`"
+                raise UserError(f"Cannot read {folder.path / name} ({error.strerror}); {cure}.") from error

@@ -20,7 +20,8 @@ TEST_TIME_KEYS = (
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """So that `eval` finds the data from any folder."""
     config = config.copy_and_resolve_references()
-    for key in ("path", "cache", "weights"):
+    # A table's weights are a column.
+    for key in ("path",) if config.data.name == "table" else ("path", "cache", "weights"):
         path = Path(config.data.get(key, "")).expanduser()
         # Weights that are not a file are the name of a model.
         if config.data.get(key) and (key != "weights" or path.exists()):

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config_keys import CLOSED_FORM
 from ebml_jax.errors import UserError
 from ebml_jax.runs import closed_form, table_runs
-from ebml_jax.runs.folder import EVALUATED, Folder
+from ebml_jax.runs.folder import Folder
 from ebml_jax.runs.options import Place, for_evaluation
 
 if TYPE_CHECKING:
@@ -35,29 +35,34 @@ def train(
     return experiment.train(config, workdir, load_data, passed=passed)
 
 
+def stored_settings(workdir: Place) -> dict[str, Any]:
+    """By their dotted keys, with those that are newer than the run."""
+    if (folder := Folder(workdir)).learner() in ("", CLOSED_FORM):
+        return folder.stored_settings()
+    from ebml_jax.runs.workdir import Workdir
+
+    return Workdir(workdir).stored_settings()
+
+
 def evaluate(
     workdir: Place, overrides: Mapping[str, Any] | None = None, output: Place | None = None
 ) -> dict[str, float]:
     """Calibrates and evaluates the model in `workdir` again, and writes the results there or to `output`."""
-    from ebml_jax.runs import experiment
-    from ebml_jax.runs.workdir import Workdir
-    from ebml_jax.training.mesh import on_leader
-    from ebml_jax.training.runtime import Runtime
-
-    folder, destination = Workdir(workdir), Workdir(workdir if output is None else output)
+    folder, destination = Folder(workdir), Folder(workdir if output is None else output)
     in_place, overrides = destination.path == folder.path, overrides or {}
-    if folder.learner() == CLOSED_FORM:
-        stored, overrides = closed_form.stored_config(folder), closed_form.own_keys(overrides, overrides)
-    else:
-        stored = folder.read().config
-        # How the run was spread over machines says nothing about this call.
-        stored.runtime.update(dataclasses.asdict(Runtime(stored.runtime.micro_batch)))
-    config = for_evaluation(stored, overrides, in_place)
     if not in_place and destination.holds_run:
         raise UserError(f"--output {destination.path} holds another run; choose a new folder.")
-    metrics = (table_runs if config.data.name == "table" else experiment).evaluate(
-        folder, config, destination
-    )
-    if not in_place:
-        on_leader(lambda: destination.write_json(EVALUATED, config.to_dict()))
-    return metrics
+    if folder.learner() == CLOSED_FORM:
+        stored, overrides = closed_form.stored_config(folder), closed_form.own_keys(overrides, overrides)
+        return table_runs.evaluate(folder, for_evaluation(stored, overrides, in_place), destination)
+    from ebml_jax.runs import experiment
+    from ebml_jax.runs.workdir import Workdir
+    from ebml_jax.training.runtime import Runtime
+
+    stored = Workdir(workdir).read().config
+    # How the run was spread over machines says nothing about this call.
+    stored.runtime.update(dataclasses.asdict(Runtime(stored.runtime.micro_batch)))
+    config = for_evaluation(stored, overrides, in_place)
+    if config.data.name == "table":
+        return table_runs.evaluate(folder, config, destination)
+    return experiment.evaluate(Workdir(workdir), config, Workdir(destination.path))

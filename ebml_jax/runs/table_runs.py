@@ -2,12 +2,12 @@
 
 import functools
 import logging
-import os
 import platform
 import tempfile
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+import joblib
 from ml_collections import ConfigDict
 
 from ebml_jax.config_keys import AUTOMATIC, CLOSED_FORM, FOR_MOLECULES, PLACE_KEYS, flatten, update
@@ -16,9 +16,10 @@ from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.files import as_npz, fingerprint
 from ebml_jax.runs import closed_form
 from ebml_jax.runs.fitted_table import FittedTable
-from ebml_jax.runs.folder import CONFIG, PROCESS, Folder, as_json, description
+from ebml_jax.runs.folder import Folder, as_json, description
 from ebml_jax.runs.loading import Snapshot, Unsaved
 from ebml_jax.runs.options import with_absolute_paths
+from ebml_jax.serving.run_files import CONFIG, PROCESS
 from ebml_jax.tables.adapting import Auto
 from ebml_jax.tables.cross_fitting import CrossFit
 from ebml_jax.tables.model import Model
@@ -40,25 +41,35 @@ def run(
 
     `rows` stand in for the table at `data.path`. `passed` are the keys that the user has set.
     """
-    if folder.learner() not in ("", CLOSED_FORM):
-        from ebml_jax.runs.workdir import Workdir
+    spans_hosts = "runtime" in config and (config.runtime.cluster or config.runtime.coordinator)
+    if spans_hosts or folder.learner() not in ("", CLOSED_FORM):
+        from ebml_jax.runs import trained_tables
 
-        config = Workdir(folder.path).resumed(config, passed)
+        config = trained_tables.joined_and_resumed(config, folder, passed)
     config, table = _read(config, rows, passed)
     if config.learner.name != CLOSED_FORM:
         from ebml_jax.runs import trained_tables
 
         return trained_tables.run(config, table, folder, passed)
+    if spans_hosts:
+        from ebml_jax.training.mesh import on_leader
 
+        return on_leader(lambda: _run_closed_form(config, table, folder)) or {}
+    return _run_closed_form(config, table, folder)
+
+
+def _run_closed_form(config: ConfigDict, table: SplitTable, folder: Folder) -> dict[str, float]:
     def require_same_run() -> None:
         folder.require_settings(flatten(config), PLACE_KEYS)
         folder.require_same_data(fingerprint(table.identity()))
+        folder.require_same_rows(table.held)
 
     require_same_run()  # Before the lock, whose file would be left in a folder that is not ours.
     with folder.lock():
         require_same_run()
         _tell(table)
         folder.write(CONFIG, _described(config, table))
+        folder.keep_rows(table.held)
         if not (folder.path / PROCESS).exists():
             folder.write(PROCESS, as_npz(_fit(config, table).to_arrays()))
         return _fitted(config, table, closed_form.stored_process(folder)).write(folder)
@@ -90,7 +101,7 @@ def evaluate(folder: Folder, config: ConfigDict, destination: Folder) -> dict[st
 
         return trained_tables.evaluate(config, table, folder, destination)
     folder.require_same_data(fingerprint(table.identity()))
-    with destination.lock():
+    with destination.for_results(config.to_dict()):
         return _fitted(config, table, closed_form.stored_process(folder)).write(destination)
 
 
@@ -125,7 +136,7 @@ def _tell(table: SplitTable) -> None:
 
 
 def _described(config: ConfigDict, table: SplitTable) -> bytes:
-    machine = f"{os.cpu_count()} {platform.machine()} cores"
+    machine = f"{joblib.cpu_count()} {platform.machine()} cores"
     return as_json(description(config.to_dict(), table.schema, fingerprint(table.identity()), machine))
 
 

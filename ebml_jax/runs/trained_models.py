@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 
 import jax
 from etils import epath
+from flax import serialization
 from ml_collections import ConfigDict
 
 from ebml_jax.columns.schema import Schema
@@ -14,10 +15,13 @@ from ebml_jax.config import build_data, build_inference
 from ebml_jax.energy.params import Params
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import Calibrated, Inference
+from ebml_jax.learners.profiles import recalls_labels
 from ebml_jax.migrations.stacked_members import unstacked
+from ebml_jax.runs.folder import FORMAT_VERSION, as_json
 from ebml_jax.runs.method_engines import method_engine, table_engine
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.serving.classifier import Classifier
+from ebml_jax.serving.run_files import CALIBRATION, CALIBRATION_WITHOUT_ROWS, CONFIG, PARAMETERS
 from ebml_jax.tables.adapting import Auto
 from ebml_jax.tables.calibration import TableCalibration
 from ebml_jax.tables.engine import Engine, Engines
@@ -25,8 +29,6 @@ from ebml_jax.tables.model import Model, TableOrigin
 from ebml_jax.tables.settings import section_of
 from ebml_jax.tables.trained import Programs, TrainedPredictor
 from ebml_jax.training.checkpoints import History
-
-_log = logging.getLogger(__name__)
 
 
 def _cross_fits(config: ConfigDict) -> bool:
@@ -52,6 +54,10 @@ class TrainedModel:
     def read(folder: Workdir, config: ConfigDict | None = None) -> "TrainedModel":
         """`config` stands in for the stored one."""
         config, stores = config or folder.read().config, folder.checkpoints()
+        if (folder.path / PARAMETERS).exists():
+            stored = serialization.msgpack_restore(folder.read_file(PARAMETERS))
+            handed_on = tuple(Params(**member) for member in stored["members"])
+            return TrainedModel(config, jax.device_put(handed_on), [], stored["step"], [])
         members, histories, steps = zip(*(each.restore_model() for each in stores), strict=True)
         if holds_stacked_members(folder):
             members = tuple(unstacked(members[0], config.data.folds))
@@ -83,13 +89,14 @@ class TrainedModel:
     def open(self, folder: Workdir, origin: TableOrigin) -> Model | Classifier:
         stored = folder.read()
         calibration, picture = folder.calibration(stored), stored.schema.picture
-        self._warn_if_stale(folder, int(calibration.by_size.step))
+        if int(calibration.by_size.step) != self.step:
+            problem = f"{folder.path} is not calibrated for its last checkpoint, of step {self.step:,}"
+            raise UserError(f"{problem}; finish it by its training command, or run `ebml-jax eval`.")
         model = Calibrated(self.members[0], calibration.by_size)
         if picture:
             backbone = folder.read_backbone() if picture.backbone != "conv4" else None
-            return Classifier(
-                build_inference(self.config, stored.schema, backbone), model, picture, backbone, origin
-            )
+            inference = build_inference(self.config, stored.schema, backbone)
+            return Classifier(inference, model, picture, backbone, folder.temperatures(), origin)
         is_table = self.config.data.name == "table" or calibration.alarm is not None
         by_method = functools.cache(lambda schema: method_engine(self.inference(schema), model))
 
@@ -98,11 +105,25 @@ class TrainedModel:
 
         return Model(Engines(engine, stored.schema), self.config.data.get("task"), origin)
 
-    def _warn_if_stale(self, folder: Workdir, calibrated_step: int) -> None:
-        cure = "Run its training command again, or `ebml-jax eval`."
-        if calibrated_step < 0:
-            message = "Warning: %s is not calibrated, so p-values are NaN and intervals a guess. %s"
-            _log.warning(message, folder.path, cure)
-        elif calibrated_step != self.step:
-            message = "Warning: the model is of step %d, and its calibration of step %d. %s"
-            _log.warning(message, self.step, calibrated_step, cure)
+
+def without_training(workdir: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The `files` of this folder, with the bare parameters in place of its checkpoints."""
+    model = TrainedModel.read(Workdir(workdir))
+    members = [
+        member._replace(learner={name: part for name, part in member.learner.items() if name != "memory"})
+        if isinstance(member.learner, dict)
+        else member
+        for member in jax.device_get(model.members)
+    ]
+    parameters = {"members": [member._asdict() for member in members], "step": model.step}
+    own = {
+        PARAMETERS: serialization.msgpack_serialize(parameters),
+        CONFIG: as_json(json.loads(files[CONFIG]) | {"format_version": FORMAT_VERSION}),
+    }
+    if not any(map(recalls_labels, model.members)):
+        return {**files, **own}
+    if CALIBRATION_WITHOUT_ROWS not in files:
+        problem = "This model recalls its training labels, and its intervals would be too narrow without them"
+        raise UserError(f"{problem}; run `ebml-jax eval` on its work directory, which calibrates for that.")
+    # Its metrics, importances and verdict were measured with the labels, and so no longer hold.
+    return own | {CALIBRATION: files[CALIBRATION_WITHOUT_ROWS]}

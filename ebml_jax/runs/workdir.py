@@ -10,19 +10,22 @@ from ml_collections import ConfigDict
 
 from ebml_jax.columns.schema import Schema
 from ebml_jax.config import read_config
-from ebml_jax.config_keys import CLOSED_FORM, PLACE_KEYS, flatten, update
+from ebml_jax.config_keys import AUTOMATIC, CLOSED_FORM, PLACE_KEYS, flatten, update
 from ebml_jax.data.images import backbone
 from ebml_jax.errors import UserError, as_user_error
 from ebml_jax.inference.calibration import Calibration
 from ebml_jax.inference.far_off import Limits
+from ebml_jax.inference.temperature import Temperatures
 from ebml_jax.migrations.former_settings import (
     ASSUMED_LIMITS,
     from_stored,
     inherited_keys,
+    inherits_learner,
     with_former_defaults,
 )
 from ebml_jax.networks.backbone import Frozen
-from ebml_jax.runs.folder import BACKBONE, CALIBRATION, CONFIG, EVALUATED, UNREADABLE, Folder, description
+from ebml_jax.runs.folder import UNREADABLE, Folder, description
+from ebml_jax.serving.run_files import BACKBONE, CALIBRATION, CONFIG, EVALUATED
 from ebml_jax.tables.calibration import TableCalibration
 from ebml_jax.training.checkpoints import Checkpoints
 from ebml_jax.training.runtime import describe_devices
@@ -48,8 +51,8 @@ class Workdir(Folder):
 
     def read_settings(self) -> dict[str, Any]:
         """The settings behind this folder's results, by their dotted keys."""
-        file = self.path / EVALUATED
-        stored = json.loads(file.read_text()) if file.exists() else self.read_stored()["config"]
+        is_apart = (self.path / EVALUATED).exists() and not self.holds_run
+        stored = json.loads(self.read_file(EVALUATED)) if is_apart else self.read_stored()["config"]
         # A learner or data of the user's own may not be registered, and then has no defaults to fill in.
         with contextlib.suppress(UserError):
             stored = from_stored(stored)
@@ -63,6 +66,10 @@ class Workdir(Folder):
             return TableCalibration(Calibration.absent(stored.schema.target_width, limits))
         with self.arrays(CALIBRATION, "copy it again, or make it anew with `ebml-jax eval`") as arrays:
             return TableCalibration.from_arrays(arrays, limits)
+
+    def temperatures(self) -> Temperatures:
+        with self.arrays(CALIBRATION, "copy it again") as arrays:
+            return Temperatures.from_arrays(arrays)
 
     def checkpoints(self) -> list[Checkpoints]:
         """Those of each member of a cross-fitted table, or else the only ones."""
@@ -78,27 +85,20 @@ class Workdir(Folder):
     def read_backbone(self) -> Frozen:
         cure = "copy it again, or rerun the training command"
         with as_user_error(f"{self.path / BACKBONE} is missing or damaged; {cure}.", *UNREADABLE):
-            return backbone.from_bytes((self.path / BACKBONE).read_bytes())
+            return backbone.from_bytes(self.read_file(BACKBONE))
 
     def resumed(self, config: ConfigDict, passed: Collection[str]) -> ConfigDict:
-        """For a table, the stored config with the user's keys: those `passed`, or not at their default.
+        """Where the run is older than a default, its own value stands, unless the user has `passed` the key.
 
-        The defaults for tables change between versions, and a new one must not make this another run. For
-        other data that holds for the keys that the run has inherited.
+        Nothing else is taken from the folder, so a run with other options is refused.
         """
         if self.learner() in ("", CLOSED_FORM):
             return config
-        if config.data.name != "table":
-            with self._reading():
-                return with_former_defaults(config, self.read_stored(), passed)
-        stored, new = self.read().config, flatten(config)
-        defaults = flatten(read_config(f"table:{config.learner.name}"))
-        defaults["learner.name"] = read_config("table").learner.name
-        own = {key: value for key, value in new.items() if key in passed or value != defaults.get(key)}
-        if stored.data.name != "table" or own.get("learner.name", stored.learner.name) != stored.learner.name:
-            return config
-        of_this_call = {key: value for key, value in new.items() if key.startswith(("runtime.", "data.path"))}
-        return update(stored, of_this_call | own)
+        with self._reading():
+            written = self.read_stored()
+            if config.learner.name == AUTOMATIC and inherits_learner(written):
+                config = _with_learner(config, self.learner(), passed)
+            return with_former_defaults(config, written, passed)
 
     def require_same_run(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but an earlier part of the run that `config` describes."""
@@ -114,3 +114,12 @@ class Workdir(Folder):
         stored = description(run.config.to_dict(), run.schema, run.fingerprint, describe_devices())
         inherited = inherited_keys(self.read_stored(), run.config) if self.holds_run else ()
         self.write_json(CONFIG, stored | {"inherited": sorted(inherited)})
+
+
+def _with_learner(config: ConfigDict, learner: str, passed: Collection[str]) -> ConfigDict:
+    """That learner's config for tables, with the user's keys: those `passed`, or not at their default."""
+    defaults = flatten(read_config("table"))
+    own = {
+        key: value for key, value in flatten(config).items() if key in passed or value != defaults.get(key)
+    }
+    return update(read_config(f"table:{learner}"), own | {"learner.name": learner})

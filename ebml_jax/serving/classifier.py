@@ -17,6 +17,7 @@ from ebml_jax.data.images.decoding import Decoder, is_readable_name
 from ebml_jax.errors import UserError
 from ebml_jax.inference.answer import Calibrated, Inference
 from ebml_jax.inference.replies import ALPHA, Question
+from ebml_jax.inference.temperature import Temperatures
 from ebml_jax.networks.backbone import Frozen
 from ebml_jax.serving.batching import MethodAnswerer, bucket
 from ebml_jax.serving.results import Result, require_options, result_fields, warn_of_few_tasks
@@ -41,7 +42,7 @@ class Classification(Result):
         classes: The support set's labels, in order.
         queries: The path of each query image, or its number.
         labels: (queries,), the likeliest class of each.
-        probabilities: (queries, classes).
+        probabilities: (queries, classes), calibrated on held-out tasks.
         support: The path or number of each support image, in the order of `support_energy`.
     """
 
@@ -72,11 +73,13 @@ class Classifier(Saveable):
         model: Calibrated,
         picture: Picture,
         backbone: Frozen | None,
+        temperatures: Temperatures,
         origin: Origin,
     ) -> None:
         self._answer, self._origin = MethodAnswerer(inference, model), origin
         self._picture, self._method = picture, inference.method
         self._extract = Extractor(backbone) if backbone and picture.as_features else np.asarray
+        self._temperatures = temperatures
         self._most_scored = int(model.calibration.sizes[-1])
 
     def predict(
@@ -121,7 +124,7 @@ class Classifier(Saveable):
             classes=classes,
             queries=np.array(names),
             labels=classes[probabilities.argmax(-1)],
-            probabilities=probabilities / probabilities.sum(-1, keepdims=True),
+            probabilities=self._temperatures.applied(probabilities, len(examples) / len(classes)),
             support=np.array(example_names),
             **result_fields(reply, len(examples), alpha),
         )

@@ -1,13 +1,14 @@
 """A made-up table to try the library on: crop yields of many farms, each with its own soil and habits."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from ebml_jax.errors import UserError
-from ebml_jax.tables.writing import write_table
+from ebml_jax.serving.outputs import output
 
 CROPS = {"wheat": 0.0, "barley": -0.8, "maize": 1.5}
 NEW_FARMS = ("901", "902", "903")
@@ -42,8 +43,12 @@ def write_example(folder: str | os.PathLike[str]) -> tuple[Path, Path]:
     for rows in new:
         rows.loc[KNOWN_PLOTS:, "yield"] = np.nan
     paths = Path(folder, "farms.csv"), Path(folder, "new_farms.csv")
-    if taken := [path for path in paths if path.exists()]:
-        raise UserError(f"{taken[0]} exists already; choose another --output.")
-    for path, farms in zip(paths, (known, new), strict=True):
-        write_table(pd.concat(farms, ignore_index=True), path)
+    tables = [pd.concat(farms, ignore_index=True).to_csv(index=False).encode() for farms in (known, new)]
+    with contextlib.ExitStack() as outputs:
+        for path, table in zip(paths, tables, strict=True):
+            outputs.enter_context(output(path, functools.partial(_is_unchanged, table))).write_bytes(table)
     return paths
+
+
+def _is_unchanged(table: bytes, path: Path) -> bool:
+    return path.read_bytes() == table

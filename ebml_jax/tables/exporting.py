@@ -13,10 +13,13 @@ from jaxtyping import Array
 
 from ebml_jax.columns.schema import Schema
 from ebml_jax.errors import UserError
-from ebml_jax.files import replacing
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.replies import Question, Reply
+from ebml_jax.learners.profiles import recalls_labels
+from ebml_jax.numerics.compiling import quick_tracing
+from ebml_jax.serving.outputs import holding, output, require_replaceable
 from ebml_jax.tables.answer import TableAnswer
+from ebml_jax.tables.trained import TrainedPredictor
 from ebml_jax.training.runtime import float32_products
 
 SMALLEST_CAPACITY = 128
@@ -24,9 +27,19 @@ SMALLEST_CAPACITY = 128
 COARSEST_STEP = 0.005
 """Between two neighbouring values of single precision, in a column's standard deviations."""
 PLATFORMS = ("cpu", "cuda", "tpu")
+IS_ARTIFACT = holding(b"ML\xefR", b"ood_p_value")
+"""MLIR's bytecode, with one of our results."""
+IS_DESCRIPTION = holding(b'"most_support_points"')
+
+
+def holds_labels(answer: TableAnswer) -> bool:
+    """Whether its parameters do, as a molecule model's may."""
+    predictor = answer.judge.predictor
+    return isinstance(predictor, TrainedPredictor) and any(map(recalls_labels, predictor.trained))
 
 
 @float32_products()
+@quick_tracing()  # It also keeps the paths of our source files out of the artifact.
 def export(
     traced: Callable[..., Reply],
     answer: TableAnswer,
@@ -38,6 +51,12 @@ def export(
     """`traced` is an answerer's method of that name."""
     schema, calibration = answer.schema, answer.judge.calibration
     _require_single_precision(schema)
+    if holds_labels(answer):
+        raise UserError("This model's parameters hold training labels; export `without_rows()` of it.")
+    artifact = Path(path).expanduser()
+    description = Path(f"{artifact}.json")
+    require_replaceable(artifact, IS_ARTIFACT)
+    require_replaceable(description, IS_DESCRIPTION)
     capacity = max(SMALLEST_CAPACITY, int(calibration.by_size.sizes[-1]))
 
     def predict(x_support: Array, y_support: Array, x_query: Array) -> dict[str, Array]:
@@ -70,9 +89,9 @@ def export(
         "jax_version": jax.__version__,
         **schema.to_json(),
     }
-    with replacing(Path(path)) as artifact, replacing(Path(f"{path}.json")) as description:
-        artifact.write_bytes(exported.serialize())
-        description.write_text(json.dumps(described, indent=2) + "\n")
+    with output(artifact, IS_ARTIFACT) as program, output(description, IS_DESCRIPTION) as text:
+        program.write_bytes(exported.serialize())
+        text.write_text(json.dumps(described, indent=2) + "\n")
 
 
 def _require_single_precision(schema: Schema) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
+import joblib
 import platformdirs
 
 from ebml_jax.errors import UserError, as_user_error, require_range
@@ -19,6 +20,9 @@ from ebml_jax.settings import Count, Natural
 
 MOST_CPU_DEVICES = 8
 """At the configs' batch sizes, more devices would spend longer waiting for each other than working."""
+LARGEST_CACHE = 2**30
+"""In bytes. Beyond it, the programs that have lain unused for longest go."""
+LOOPBACK = r"(localhost|127\.[\d.]+|\[::1\]):\d+"
 PRECISION = "jax_default_matmul_precision"
 
 
@@ -32,7 +36,7 @@ class Runtime:
         precision: "float32", or "bfloat16" for the operands of matrix products during training.
             XLA may still use float32, as it does on a CPU.
         profile: Write a profiler trace of a few steps to `profile/` in the work directory.
-        compilation_cache: Keep compiled programs in the user's cache folder.
+        compilation_cache: Let the command keep compiled programs in the user's cache folder.
         cluster: Join the other processes of a Slurm job or a TPU pod, which JAX finds by itself.
         coordinator: `host:port` of process 0, to join processes by hand.
         processes: How many processes join by hand.
@@ -63,17 +67,9 @@ class Runtime:
         return jax.default_matmul_precision("BF16_BF16_F32")
 
     def start(self) -> None:
-        """Sets JAX up for this process. Call it before any computation; the user's own settings win."""
-        if self.compilation_cache:
-            use_compilation_cache()
+        """Joins the other processes, and sets the precision, which `restoring_precision` undoes."""
         # For the whole process, since a run also traces in other threads.
         jax.config.update(PRECISION, jax.config.values[PRECISION] or "highest")
-        chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-        if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
-            # XLA barely spreads small operations over threads, so each core becomes a device of its own.
-            # That fails if the calling program has already computed something, which keeps its devices.
-            with contextlib.suppress(RuntimeError):
-                jax.config.update("jax_num_cpu_devices", min(_cores(), MOST_CPU_DEVICES))
         if (self.coordinator or self.cluster) and not jax.distributed.is_initialized():
             self._join()
 
@@ -81,7 +77,9 @@ class Runtime:
         # The service would take over SIGTERM, which the training loop answers itself.
         jax.config.update("jax_enable_preemption_service", False)
         if address := self.coordinator:
-            by_hand: Any = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+            # A host's own name may resolve to loopback there, so JAX's default of all interfaces stands.
+            bound = address if re.fullmatch(LOOPBACK, address) else None
+            by_hand: Any = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bound}
             jax.distributed.initialize(address, self.processes, self.process_id, **by_hand)
         else:
             message = "runtime.cluster found no Slurm job or TPU pod; see launch/ for both."
@@ -106,21 +104,33 @@ def restoring_precision() -> Iterator[None]:
         jax.config.update(PRECISION, before)
 
 
+def use_all_cores() -> None:
+    """Makes each core a device, as XLA barely spreads small operations over threads.
+
+    JAX cannot undo this, so it is for a program's start and no library call. The user's own setting wins.
+    """
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
+        # That fails if the program has already computed something, which keeps its devices.
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(joblib.cpu_count(), MOST_CPU_DEVICES))
+
+
 def use_compilation_cache() -> None:
-    """In the user's cache folder, unless they have named another."""
+    """In the user's cache folder, unless they have named another. It too is for a program's start."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ebml-jax"))
+        jax.config.update(
+            "jax_compilation_cache_dir", str(platformdirs.user_cache_path("ebml-jax") / "compiled")
+        )
+        jax.config.update("jax_compilation_cache_max_size", LARGEST_CACHE)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def describe_devices() -> str:
     if (kind := jax.devices()[0].device_kind) != "cpu":
         return f"{jax.device_count()} × {kind}"
-    return f"{_cores()} {platform.machine()} core{'s' * (_cores() > 1)}"
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = joblib.cpu_count()
+    return f"{cores} {platform.machine()} core{'s' * (cores > 1)}"
 
 
 @contextlib.contextmanager

@@ -17,6 +17,11 @@ from ebml_jax.networks.backbone import Frozen
 
 WEIGHTS_FILE = "model.safetensors"
 IMAGES_AT_ONCE = 32
+REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+}
+"""So that every host, and every later run, gets the same weights. Another model takes NAME@REVISION."""
 
 
 def pretrained(source: str) -> Frozen:
@@ -46,8 +51,9 @@ def _download(name: str) -> Path:
     require_extra("huggingface_hub", "images", "Downloading a backbone")
     from huggingface_hub import hf_hub_download
 
+    model, _, revision = name.partition("@")
     try:
-        return Path(hf_hub_download(name, WEIGHTS_FILE))
+        return Path(hf_hub_download(model, WEIGHTS_FILE, revision=revision or REVISIONS.get(model)))
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = str(error).partition("\n")[0][:120]
         cure = f"check the name, or set data.weights to a local {WEIGHTS_FILE}"

@@ -64,16 +64,19 @@ def tfds_builder(name: str, folder: str, features: tuple[str, ...]) -> Any:
     import tensorflow_datasets as tfds
 
     folder = folder or "~/tensorflow_datasets"
-    versions = sorted((Path(folder).expanduser() / name).glob("*/dataset_info.json"))
+    prepared = (info.parent for info in (Path(folder).expanduser() / name).glob("*/dataset_info.json"))
+    versions = [place for place in prepared if tfds.core.Version.is_valid(place.name)]
     if not versions:
         command = f"tfds build {name} --file_format=array_record"
         cure = f"run `{command}`, or set data.path to TFDS's data directory"
         raise UserError(f"The TFDS data set {name!r} is not prepared under {folder}; {cure}.")
-    builder = tfds.builder_from_directory(versions[-1].parent)
+    builder = tfds.builder_from_directory(
+        newest := max(versions, key=lambda place: tfds.core.Version(place.name))
+    )
     lacking = [feature for feature in features if feature not in builder.info.features]
     if lacking or builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         wanted = " and ".join(features)
-        raise UserError(f"{versions[-1].parent} must be built as array_record, and have {wanted}.")
+        raise UserError(f"{newest} must be built as array_record, and have {wanted}.")
     return builder
 
 

@@ -59,8 +59,8 @@ class ImageData(Data):
             another name for the first.
         channels: The width of Conv4.
         strided: Give Conv4 strides in place of max pooling, which costs far less.
-        weights: A ResNet-18 or a DINOv2, such as facebook/dinov2-small: its name on the Hugging Face hub, or
-            a local safetensors file.
+        weights: A ResNet-18 or a DINOv2, such as facebook/dinov2-small: its name on the Hugging Face hub,
+            optionally with @REVISION, or a local safetensors file.
         pixels: Which tasks give the learner pixels, and not the cached features: "none", the
             "held_out" ones, which lets TSA adapt inside ResNet-18, or "all", which Simple CNAPs needs.
         augment: Shift training images, and mirror and recolour whole classes. It needs pixels.
