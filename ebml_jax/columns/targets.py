@@ -1,6 +1,7 @@
 """Target columns that are not plain numbers: how each is encoded as a Gaussian variable z, and decoded."""
 
 import dataclasses
+from statistics import NormalDist
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,7 +28,7 @@ class Transformed(Numeric):
     link: ClassVar[str]
     """The scale that z is on, in words."""
     multiplies: ClassVar[bool] = False
-    """Whether its labels reach from zero up without an end, so that their mean can be put right by a factor."""
+    """Whether its labels reach from zero up without an end, so that a factor can put their mean right."""
 
     def forward(self, labels: Values) -> Values:
         raise NotImplementedError
@@ -80,7 +81,28 @@ class Positive(Transformed):
 
 
 @dataclasses.dataclass(frozen=True)
-class Count(Transformed):
+class FromZero(Transformed):
+    """A label of zero says only that z lies below an edge."""
+
+    discrete = multiplies = True
+
+    def usable(self, labels: Values) -> Values:
+        return labels >= 0
+
+    def amount(self, z: Array) -> Array:
+        """The label that was encoded as z, also if the kind does not allow it."""
+        return self.label(z)
+
+    def magnitude(self, amounts: Array) -> Array:
+        """By what to divide a task's `amounts`, (tasks, rows, 1), to make them usual. Zeros are NaN."""
+        xp, normal = namespace(amounts), NormalDist()
+        zeros = normal.cdf(self.ends(np.full(1, MISFIT))[1].item())
+        usual = self.label(np.full(1, normal.inv_cdf(min(0.5 + zeros / 2, 1 - 1e-9)))).item() or 1.0
+        return xp.ceil(xp.nanmedian(amounts, -2, keepdims=True) / usual)
+
+
+@dataclasses.dataclass(frozen=True)
+class Count(FromZero):
     """A rounded, transformed Gaussian (Kowal and Canale, 2020).
 
     The transform, asinh(√(count / dispersion)), evens out a variance of μ + μ² / dispersion. It is a root
@@ -92,13 +114,10 @@ class Count(Transformed):
     rule = "a count must be a whole number that is not negative"
     title = "count"
     link = "on a scale between its root and its logarithm"
-    discrete = exponential = multiplies = True
+    exponential = True
 
     def fits(self, labels: Values) -> Values:
         return (labels >= 0) & (labels % 1 == 0)
-
-    def usable(self, labels: Values) -> Values:
-        return labels >= 0
 
     def forward(self, labels: Any) -> Any:
         xp = namespace(labels)

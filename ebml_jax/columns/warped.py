@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ebml_jax.columns.inputs import Values
-from ebml_jax.columns.targets import COUNTED, Transformed
+from ebml_jax.columns.targets import COUNTED, FromZero
 from ebml_jax.numerics.arrays import Array, namespace, special
 from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI, OPEN_END
 
@@ -24,10 +24,12 @@ FURTHEST_KNOT = 30.0
 ABOVE_TOP = 100.0
 """A proportion above its top is encoded as this times its share of the top, so its task is flagged."""
 ROUNDING = 1e-6
+NARROWEST_STEP = 0.01
+"""In z, from one end to the other, if no label lies between them."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Amount(Transformed):
+class Amount(FromZero):
     """Zero below the first knot. Above the last knot the line goes on."""
 
     scores: tuple[float, ...] = (0.0, 1.0)
@@ -38,7 +40,6 @@ class Amount(Transformed):
     rule = "an amount must not be negative"
     title = "amount that may be zero"
     link = "as a normal score"
-    discrete = multiplies = True
     least_positive: ClassVar[float] = 0.0
     """The value of the line at which the label stops being zero."""
 
@@ -67,15 +68,12 @@ class Amount(Transformed):
         """The z at which the line has this value."""
         return _along(value, self.values, self.scores)
 
-    def amount(self, z: Array) -> Array:
-        return _along(z, self.scores, self.values)
-
     def forward(self, labels: Values) -> Values:
         at_zero = -_mean_above(-float(self.edge(self.least_positive)))
         return namespace(labels).where(labels > self.least_positive, self.edge(labels), at_zero)
 
     def label(self, z: Array) -> Array:
-        return self.amount(z)
+        return _along(z, self.scores, self.values)
 
     def ends(self, z: Array) -> tuple[Array, Array]:
         xp, first = namespace(z), self.scores[0]
@@ -108,11 +106,8 @@ class SparseCount(Amount):
     def fits(self, labels: Values) -> Values:
         return (labels >= 0) & (labels % 1 == 0)
 
-    def usable(self, labels: Values) -> Values:
-        return labels >= 0
-
     def label(self, z: Array) -> Array:
-        return self.amount(z).round()
+        return super().label(z).round()
 
     def ends(self, z: Array) -> tuple[Array, Array]:
         count = self.label(z)
@@ -151,9 +146,6 @@ class Proportion(Amount):
     def fits(self, labels: Values) -> Values:
         return (labels >= 0) & (labels <= self.top * (1 + ROUNDING))
 
-    def usable(self, labels: Values) -> Values:
-        return labels >= 0
-
     def standardised_on(self, labels: Values) -> "Amount":
         top = top_of(labels)
         scores, values = _knots(labels, top * (1 - ROUNDING), 0.0)
@@ -164,7 +156,9 @@ class Proportion(Amount):
 
     def forward(self, labels: Values) -> Values:
         xp = namespace(labels)
-        z = xp.where(labels < self.top * (1 - ROUNDING), super().forward(labels), _mean_above(self.scores[-1]))
+        z = xp.where(
+            labels < self.top * (1 - ROUNDING), super().forward(labels), _mean_above(self.scores[-1])
+        )
         return xp.where(self.fits(labels), z, ABOVE_TOP * labels / self.top)
 
     def amount(self, z: Array) -> Array:
@@ -186,7 +180,7 @@ class Proportion(Amount):
         """Labels far above the top are percentages among proportions. Others get room to go on rising."""
         xp = namespace(amounts)
         largest = xp.nanmax(amounts, -2, keepdims=True) / self.top
-        return xp.where((largest > 5) & (largest < 100 * (1 + 1e-4)), 100 * (1 + 1e-4), 1.5 * largest)
+        return xp.where((largest > 5) & (largest < 100 * (1 + ROUNDING)), 100, 1.5 * largest)
 
 
 def top_of(proportions: Values) -> float:
@@ -206,9 +200,11 @@ def _knots(labels: Values, top: float, least_positive: float) -> tuple[list[floa
         reach = -ndtri(min(FEWEST_IN_A_BIN / len(inner), 0.5))
         cuts = np.quantile(inner, special().ndtr(np.linspace(-reach, reach, BINS - 1)))
         bins = np.searchsorted(cuts, inner) + (inner == inner[-1]) * (inner[-1] <= cuts[-1])
-        knots += [(scores[is_inner][bins == each].mean(), inner[bins == each].mean()) for each in np.unique(bins)]
+        knots += [
+            (scores[is_inner][bins == each].mean(), inner[bins == each].mean()) for each in np.unique(bins)
+        ]
     if ordered[-1] >= top:
-        knots.append((ndtri(np.mean(ordered < top)) + ROUNDING, top))
+        knots.append((ndtri(np.mean(ordered < top)) + (0 if len(inner) else NARROWEST_STEP), top))
     return [score for score, _ in knots], [value for _, value in knots]
 
 

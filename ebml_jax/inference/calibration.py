@@ -18,6 +18,7 @@ EVERY_SIZE_UP_TO = 64
 SIZE_RATIO = 1.25
 LEVELS = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999])
 """The coverages at which the widths are stored."""
+NORMAL_WIDTHS = np.array([NormalDist().inv_cdf(0.5 + level / 2) for level in LEVELS])
 ENOUGH_GROUPS = 20
 BY_SIZE = ("sizes", "scores", "weights", "usual_prior", "usual_row", "widths")
 OPTIONAL = ("empty_widths", "relevance")
@@ -121,7 +122,7 @@ class Calibration(NamedTuple):
     @staticmethod
     def absent(targets: int, limits: Limits) -> "Calibration":
         """Gives p-values that are NaN, and a Gaussian's intervals."""
-        widths = np.array([[NormalDist().inv_cdf(0.5 + level / 2)] * targets for level in LEVELS], np.float32)
+        widths = np.tile(NORMAL_WIDTHS[:, None], targets).astype(np.float32)
         one, unknown = np.ones(1, np.int32), np.full((1, 1), np.nan, np.float32)
         return Calibration(
             one, unknown, unknown, unknown[0], unknown[0], widths[None], np.array(-1), limits, widths

@@ -4,6 +4,7 @@ Prediction, the export and evaluation all get theirs here, for a batch of tasks 
 """
 
 import dataclasses
+from statistics import NormalDist
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from ebml_jax.inference.replies import ADAPTATIONS, Forecast, Verdict
 from ebml_jax.numerics.arrays import Array, namespace, taken
 from ebml_jax.tables.adapting import OPTIONS, Auto, Belief, Options, Situation
 from ebml_jax.tables.alarm.judging import Judge
+from ebml_jax.tables.magnitudes import in_usual_magnitude
 from ebml_jax.tables.process.model import Process
 from ebml_jax.tables.rows import RowSets
 
@@ -28,6 +30,13 @@ class Solved(NamedTuple):
     """(tasks,): the support rows that it stands on."""
     ignorance: Array
     """(tasks, queries, width): what is unknown besides, at queries far from all rows seen."""
+    magnitude: Array
+    """(tasks, 1, width): the task's labels over those that z gives. `belief.samples` include it."""
+
+    def offset(self, residuals: Array, scores: Array) -> Array:
+        """From the mean of z to a quantile, given that of the residuals and that of a standard normal."""
+        std = self.belief.wide_std
+        return residuals * std + scores * (namespace(std).hypot(std, self.ignorance) - std)
 
     def first(self, queries: int) -> "Solved":
         belief, unknown = taken((self.belief, self.ignorance), np.s_[..., :queries, :])
@@ -63,6 +72,9 @@ class TableAnswer:
         """The tasks that are far off whatever their score."""
         return self.judge.calibration.limits.excess(support.dense(self.schema.layout)).max(-1) > SURELY_FAR
 
+    def in_usual_magnitude(self, support: RowSets, far_off: Array) -> tuple[RowSets, Array]:
+        return in_usual_magnitude(self.schema.labels, support, far_off, self.judge.calibration.limits.targets)
+
     def situation(self, support: RowSets, far_off: Array) -> Situation:
         limits, layout = self.judge.calibration.limits, self.schema.layout
         dense = support.dense(layout)
@@ -74,6 +86,7 @@ class TableAnswer:
 
     def solve(self, support: RowSets, far_off: Array, x: Array, adapt: str) -> Solved:
         """With "auto", every one of these tasks counts as doubtful."""
+        support, magnitude = self.in_usual_magnitude(support, far_off)
         xp, layout, situation = namespace(support.x), self.schema.layout, self.situation(support, far_off)
         queries = layout.with_dense(x, situation.span.clip(layout.dense(x)))
         options = Options(self.judge, self.auto)
@@ -89,11 +102,26 @@ class TableAnswer:
         adaptation = xp.asarray([ADAPTATIONS.index(name) for name in names])[choice]
         adaptation = xp.where(far_off & (adaptation == 0), ADAPTATIONS.index("into range"), adaptation)
         unknown = ignorance(situation.span.distance(layout.dense(x)))[..., None] * situation.units.scale
-        return Solved(adaptation, belief, situation.support.size, unknown)
+        size = situation.support.size
+        factors = magnitude * self.judge.calibration.errors_at(size).factors[:, None]
+        if not self.schema.labels.classes:
+            belief = belief._replace(samples=belief.samples * factors[:, None])
+        return Solved(adaptation, belief, size, unknown, magnitude)
+
+    def interval(self, solved: Solved, level: float) -> tuple[Array, Array]:
+        """The quantiles that leave half of the rest on each side. A class gets the ends of its indicator."""
+        labels, belief = self.schema.labels, solved.belief
+        errors, score = self.judge.calibration.errors_at(solved.size), NormalDist().inv_cdf(0.5 + level / 2)
+        below, above = (errors.quantile(0.5 + side * level / 2)[:, None] for side in (-1, 1))
+        if labels.classes or self.judge.calibration.errors is None:
+            lower, upper = labels.interval(belief.mean, half_width(above, belief.wide_std, solved.ignorance))
+        else:
+            lower, upper = (
+                labels.of(belief.mean + solved.offset(*end)) for end in ((below, -score), (above, score))
+            )
+        return solved.magnitude * lower, solved.magnitude * upper
 
     def forecast(self, solved: Solved, x: Array, level: float) -> Forecast:
-        labels, belief = self.schema.labels, solved.belief
-        multiple = self.judge.calibration.by_size.at(solved.size).width(level)[:, None]
-        ends = labels.interval(belief.mean, half_width(multiple, belief.wide_std, solved.ignorance))
+        std = solved.magnitude * self.schema.labels.std(solved.belief.mean, solved.belief.std)
         in_range = self.span.distance(self.schema.layout.dense(x))[..., None] == 0
-        return Forecast(belief.samples, labels.std(belief.mean, belief.std), *ends, in_range)
+        return Forecast(solved.belief.samples, std, *self.interval(solved, level), in_range)

@@ -20,6 +20,7 @@ from ebml_jax.tables.alarm.training import AlarmTrainer
 from ebml_jax.tables.calibration import TableCalibration
 from ebml_jax.tables.cross_fitting import CrossFit
 from ebml_jax.tables.episodes import draw_episodes, with_labels
+from ebml_jax.tables.error_shape import ErrorShape, Misses
 from ebml_jax.tables.errors import Errors
 from ebml_jax.tables.rows import Episodes, SplitTable
 
@@ -48,7 +49,7 @@ def calibrate(table: SplitTable, fit: CrossFit, settings: Evaluation, step: int 
     sizes, weights = np.append(0, sizes), np.vstack([weights[0], weights])
     examples, errors = Examples(Statistics(schema), train, table.families()), Errors.of(table)
 
-    def survey(member: int, own: Episodes) -> tuple[Survey, Observed | None]:
+    def survey(member: int, own: Episodes) -> tuple[Survey, Observed | None, Misses]:
         predictor, (support, query, _) = fit.member(member), own
         (means, std), left_out = taken((predictor.predict(support, query.x), predictor.left_out(support)), 0)
         total, prior, rows = finite((left_out.total, left_out.prior, left_out.energies))
@@ -59,17 +60,19 @@ def calibrate(table: SplitTable, fit: CrossFit, settings: Evaluation, step: int 
             if settings.task_energy
             else None
         )
-        return Survey(total, prior, masked_mean(rows, support.mask, -1), residuals, error), observed
+        misses = Misses.of(schema.labels, means.mean(0), std, query)
+        return Survey(total, prior, masked_mean(rows, support.mask, -1), residuals, error), observed, misses
 
     progress = tqdm(sizes, "Calibrating", delay=3, disable=None, leave=False)
     cuts = (with_labels(tasks, size, QUERIES) for size in progress)
-    surveys, observed = zip(*(fit.out_of_fold(survey, cut, tasks.group) for cut in cuts), strict=True)
+    surveys, observed, misses = zip(*(fit.out_of_fold(survey, cut, tasks.group) for cut in cuts), strict=True)
     surveyed = stacked(list(surveys))
     limits = Limits.fit(joined([tasks.support, tasks.query], axis=1).dense(schema.layout))
     by_size = Calibration.fit(sizes, weights, surveyed, step, limits)
     by_size = by_size._replace(relevance=input_relevance(schema.layout, tasks.support))
     span = np.array(Span.around(schema.layout.dense(train.x)), np.float32)
-    calibration = TableCalibration(by_size, fit.members_of(tasks.group), span)
+    shape = None if schema.labels.classes else ErrorShape.fit(schema.labels, misses, weights, tasks.group)
+    calibration = TableCalibration(by_size, fit.members_of(tasks.group), span, errors=shape)
     curve = LearningCurve.of(sizes, weights, surveyed.errors)
     if not settings.task_energy:
         return Calibrated(calibration, curve, lambda _: {})

@@ -12,6 +12,7 @@ from ebml_jax.numerics.arrays import Array
 from ebml_jax.tables.alarm.contrast import LAYERS
 from ebml_jax.tables.alarm.evidence import TaskAlarm, TaskEnergy, Usual
 from ebml_jax.tables.alarm.statistics import Profile
+from ebml_jax.tables.error_shape import ErrorShape
 
 
 class TableCalibration(NamedTuple):
@@ -22,6 +23,11 @@ class TableCalibration(NamedTuple):
     """(2, inputs): the familiar range of each encoded input, where more is known than the limits say."""
     alarm: TaskAlarm | None = None
     """Set if the scores are those of all the evidence, and not of the Energy Sum alone."""
+    errors: ErrorShape | None = None
+    """Without it, intervals are symmetric and have the widths in `by_size`."""
+
+    def errors_at(self, size: Array) -> ErrorShape:
+        return (self.errors or ErrorShape.symmetric(self.by_size)).at(self.by_size, size)
 
     @property
     def limits(self) -> Limits:
@@ -34,6 +40,8 @@ class TableCalibration(NamedTuple):
     def to_bytes(self) -> bytes:
         """One file holds the task energy too, so that the scores are never those of other weights."""
         arrays = self.by_size._asdict() | {"members": self.members, "span": self.span}
+        if self.errors is not None:
+            arrays |= _by_path({"errors": self.errors})
         if self.alarm is not None:
             alarm = self.alarm._asdict()
             arrays |= _by_path({"task_energy": alarm.pop("task_energy"), "alarm": alarm})
@@ -43,6 +51,10 @@ class TableCalibration(NamedTuple):
     def from_arrays(arrays: Mapping[str, np.ndarray], limits: Limits) -> "TableCalibration":
         """`limits` stand in if the arrays have none."""
         plain = TableCalibration(Calibration.from_arrays(arrays, limits))
+        if "errors/quantiles" in arrays:
+            plain = plain._replace(
+                errors=ErrorShape._make(arrays[f"errors/{name}"] for name in ErrorShape._fields)
+            )
         members, span = arrays.get("members", plain.members), arrays.get("span", plain.span).reshape(2, -1)
         if "alarm/tails" not in arrays:
             return plain._replace(members=members, span=span)
@@ -65,7 +77,7 @@ class TableCalibration(NamedTuple):
             tails=arrays["alarm/tails"],
             unlabelled_scores=arrays["alarm/unlabelled_scores"],
         )
-        return TableCalibration(plain.by_size, members, span, alarm)
+        return plain._replace(members=members, span=span, alarm=alarm)
 
 
 def _by_path(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:

@@ -71,7 +71,8 @@ class Suggester:
         labels, layout = schema.labels, schema.layout
         # The last row is padding, which each candidate takes in turn.
         support = RowSets(*(padded(part, len(x) + 1)[None] for part in (x, y, np.ones(len(x), bool))))
-        support = self.answer.situation(support, self.answer.surely_far(support)).support
+        far_off = self.answer.surely_far(support)
+        support = self.answer.situation(self.answer.in_usual_magnitude(support, far_off)[0], far_off).support
         candidates = layout.with_dense(candidates, clipped(layout.dense(candidates), limits.inputs))
 
         (mean,), (std,) = self.moments(support, candidates)

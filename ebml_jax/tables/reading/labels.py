@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from ebml_jax.columns.inputs import Categorical, Numeric, skewness
 from ebml_jax.columns.targets import Classes, Count, Positive, Transformed, YesNo
+from ebml_jax.columns.warped import Amount, Proportion, SparseCount, top_of
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.categories import report_spellings, told_apart_by_case
 from ebml_jax.tables.reading.columns import kind_of, missing_codes, warn_of_nines
@@ -24,13 +25,17 @@ NO_CLASS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 """Fewer than for numbers, since "none" and "-" may be classes."""
 MOST_CLASSES = 32
 SKEWED = 0.5
+MANY_ZEROS = 0.25
+"""A count with a larger share of zeros learns its link."""
+NEAR_END, FEWEST_AT_END, SHARE_AT_END = 0.02, 5, 0.005
+"""So many labels in the last 2% of a range show that it ends there, since a free tail thins out."""
 
 
 def declared_targets(sheet: Sheet, names: Sequence[str], kind: str) -> tuple[Numeric, ...]:
     """Not yet scaled. With "auto", text is a class, and the kind of a number is left to `fit_target`."""
     text = [name for name in names if kind == "auto" and _is_text(sheet, name)]
     if kind != "class" and not text:
-        declared = {"positive": Positive, "count": Count}.get(kind)
+        declared = {"positive": Positive, "count": Count, "proportion": Proportion}.get(kind)
         return tuple(declared(name, declared=True) if declared else Numeric(name) for name in names)
     if len(names) > 1:
         raise UserError(f"{(text or names)[0]} holds classes, so it must be the only target.")
@@ -159,10 +164,14 @@ def fit_target(
 def _kind_of_number(labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray) -> type[Numeric]:
     if np.isin(labels, (0, 1)).all():
         return YesNo
+    if _is_proportion(labels):
+        return Proportion
     # Lower bounds cut off the tail that would show a skew.
     skew = np.inf if (relations > 0).any() else skewness(labels)
     if Count("").fits(labels).all() and skew > (SKEWED if labels.min() else 0):
-        return Count
+        return SparseCount if np.mean(labels == 0) > MANY_ZEROS else Count
+    if labels.min() == 0 and not Count("").fits(labels).all() and (skew > SKEWED or _pile_up(labels == 0)):
+        return Amount
     if labels.min() > 0 and skew > SKEWED:
         if (relations > 0).any():
             return Positive
@@ -174,6 +183,19 @@ def _kind_of_number(labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray
         if logged * np.exp(logs.mean()) < plain:
             return Positive
     return Numeric
+
+
+def _pile_up(at_end: np.ndarray) -> bool:
+    return bool(at_end.sum() >= max(FEWEST_AT_END, SHARE_AT_END * len(at_end)))
+
+
+def _is_proportion(labels: np.ndarray) -> bool:
+    """To lie between 0 and 100 is no sign of a percentage: the labels must press against an end."""
+    top = top_of(labels)
+    if not Proportion("", values=(0, top)).fits(labels).all():
+        return False
+    reaches_far = labels.max() > 0.5 if top == 1 else (labels == top).any()
+    return _pile_up(labels >= (1 - NEAR_END) * top) or (reaches_far and _pile_up(labels <= NEAR_END * top))
 
 
 def _dispersion(counts: np.ndarray, tasks: np.ndarray) -> float:

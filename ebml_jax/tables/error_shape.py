@@ -1,0 +1,126 @@
+"""How labels fall around their predictions on held-out tasks, at each support size.
+
+Intervals, quantiles and draws all come from one table of the signed residuals (z − mean) / std. So they agree
+with each other, and each side is right where the noise is skewed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ebml_jax.columns.labels import Labels
+from ebml_jax.columns.targets import YesNo
+from ebml_jax.inference.calibration import LEVELS, NORMAL_WIDTHS, Calibration
+from ebml_jax.numerics.arrays import Array, masked_mean, namespace, special
+from ebml_jax.tables.rows import RowSets
+
+SHARES = np.concatenate([0.5 - LEVELS[::-1] / 2, 0.5 + LEVELS[1:] / 2])
+"""The ends of the intervals at all `LEVELS`."""
+SCORES = np.concatenate([-NORMAL_WIDTHS[::-1], NORMAL_WIDTHS[1:]])
+"""A standard normal's quantiles at those."""
+IMPUTATIONS = 6
+CHANCE_BIAS, SURE_BIAS = 1.0, 2.0
+"""In standard errors. A bias of the means is left alone up to the first, and all removed from the second."""
+
+
+class Misses(NamedTuple):
+    """Of held-out queries: (tasks, queries, width)."""
+
+    lower: np.ndarray
+    """The least residual that each label allows."""
+    upper: np.ndarray
+    expected: np.ndarray
+    labels: np.ndarray
+    """A bound that the prediction satisfies counts as that prediction."""
+    mask: np.ndarray
+    """(tasks, queries)."""
+
+    @staticmethod
+    def of(labels: Labels, mean: np.ndarray, std: np.ndarray, query: RowSets) -> "Misses":
+        ends = labels.ends(query.y.astype(float), labels.layout.relation(query.x))
+        expected, truth = labels.expected(mean, std), labels.of(query.y.astype(float))
+        truth = truth + expected - labels.within_bounds(expected, query.x, truth)
+        return Misses(*((end - mean) / std for end in ends), expected, truth, query.mask)
+
+
+class ErrorShape(NamedTuple):
+    """The first row is for a task without labels, and the others are those of the `Calibration`."""
+
+    quantiles: Array
+    """(rows, shares, width), of the residuals."""
+    factors: Array
+    """(rows, width). The mean of an amount or a count depends on the shape of its tail, which need not be a
+    Gaussian's. Times this factor, the held-out predictions have the sum of their labels (Duan, 1983)."""
+
+    @staticmethod
+    def fit(
+        labels: Labels, misses: Sequence[Misses], weights: np.ndarray, groups: np.ndarray
+    ) -> "ErrorShape":
+        """`misses` and the tasks' `weights` have an entry for each row."""
+        shape = ErrorShape.gaussian(len(misses), sum(labels.widths))
+        random = np.random.default_rng(0)
+        for z, target in enumerate(labels.targets):
+            if isinstance(target, YesNo):  # Its draws must have the probability that is predicted.
+                continue
+            for row, (each, own) in enumerate(zip(misses, weights, strict=True)):
+                lower, upper, expected, truth = (part[..., z] for part in each[:4])
+                shares = each.mask * (own / each.mask.sum(1).clip(1))[:, None]
+                real = (shares > 0) & np.isfinite(lower + upper + expected)
+                if not real.any():
+                    continue
+                shape.quantiles[row, :, z] = _quantiles(lower[real], upper[real], shares[real], random)
+                if getattr(target, "multiplies", False):
+                    sums = (own * masked_mean(part, real, 1) for part in (truth, expected))
+                    shape.factors[row, z] = _factor(*(np.bincount(groups, part) for part in sums))
+        return shape
+
+    @staticmethod
+    def gaussian(rows: int, width: int) -> "ErrorShape":
+        quantiles = np.tile(SCORES[:, None], (rows, 1, width))
+        return ErrorShape(quantiles.astype(np.float32), np.ones((rows, width), np.float32))
+
+    @staticmethod
+    def symmetric(by_size: Calibration) -> "ErrorShape":
+        """For a calibration that has only widths."""
+        xp = namespace(by_size.widths)
+        widths = xp.concatenate([by_size.empty_widths[None], by_size.widths])
+        return ErrorShape(xp.concatenate([-widths[:, ::-1], widths[:, 1:]], 1), xp.ones_like(widths[:, 0]))
+
+    def at(self, by_size: Calibration, size: Array) -> "ErrorShape":
+        """The row for each `size`. The methods below are those of such a row."""
+        xp = namespace(size, *self)
+        row = xp.where(size > 0, 1 + by_size.row(size), 0)
+        return ErrorShape(*(xp.asarray(table)[row] for table in self))
+
+    def quantile(self, share: float) -> Array:
+        """(..., width). Beyond the table it grows as a Gaussian's does."""
+        place = np.interp(share, SHARES, np.arange(len(SHARES)))
+        nearness = (1 - abs(place - np.arange(len(SHARES)))).clip(0)
+        beyond = 1.0 if SHARES[0] <= share <= SHARES[-1] else abs(special().ndtri(share)) / SCORES[-1]
+        return (beyond * nearness).astype(np.float32) @ self.quantiles
+
+    def residuals(self, scores: np.ndarray) -> np.ndarray:
+        """Carries standard normal `scores`, (..., width), to the same quantiles of one task's residuals."""
+        shares = np.moveaxis(special().ndtr(scores), -1, 0)
+        within = [np.interp(each, SHARES, own) for each, own in zip(shares, self.quantiles.T, strict=True)]
+        return np.stack(within, -1) * (abs(scores) / SCORES[-1]).clip(1)
+
+
+def _quantiles(
+    lower: np.ndarray, upper: np.ndarray, weights: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """A residual that is known only within an interval is drawn from the last estimate (Turnbull, 1976)."""
+    quantiles, places = SCORES, random.random(len(lower))
+    for _ in range(IMPUTATIONS if (lower < upper).any() else 1):
+        first, last = (np.interp(end, quantiles, SHARES) for end in (lower, upper))
+        residuals = np.interp(first + places * (last - first), SHARES, quantiles).clip(lower, upper)
+        quantiles = np.quantile(residuals, SHARES, weights=weights, method="inverted_cdf")
+    return quantiles
+
+
+def _factor(labels: np.ndarray, predictions: np.ndarray) -> float:
+    """From their sums in each task. One task alone never shows a bias of more than one standard error."""
+    misses = labels - predictions
+    bias = abs(misses.sum()) / (np.linalg.norm(misses) + 1e-300)
+    return 1 + np.interp(bias, [CHANCE_BIAS, SURE_BIAS], [0, 1]) * misses.sum() / (predictions.sum() + 1e-300)
