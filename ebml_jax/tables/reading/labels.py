@@ -15,7 +15,8 @@ from ebml_jax.columns.targets import Classes, Count, Positive, Transformed, YesN
 from ebml_jax.columns.warped import Amount, Proportion, SparseCount, top_of
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.categories import report_spellings, told_apart_by_case
-from ebml_jax.tables.reading.columns import kind_of, missing_codes, warn_of_nines
+from ebml_jax.tables.reading.codes import without_label_codes
+from ebml_jax.tables.reading.columns import kind_of
 from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
 from ebml_jax.tables.reading.sheet import Sheet, matches, plain_name
 from ebml_jax.tables.reading.values import sample
@@ -129,13 +130,7 @@ def _read_target(sheet: Sheet, target: Numeric) -> tuple[np.ndarray, np.ndarray]
         numbers = pc.replace_substring_regex(sheet.text(name), RELATION, "")
         place = sheet.names.index(sheet.find(name))
         bare = dataclasses.replace(sheet, cells=sheet.cells.set_column(place, sheet.names[place], numbers))
-    values = read_numbers(bare, name)
-    # A label that looks like a code is refused: to guess wrong either way would spoil the model.
-    exact = np.where(relations == 0, values, np.nan)
-    if codes := [code for code in missing_codes(exact) if not 0 < code < 100]:  # 99.9 may be a percentage.
-        cure = "that looks like a code for a missing value, so leave such cells empty"
-        sheet.refuse(name, np.isclose(values, codes[0]), cure)
-    warn_of_nines(sheet, name, exact)
+    values = without_label_codes(sheet, name, read_numbers(bare, name), is_exact=relations == 0)
     if isinstance(target, Transformed) and target.declared:
         sheet.refuse(name, ~np.isnan(values) & ~target.fits(values), target.rule)
     return values, relations
