@@ -17,7 +17,7 @@ from sklearn.ensemble import RandomForestClassifier
 from ebml_jax.columns import molecules
 from ebml_jax.data.benchmarks.fs_mol import concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol
-from ebml_jax.runs.folder import PROTOCOL
+from ebml_jax.serving.run_files import PROTOCOL
 from ebml_jax.tables.baselines.kernels import tanimoto
 from ebml_jax.task import Points
 

@@ -1,5 +1,6 @@
 """`fit` with its defaults, on made-up tables whose truth is known."""
 
+import itertools
 import json
 
 import jax.export
@@ -13,15 +14,21 @@ from tests.small import assert_close, only_plots
 
 GENERATOR = np.random.default_rng(0)
 ITEM_EFFECTS = 0.7 * GENERATOR.normal(size=60)
+CHAINS = itertools.count()
 
 
 def shops(count):
-    """Ten weeks of each shop, in no order, and the logarithm of its true rate of sales."""
+    """Ten weeks of each new shop, in no order, and the logarithm of its true rate of sales."""
     shop, week = np.divmod(np.arange(10 * count), 10)
     item = GENERATOR.integers(60, size=len(shop))
     level = 1 + 0.7 * GENERATOR.normal(size=count)[shop] + 0.1 * week + ITEM_EFFECTS[item]
     rows = pd.DataFrame(
-        {"shop": shop, "week": week, "item": [f"item {each}" for each in item], "level": level}
+        {
+            "shop": shop + 1000 * next(CHAINS),
+            "week": week,
+            "item": [f"item {each}" for each in item],
+            "level": level,
+        }
     )
     return rows.sample(frac=1, random_state=0)
 
@@ -48,7 +55,7 @@ def test_counts_are_forecast_from_early_weeks_from_bounds_and_from_no_label(tmp_
         errors.append(((np.log(result.prediction) - later.level) ** 2).mean())
     # Without the items' effects, no model could do better than their variance.
     assert errors[0] < min(errors[1], 0.7 * ITEM_EFFECTS.var()) and not unlabelled.is_ood.any()
-    rows = new[new.shop == 0].sort_values("week")
+    rows = new[new.shop == new.shop.min()].sort_values("week")
     below, exact, above = (
         model.predict(rows[:2], labels, rows[2:], adapt="never").mean.sum()
         for labels in ([["<3"]] * 2, [[3]] * 2, [[">3"]] * 2)

@@ -229,3 +229,10 @@ def test_seasons_are_no_trend():
     )
     ((meaning, contrast),) = curve.contrasts()
     assert meaning == "per year" and curve.estimate(contrast)[0] == pytest.approx(0.1)
+
+
+def test_new_tasks_under_old_names_get_a_warning(model, caplog):
+    model.predict_table(LATER)
+    assert "reuse names" not in caplog.text
+    model.predict_table(herds(20, 7).assign(herd=TRAINING.herd[:160].to_numpy()))
+    assert "new tasks that reuse names, pass known=False" in caplog.text

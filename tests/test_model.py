@@ -126,7 +126,7 @@ def test_the_adapted_energys_density_is_normalised_in_the_datas_units_and_peaks_
 def test_the_minimum_is_given_only_when_asked_for_and_for_tables_too(model):
     rows = pd.DataFrame({"x": np.append(X, QUERIES), "y": np.append(wave(X), np.nan * QUERIES)})
     table, plain = model.predict_table(rows, minimum=True), model.predict(X, wave(X), QUERIES)
-    assert plain.minimum.size == plain.density.size == 0 and table.columns[-1] == "minimum"
+    assert plain.minimum.size == plain.density.size == 0 and table.columns[-2] == "minimum"
     assert_close(table.minimum[5:].to_numpy(), model.predict(X, wave(X), QUERIES, minimum=True).minimum[:, 0])
     with pytest.raises(ValueError, match="density_at must be"):
         model.predict(X, wave(X), QUERIES, density_at=[np.nan])

@@ -98,11 +98,11 @@ def test_a_few_small_tasks_do_not_limit_the_calibrated_sizes(seed):
 
 def test_a_parquet_file_to_predict_keeps_its_types_and_is_named_in_errors(tmp_path):
     FARMS.to_parquet(tmp_path / "new.parquet")
-    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
+    rows = TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", levels=1)
     assert rows.given["yield"].dtype.kind == "f" and len(rows.sets) == 20
     FARMS.assign(**{"yield": "lots"}).to_parquet(tmp_path / "new.parquet")
     with pytest.raises(UserError, match="new.parquet.*lots"):
-        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", explain=False)
+        TableOfTasks.read(tmp_path / "new.parquet", CLEAN.schema, "farm", levels=1)
 
 
 def test_a_file_is_a_task_without_a_task_column(tmp_path):

@@ -19,7 +19,6 @@ from ebml_jax.tables.example import farm
 from tests.small import ROOT, assert_close, environment, finish, start
 
 ADDED = ["prediction", "lower", "upper", "ood_score", "ood_p_value", "is_ood", "adapted", "in_range"]
-ADDED += ["labelled_rows"]
 
 
 def run_block(language, code, folder):
@@ -56,7 +55,7 @@ def new(folder):
 
 def test_the_output_is_the_input_with_the_contracts_columns_and_flags_the_strange_farm(folder, new):
     written = pd.read_csv(folder / "predicted.csv", dtype={"farm": str})
-    assert list(written) == [*new, *ADDED] and written[list(new)].equals(new)
+    assert list(written) == [*new, *ADDED, "labelled_rows"] and written[list(new)].equals(new)
     assert written.groupby("farm").is_ood.all().to_dict() == {"901": False, "902": False, "903": True}
     assert (written.lower < written.prediction).all() and (written.prediction < written.upper).all()
 
@@ -111,7 +110,7 @@ def test_one_wrong_label_is_left_out_and_its_line_is_named(model, new):
 
 def test_false_alarms_are_rare_and_wrong_units_are_caught_also_without_labels(model):
     generator = np.random.default_rng(1)
-    farms = pd.concat([farm(str(number), 10, generator) for number in range(192)], ignore_index=True)
+    farms = pd.concat([farm(f"new {number}", 10, generator) for number in range(192)], ignore_index=True)
     for rows in farms, farms.assign(**{"yield": np.nan}):
         clean, faulty = (
             model.predict_table(each, adapt="never", explain=True).groupby("farm").first()

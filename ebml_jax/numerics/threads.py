@@ -2,10 +2,10 @@
 
 import concurrent.futures
 import functools
-import os
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import joblib
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """BLAS gains nothing from threads on small matrices, so each thread gets an item of its own."""
-    threads = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
+    threads = concurrent.futures.ThreadPoolExecutor(joblib.cpu_count())
     try:
         with _blas().limit(limits=1, user_api="blas"):
             return list(threads.map(function, items))

@@ -12,7 +12,8 @@ from ebml_jax.columns.schema import Schema
 from ebml_jax.config_keys import flatten
 from ebml_jax.evaluation.settings import Evaluation
 from ebml_jax.files import as_npz
-from ebml_jax.runs.folder import CALIBRATION, IMPORTANCE, ROWS, SUMMARY, Folder, as_json
+from ebml_jax.runs.folder import Folder, as_json
+from ebml_jax.serving.run_files import CALIBRATION, IMPORTANCE, ROWS, SUMMARY
 from ebml_jax.tables.answerer import TableAnswerer
 from ebml_jax.tables.calibrating import Calibrated, calibrate
 from ebml_jax.tables.calibration import TableCalibration

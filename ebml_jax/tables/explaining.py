@@ -5,7 +5,11 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 
-from ebml_jax.inference.replies import Reply
+import numpy as np
+
+from ebml_jax.inference.calibration import at_most
+from ebml_jax.inference.replies import ALPHA, Reply
+from ebml_jax.numerics.arrays import special
 from ebml_jax.tables.alarm.reasons import far_values, out_of_range, reason
 from ebml_jax.tables.alarm.statistics import Statistics
 from ebml_jax.tables.arguments import Arrays
@@ -17,6 +21,12 @@ Place = Callable[[int, bool, int], str]
 """Names a row, from its task's number, whether it is a query, and its own number."""
 
 _log = logging.getLogger(__name__)
+
+
+def is_beyond_chance(p_values: np.ndarray, chance: float = ALPHA) -> bool:
+    """Whether familiar tasks would have so many alarms with at most this `chance`."""
+    flagged = int(at_most(p_values, ALPHA).sum())
+    return flagged > 0 and bool(at_most(special().bdtrc(flagged - 1, len(p_values), ALPHA), chance))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -271,10 +271,12 @@ class Model(Saveable):
         self, path: str | os.PathLike[str], *, adapt: str = "auto", alpha: float = ALPHA, level: float = LEVEL
     ) -> None:
         """Writes a `jax.export` artifact that needs only JAX, and its description to `<path>.json`."""
-        from ebml_jax.tables.exporting import export
+        from ebml_jax.tables.exporting import export, holds_labels
 
         require_options(adapt, alpha, level)
         engine = self._engines.get(False, 0)
+        if holds_labels(engine.answer):
+            engine = self.without_rows()._engines.get(False, 0)
         export(engine.answerer.traced, engine.answer, path, adapt, alpha, level)
 
     @functools.cached_property

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ebml_jax.inference.calibration import at_most
+from ebml_jax.inference.replies import ALPHA
 from ebml_jax.serving.results import Prediction
-from ebml_jax.tables.explaining import MOST_TASKS_TOLD
+from ebml_jax.tables.explaining import MOST_TASKS_TOLD, is_beyond_chance
 from ebml_jax.tables.naming import name_of
 from ebml_jax.tables.requests import TableOfTasks
 
@@ -97,13 +99,23 @@ class ResultColumns:
             return {name: values[:, 0]}
         return {f"{name}_{target.name}": column for target, column in zip(targets, values.T, strict=True)}
 
+    def warn_of_reused_names(self, joined: np.ndarray) -> None:
+        """`joined` tasks have both new labels and training rows, which clash if they are of two tasks."""
+        p_values = np.array(self.each("ood_p_value"))[joined]
+        if is_beyond_chance(p_values):
+            _log.warning(
+                "Warning: %d of %d tasks look unfamiliar once their labels join the training rows of the "
+                "same name. If they are new tasks that reuse names, pass known=False or --noknown.",
+                *(at_most(p_values, ALPHA).sum(), len(p_values)),
+            )
+
     def tell(self) -> None:
         """Logs which tasks were known or had no label, and why the least familiar were flagged."""
         results, paths, counts = self.results, self.rows.tasks.paths, np.array(self.labelled_rows())
-        if known := int((counts > self.given_labels()).sum()):
-            _log.info(
-                "%s of the tasks were seen in training, and their training rows count too.", f"{known:,}"
-            )
+        if (is_known := counts > self.given_labels()).any():
+            message = "%s of the tasks were seen in training, and their training rows count too."
+            _log.info(message, f"{is_known.sum():,}")
+            self.warn_of_reused_names(is_known & (np.array(self.given_labels()) > 0))
         if len(bare := np.flatnonzero(counts == 0)):
             name = name_of(paths[bare[0]])
             which = (

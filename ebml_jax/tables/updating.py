@@ -3,13 +3,13 @@
 import logging
 
 import numpy as np
-from scipy import special
 
 from ebml_jax.errors import UserError
 from ebml_jax.inference.calibration import at_most
 from ebml_jax.inference.replies import ALPHA
 from ebml_jax.numerics.arrays import taken
 from ebml_jax.tables.arguments import Arrays
+from ebml_jax.tables.explaining import is_beyond_chance
 from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.memory import Memory
 from ebml_jax.tables.requests import TableOfTasks
@@ -51,8 +51,9 @@ def _unfamiliar(memory: Memory, tasks: list[Arrays]) -> str:
     """Why the new rows are unlike those of the fit, if they are."""
     some = [taken(task.support, np.s_[-JUDGED_ROWS:]) for task in tasks[:: -(-len(tasks) // JUDGED_TASKS)]]
     replies = memory.engines.ask([Arrays(rows, rows.x, rows.weights) for rows in some], "never").replies()
-    flagged = sum(bool(at_most(reply.verdict.p_value, ALPHA)) for reply in replies)
-    if flagged and special.bdtrc(flagged - 1, len(replies), ALPHA) < CHANCE:
+    p_values = np.array([reply.verdict.p_value for reply in replies])
+    if is_beyond_chance(p_values, CHANCE):
+        flagged = at_most(p_values, ALPHA).sum()
         return f"{flagged} of {len(replies)} tasks that were checked are unlike the training tasks"
     outside = 1 - np.concatenate([reply.forecast.in_range for reply in replies]).mean()
     return (
