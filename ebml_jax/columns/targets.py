@@ -13,6 +13,8 @@ from ebml_jax.numerics.truncation import OPEN_END
 MISFIT = -1e3
 """The encoding of a label that its kind does not allow. It is far off, so its task is flagged."""
 LARGEST_EXPONENT = 80.0
+WIDEST_STD = 1.2
+"""As a multiple of the std of all training labels' z."""
 COUNTED = 8
 """The mean of a count is summed exactly up to this, where rounding matters."""
 
@@ -57,7 +59,13 @@ class Transformed(Numeric):
 
 @dataclasses.dataclass(frozen=True)
 class Positive(Transformed):
-    """Log-normal."""
+    """Log-normal.
+
+    One tiny label widens its task's spread, which must not raise the mean without limit. So the mean takes the
+    std of z to be at most `widest`.
+    """
+
+    widest: float = LARGEST_EXPONENT
 
     rule = "a positive amount must be above zero"
     title = "positive amount"
@@ -67,6 +75,9 @@ class Positive(Transformed):
     def fits(self, labels: Values) -> Values:
         return labels > 0
 
+    def standardised_on(self, labels: Values) -> Transformed:
+        return Transformed.standardised_on(dataclasses.replace(self, widest=WIDEST_STD), labels)
+
     def forward(self, labels: Values) -> Values:
         return namespace(labels).log(labels)
 
@@ -74,7 +85,7 @@ class Positive(Transformed):
         return namespace(z).exp((z * self.scale + self.center).clip(-LARGEST_EXPONENT, LARGEST_EXPONENT))
 
     def expected(self, mean: Array, std: Array) -> Array:
-        return self.label(mean + self.scale * std**2 / 2)
+        return self.label(mean + self.scale * namespace(std).minimum(std, self.widest) ** 2 / 2)
 
     def log_jacobian(self, z: Array) -> Array:
         return np.log(self.scale) + z * self.scale + self.center

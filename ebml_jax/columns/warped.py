@@ -19,7 +19,8 @@ from ebml_jax.numerics.truncation import HALF_LOG_TWO_PI, OPEN_END
 
 BINS = 9
 """Of the labels between the ends. Each gives one knot."""
-FEWEST_IN_A_BIN = 8
+FEWEST_IN_A_BIN, LEAST_SHARE_OF_A_BIN = 8, 0.05
+"""A few huge labels must not bend the line, or tasks with high labels would be expected to have them all."""
 FURTHEST_KNOT = 30.0
 ABOVE_TOP = 100.0
 """A proportion above its top is encoded as this times its share of the top, so its task is flagged."""
@@ -197,7 +198,7 @@ def _knots(labels: Values, top: float, least_positive: float) -> tuple[list[floa
         knots.append((ndtri(np.mean(ordered == 0)), least_positive))
     if len(inner):
         # Bins are even in normal scores, and so hold fewer labels in the tails. Equal labels share a bin.
-        reach = -ndtri(min(FEWEST_IN_A_BIN / len(inner), 0.5))
+        reach = -ndtri(np.clip(FEWEST_IN_A_BIN / len(inner), LEAST_SHARE_OF_A_BIN, 0.5))
         cuts = np.quantile(inner, special().ndtr(np.linspace(-reach, reach, BINS - 1)))
         bins = np.searchsorted(cuts, inner) + (inner == inner[-1]) * (inner[-1] <= cuts[-1])
         knots += [

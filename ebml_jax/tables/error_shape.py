@@ -20,8 +20,9 @@ SHARES = np.concatenate([0.5 - LEVELS[::-1] / 2, 0.5 + LEVELS[1:] / 2])
 SCORES = np.concatenate([-NORMAL_WIDTHS[::-1], NORMAL_WIDTHS[1:]])
 """A standard normal's quantiles at those."""
 IMPUTATIONS = 6
-CHANCE_BIAS, SURE_BIAS = 1.0, 2.0
-"""In standard errors. A bias of the means is left alone up to the first, and all removed from the second."""
+DOUBTFUL_BIASES = (-3.0, -2.0, 1.4, 2.0)
+"""In standard errors. Means that fall short by between the middle two are left alone, and beyond the outer two
+all their bias is removed. A sample lacks its large labels by chance more easily than it has too many."""
 
 
 class Misses(NamedTuple):
@@ -122,5 +123,5 @@ def _quantiles(
 def _factor(labels: np.ndarray, predictions: np.ndarray) -> float:
     """From their sums in each task. One task alone never shows a bias of more than one standard error."""
     misses = labels - predictions
-    bias = abs(misses.sum()) / (np.linalg.norm(misses) + 1e-300)
-    return 1 + np.interp(bias, [CHANCE_BIAS, SURE_BIAS], [0, 1]) * misses.sum() / (predictions.sum() + 1e-300)
+    bias = misses.sum() / (np.linalg.norm(misses) + 1e-300)
+    return 1 + np.interp(bias, DOUBTFUL_BIASES, [1, 0, 0, 1]) * misses.sum() / (predictions.sum() + 1e-300)
