@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from ebml_jax.columns.molecules.descriptors import LONGEST_SMILES
 from ebml_jax.errors import require_extra
 
 FRAGMENTS_OR_CHARGES = re.compile(r"\.|[+-]\d*(:\d+)?\]")
+COMPLEX_METALS = {*range(21, 33), *range(39, 52), *range(57, 85), *range(89, 104)}
+"""The atomic numbers of the transition metals, and of the heavy ones after them."""
+ALSO_COUNTER_IONS = (30, 47)
+"""Zinc and silver, where they have no bond."""
 
 
-def parents(strings: Sequence[str]) -> list[str]:
-    """A string stays as it was written if it is its own parent, or cannot be parsed."""
+def parents(strings: Sequence[str], whole_complexes: bool = True) -> list[str]:
+    """A string stays as it was written if it is its own parent, or cannot be parsed.
+
+    With `whole_complexes`, a metal keeps its ligands and its charges, and loses only water.
+    """
     require_extra("rdkit", "molecules", "Reading SMILES")
     from rdkit import Chem, rdBase
     from rdkit.Chem.MolStandardize import rdMolStandardize
@@ -24,6 +32,8 @@ def parents(strings: Sequence[str]) -> list[str]:
             return smiles
         if (molecule := Chem.MolFromSmiles(smiles)) is None:
             return smiles
+        if whole_complexes and any(map(_is_centre, molecule.GetAtoms())):
+            return ".".join(part for part in smiles.split(".") if part != "O")
         try:
             stripped = remover.StripMol(molecule, dontRemoveEverything=True)
             standard = Chem.MolToSmiles(rdMolStandardize.ChargeParent(stripped))
@@ -33,3 +43,8 @@ def parents(strings: Sequence[str]) -> list[str]:
 
     with rdBase.BlockLogs():
         return list(map(parent, strings))
+
+
+def _is_centre(atom: Any) -> bool:
+    number = atom.GetAtomicNum()
+    return number in COMPLEX_METALS and (number not in ALSO_COUNTER_IONS or atom.GetDegree() > 0)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ebml_jax.columns import molecules
@@ -10,38 +11,68 @@ from ebml_jax.columns.inputs import Categorical, Cyclic, Date, Molecule, Numeric
 from ebml_jax.columns.schema import Column
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.categories import MOST_LEVELS, fit_categories, read_levels
-from ebml_jax.tables.reading.dates import CLOCK, LOOKS_LIKE_DATE, read_days, read_hours
-from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, NotNumbers, read_numbers
-from ebml_jax.tables.reading.sheet import Sheet, matches
+from ebml_jax.tables.reading.codes import input_codes, sizes_of, tell_of_codes
+from ebml_jax.tables.reading.dates import (
+    CLOCK,
+    LOOKS_LIKE_DATE,
+    NAMES_A_MONTH,
+    SERIAL_DAYS,
+    UNDASHED,
+    are_serial_days,
+    read_days,
+    read_hours,
+)
+from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers, seasons
+from ebml_jax.tables.reading.sheet import Sheet, has_word, matches
 from ebml_jax.tables.reading.smiles import read_molecules
-from ebml_jax.tables.reading.values import present, sample
+from ebml_jax.tables.reading.units import NotNumbers
+from ebml_jax.tables.reading.values import LETTER, NO_NUMBER, present, sample
 
-_DIGITS = [(whole, part) for whole in range(2, 8) for part in range(3) if 3 <= whole + part <= 7]
-NINES = sorted(float(f"{sign}{'9' * whole}.{'9' * part}") for sign in "+-" for whole, part in _DIGITS)
 FEW_VALUES = 12
 FEW_TIMES = 4
 """So few times of day are shifts or sessions, and a category."""
 SKEWED = 1.5
 TRIMMED_SHARE = 0.001
-SERIAL_DAYS = (32_874, 51_136)
-"""What spreadsheets store for the first days of 1990 and 2040."""
+DATE_WORDS = "date|datum|fecha|dob"
+TIME_WORDS = f"{DATE_WORDS}|t|time|year|month|week|day|doy|hour|minute|second|age|step|epoch|period"
 
 
 def kind_of(sheet: Sheet, name: str) -> type[Column]:
     """By what most of the cells look like, so that a stray word among numbers is reported and not encoded."""
-    cells = sample(sheet, name)
+    cells, is_category = sample(sheet, name), sheet.is_category(sheet.find(name))
+    if revised := sheet.reading.spelling(name) is not None:
+        cells = _without_marks(cells)
+        if seasons(cells) is not None:
+            return Categorical if is_category else Numeric
+        if not is_category and _are_unusual_dates(name, cells):
+            return Date
     if not len(cells):
         return Numeric
     if matches(cells, LOOKS_LIKE_DATE).mean() > 0.5:
         return Date
-    if sheet.is_category(sheet.find(name)):
+    if is_category:
         return Categorical
     if matches(cells, CLOCK).all() and len(cells.unique()) > FEW_TIMES:
         return Cyclic
-    padded_codes = matches(cells, r"^0\d+$").any() and matches(cells, r"^\d+$").all()
-    if padded_codes and len(cells.unique()) <= MOST_LEVELS:
+    # Leading zeros make a code, such as a postcode, of all but a count of days or the like.
+    is_padded = matches(cells, r"^0\d+$").any() and matches(cells, r"^\d+$").all()
+    if is_padded and (len(cells.unique()) <= MOST_LEVELS or revised and not has_word(name, TIME_WORDS)):
         return Categorical
     return Numeric if matches(cells, rf"{LOOKS_NUMERIC}|^[\d.,]+-$").mean() >= 0.5 else Categorical
+
+
+def _without_marks(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Without what would be a missing number. Beside a few numbers, a letter is one more category."""
+    cells = cells.filter(~matches(cells, NO_NUMBER))
+    others = cells.filter(~matches(cells, LETTER))
+    return others if len(others.unique()) > FEW_VALUES else cells
+
+
+def _are_unusual_dates(name: str, cells: pa.ChunkedArray) -> bool:
+    if not len(cells):
+        return False
+    is_serial = has_word(name, DATE_WORDS) and are_serial_days(cells)
+    return bool(is_serial or matches(cells, UNDASHED).all() or matches(cells, NAMES_A_MONTH).mean() > 0.5)
 
 
 def fit_input(
@@ -51,22 +82,50 @@ def fit_input(
     if kind is Categorical:
         column = fit_categories(sheet, name, rows, tasks, rich)
         return (column, read_levels(sheet, column)) if column else None
+    if kind is Numeric and _has_lettered_levels(sheet, name):
+        return _as_category(sheet, name, rows, tasks, rich)
     try:
         values = (read_days if kind is Date else read_hours if kind is Cyclic else read_numbers)(sheet, name)
     except UserError as error:
         if not isinstance(error, NotNumbers) or not _are_labels(sheet, name):
             cure = "If it holds categories, name it in data.categorical, or else in data.ignore."
             raise UserError(f"{error} {cure}") from error
-        sheet.reading.warn(f"{name} mixes numbers and text, and is read as a category.")
-        return fit_input(sheet, name, Categorical, rows, tasks, rich)
-    if not (numeric := _fit_numeric(name, values[rows])):
+        return _as_category(sheet, name, rows, tasks, rich)
+    codes = input_codes(sheet, name, values[rows]) if kind is Numeric else ()
+    if not (numeric := _fit_numeric(name, values[rows], codes)):
         return None
     if kind is Date:
         return Date.fit(name, values[rows]), values
     if kind is Cyclic:
         return Cyclic(name, 24.0, optional=numeric.optional, clock=True), values
-    _warn_of_other_meanings(sheet, numeric, values)
+    tell_of_codes(sheet, name, values, codes)
+    known = numeric.without_codes(values)
+    sheet.reading.learn(name, sizes=sizes_of(known))
+    low, high = np.nanmin(known), np.nanmax(known)
+    if (
+        SERIAL_DAYS[0] <= low
+        and high <= SERIAL_DAYS[1]
+        or has_word(name, DATE_WORDS)
+        and 3_000 < low < 80_000
+    ):
+        sheet.reading.warn(f"{name} is read as plain numbers; if they count days, write dates as 2023-01-31.")
     return _logged_if_skewed(numeric, values[rows]) if rich else numeric, values
+
+
+def _as_category(
+    sheet: Sheet, name: str, rows: np.ndarray, tasks: np.ndarray, rich: bool
+) -> tuple[Column, np.ndarray] | None:
+    sheet.reading.warn(f"{name} mixes numbers and text, and is read as a category.")
+    return fit_input(sheet, name, Categorical, rows, tasks, rich)
+
+
+def _has_lettered_levels(sheet: Sheet, name: str) -> bool:
+    """Whether it is like 1, 2, 3, A and B, where the letters are as common as the few whole numbers."""
+    cells = sample(sheet, name)
+    is_letter = matches(cells, LETTER)
+    if not is_letter.any() or not matches(cells.filter(~is_letter), r"^\d$").all():
+        return False
+    return bool(is_letter.mean() >= 1 / FEW_VALUES)
 
 
 def _are_labels(sheet: Sheet, name: str) -> bool:
@@ -75,18 +134,6 @@ def _are_labels(sheet: Sheet, name: str) -> bool:
     names = cells.filter(matches(cells, r"\pL") & ~matches(cells, LOOKS_NUMERIC))
     few = len(present(sheet, name).drop_null().unique()) <= min(FEW_VALUES, len(cells) / 2)
     return few or len(names.filter(matches(names, r"\d")).unique()) > max(2, len(cells.unique()) / 20)
-
-
-def _warn_of_other_meanings(sheet: Sheet, column: Numeric, values: np.ndarray) -> None:
-    name, low, high = column.name, np.nanmin(values), np.nanmax(values)
-    for code in sorted({99.9, 99.99, 999}.intersection(column.codes)):  # These may be prices or percentages.
-        sheet.warn(np.isclose(values, code), f"{name} is {code:g}, and read as a code for a missing value")
-    warn_of_nines(sheet, name, values, column.codes)
-    named_as_date = any(word in name.casefold() for word in ("date", "datum", "fecha", "dob"))
-    serial = SERIAL_DAYS[0] <= low and high <= SERIAL_DAYS[1] or named_as_date and 3_000 < low < high < 80_000
-    if serial or matches(sample(sheet, name), r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$").all():
-        what = "a spreadsheet's serial dates" if serial else "dates without their dashes"
-        sheet.reading.warn(f"{name} is read as plain numbers; if they are {what}, write them as 2023-01-31.")
 
 
 def _logged_if_skewed(column: Numeric, values: np.ndarray) -> Numeric:
@@ -101,9 +148,8 @@ def _logged_if_skewed(column: Numeric, values: np.ndarray) -> Numeric:
     return dataclasses.replace(column, center=float(logs.mean()), scale=float(logs.std()), knee=knee)
 
 
-def _fit_numeric(name: str, values: np.ndarray) -> Numeric | None:
+def _fit_numeric(name: str, values: np.ndarray, codes: tuple[float, ...]) -> Numeric | None:
     """None if the column tells the rows apart in no way."""
-    codes = missing_codes(values)
     values = Numeric(name, codes=codes).without_codes(values)
     known = values[~np.isnan(values)]
     if not len(known) or (len(known) == len(values) and not np.ptp(known)):
@@ -113,41 +159,12 @@ def _fit_numeric(name: str, values: np.ndarray) -> Numeric | None:
     return dataclasses.replace(Numeric.fit(name, trimmed if np.nanstd(trimmed) else values), codes=codes)
 
 
-def fit_molecule(name: str, values: np.ndarray, standardised: bool) -> Molecule:
+def fit_molecule(column: Molecule, values: np.ndarray) -> Molecule:
     descriptors = values[:, : molecules.WIDTH].astype(float)
     scales = np.where(np.ptp(descriptors, axis=0) > 0, descriptors.std(0), 1)
-    centers = tuple(descriptors.mean(0).tolist())
-    return Molecule(
-        name, centers, tuple(scales.tolist()), 8 * (values.shape[1] - molecules.WIDTH), standardised
+    return dataclasses.replace(
+        column, centers=tuple(descriptors.mean(0).tolist()), scales=tuple(scales.tolist())
     )
-
-
-def missing_codes(values: np.ndarray) -> tuple[float, ...]:
-    """Values, such as 9999.9 or -999, that are three or more nines, repeated, and far from all the others."""
-    nines, high = _outlying_nines(values)
-    # 99.9 beside 50 and 60 is a percentage like them.
-    return tuple(code for code in nines if not 0 < code < 2 * high)
-
-
-def warn_of_nines(sheet: Sheet, name: str, values: np.ndarray, codes: tuple[float, ...] = ()) -> None:
-    """Of those that look like codes, and are read as numbers all the same."""
-    for code in sorted(set(_outlying_nines(values)[0]) - set(codes)):
-        what = f"{name} is {code:g}, and read as that; empty such cells if it stands for a missing value"
-        sheet.warn(np.isclose(values, code), what)
-
-
-def _outlying_nines(values: np.ndarray) -> tuple[list[float], float]:
-    """They, and the greatest of the other values."""
-    if np.isnan(values).all():
-        return [], np.nan
-    least, most = np.nanmin(values) - 1e-3, np.nanmax(values) + 1e-3
-    within_range = [code for code in NINES if least <= code <= most]
-    repeated = [code for code in within_range if (np.abs(values - code) <= 1e-7 * abs(code)).sum() > 1]
-    others = Numeric("", codes=tuple(repeated)).without_codes(values)
-    if not repeated or np.isnan(others).all():
-        return [], np.nan
-    low, high = np.nanmin(others), np.nanmax(others)
-    return [code for code in repeated if max(low - code, code - high) > 2 * (high - low) > 0], high
 
 
 def read_inputs(sheet: Sheet, columns: tuple[Column, ...], bad_molecules: bool = False) -> np.ndarray:
@@ -155,29 +172,37 @@ def read_inputs(sheet: Sheet, columns: tuple[Column, ...], bad_molecules: bool =
 
     With `bad_molecules`, one that cannot be parsed is not refused, and its row ends in NaN.
     """
+    sheet.reading.follow(columns)
     return np.column_stack([_read_input(sheet, column, bad_molecules) for column in columns])
 
 
 def _read_input(sheet: Sheet, column: Column, bad_molecules: bool) -> np.ndarray:
     name = column.name
+    # The rows of a known task get such a value from its training rows, later.
+    unless = ", unless the model knows the task" if column.spelling and column.spelling.carried else ""
     if isinstance(column, Categorical):
         values, empty = read_levels(sheet, column), pc.is_null(present(sheet, name)).to_numpy()
-        sheet.warn((values < 0) & empty, f"{name} is missing, as it seldom or never was in training")
+        sheet.warn(
+            (values < 0) & empty,
+            f"{name} is missing, as it seldom or never was in training, and counts as none{unless}",
+        )
         sheet.warn(
             (values < 0) & ~empty, f"{name} has a category that the model does not know, and counts as none"
         )
         return values
     if isinstance(column, Molecule):
-        values = read_molecules(sheet, name, column.standardised, column.bits == molecules.COUNTING_BITS)
+        values = read_molecules(sheet, column)
         if not bad_molecules:
             wrong = np.isnan(values[:, 0])
             sheet.refuse(name, wrong, f"RDKit cannot parse it{sheet.other_rows(wrong)}, so mend or remove it")
         return values
     if isinstance(column, Date):
         values = read_days(sheet, name, column.center)
-        sheet.warn(np.isnan(values), f"{name} is missing; the mean date of training stands in")
+        sheet.warn(np.isnan(values), f"{name} is missing; the mean date of training stands in{unless}")
         return values
     values = (read_hours if isinstance(column, Cyclic) and column.clock else read_numbers)(sheet, name)
     if not column.optional:
-        sheet.warn(np.isnan(values), f"{name} is missing, as it never was in training; its mean stands in")
+        sheet.warn(
+            np.isnan(values), f"{name} is missing, as it never was in training; its mean stands in{unless}"
+        )
     return values

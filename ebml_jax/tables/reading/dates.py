@@ -1,6 +1,8 @@
 """Dates and times of day as people spell them."""
 
 import contextlib
+import re
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,15 +12,27 @@ import pyarrow.compute as pc
 from ebml_jax.columns.inputs import YEAR
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.sheet import Sheet, matches
-from ebml_jax.tables.reading.values import distinct, present
+from ebml_jax.tables.reading.values import distinct, quantities
 
 LOOKS_LIKE_DATE = (
     r"^(\d{4}-\d\d$|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[ -]\pL{3,9}[ -]\d{2,4}|\pL{3,9} \d\d?,? \d{4})"
     r"([T ,]|$))"
 )
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_FULL_MONTH = rf"{_MONTH}(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
+NAMES_A_MONTH = (
+    rf"(?i)^([a-z]{{3,9}},? )?(\d\d?(st|nd|rd|th|\.)?[ /-]?)?{_FULL_MONTH}[ /-]?(\d\d?(st|nd|rd|th)?)?,? ?\d{{4}}"
+    r"([T ,]|$)"
+)
+"""Such as 03JAN2024, Jan 2024, or Wed, 3rd January 2024."""
+UNDASHED = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\.0)?$"
+SERIAL = r"^\d{5}(\.\d+)?$"
+SERIAL_DAYS = (32_874, 51_136)
+"""What spreadsheets store for the first days of 1990 and 2040."""
+SERIAL_OF_1970 = 25_569
 _CLOCK = (
-    r"(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?"
-    r"[\s\x{202f}]*(?P<half>[ap]\.?m\.?)?\s*(?:z|utc|gmt|[+-]\d\d:?\d*)?$"
+    r"(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r"[\s\x{202f}]*(?P<half>[ap]\.?m\.?)?\s*(?P<zone>z|utc|gmt|[+-]\d\d:?\d*)?$"
 )
 CLOCK, CLOCK_AFTER_DATE = f"(?i)^{_CLOCK}", f"(?i)[T ,]+{_CLOCK}"
 DATE_FORMATS = (
@@ -30,65 +44,99 @@ DATE_FORMATS = (
     "%Y%m%d",
     "%Y-%m",
 )
+ORDERS = {"dmy": "%d", "mdy": "%m", "ymd": "%y"}
 SECONDS_IN_A_DAY = 86_400
 EARLIEST_MIDDLE_YEAR = 1935
 """The middle of a column of two-digit years is taken to lie in the century from here."""
 
 
+class _Dates(NamedTuple):
+    days: np.ndarray
+    order: str = ""
+    """Empty unless the text shows it."""
+
+
 def read_days(sheet: Sheet, name: str, near: float | None = None) -> np.ndarray:
-    """Days since 1970 by the local clock, or NaN. A year of two digits is put `near` that day."""
-    days = None
+    """Days since 1970, or NaN. A year of two digits is put `near` that day."""
+    parts = []
     if len(sheet.sources) > 1:
         # One file may settle the order of day and month for all. If not, each may have its own spelling.
         with contextlib.suppress(UserError):
-            days = _days_spelled_alike(sheet, name, near)
-    return (
-        np.concatenate([_days_spelled_alike(p, name, near) for p in sheet.parts()]) if days is None else days
-    )
+            parts = [_dates_spelled_alike(sheet, name, near)]
+    parts = parts or [_dates_spelled_alike(part, name, near) for part in sheet.parts()]
+    orders, asked = {part.order for part in parts} - {""}, sheet.reading.date_order.removesuffix("auto")
+    sheet.reading.learn(name, date_order=orders.pop() if len(orders) == 1 else asked)
+    clock = _seconds(sheet, name, CLOCK_AFTER_DATE) / SECONDS_IN_A_DAY
+    return np.concatenate([part.days for part in parts]) + clock
 
 
 def read_hours(sheet: Sheet, name: str) -> np.ndarray:
     """Of a time of day, or NaN."""
-    cells = present(sheet, name)
-    known = pc.is_valid(cells).to_numpy()
-    sheet.refuse(name, known & ~matches(cells, CLOCK), "it must be a time of day, such as 16:30, or empty")
-    return np.where(known, _seconds(cells, CLOCK) / 3600, np.nan)
+    cells = quantities(sheet, name)
+    known, rule = pc.is_valid(cells).to_numpy(), "it must be a time of day, such as 16:30, or empty"
+    sheet.refuse_words(name, known & ~matches(cells, CLOCK), rule)
+    hours = _seconds(sheet, name, CLOCK) / 3600
+    return np.where(known, hours % 24 if sheet.reading.spelling(name) else hours, np.nan)
 
 
 def as_date(days: float) -> str:
     return str(np.datetime64(int(np.floor(days)), "D"))
 
 
-def _days_spelled_alike(sheet: Sheet, name: str, near: float | None) -> np.ndarray:
+def are_serial_days(cells: pa.ChunkedArray) -> bool:
+    """Whether all could be the numbers that a spreadsheet stores for recent dates."""
+    if not len(cells) or not matches(cells, SERIAL).all():
+        return False
+    numbers = pc.cast(cells, pa.float64()).to_numpy()
+    return bool(SERIAL_DAYS[0] <= numbers.min() and numbers.max() <= SERIAL_DAYS[1])
+
+
+def _dates_spelled_alike(sheet: Sheet, name: str, near: float | None) -> _Dates:
+    """Without their times of day."""
     with contextlib.suppress(pa.ArrowInvalid):  # Dates such as 2023-01-31 need no search for their spelling.
         days = pc.cast(pc.cast(sheet.text(name), pa.date32()), pa.int32())
-        return days.to_numpy().astype(float)
-    texts, text_of_row = distinct(present(sheet, name))
+        return _Dates(days.to_numpy().astype(float))
+    texts, text_of_row = distinct(quantities(sheet, name))
     cells = pa.chunked_array([pa.array(texts, pa.string())])
-    dates, date_of_text = distinct(pc.replace_substring_regex(cells, CLOCK_AFTER_DATE, ""))
+    spelling = sheet.reading.spelling(name)
+    order = spelling.date_order if spelling and spelling.settled else sheet.reading.date_order
     # A missing cell's place is -1, so it gets the value that is appended.
-    which = np.append(date_of_text, -1)[text_of_row]
-    readings = {}
-    for spelling in DATE_FORMATS:
-        readings[spelling] = pd.to_datetime(dates, format=spelling, errors="coerce").to_numpy("datetime64[D]")
-        if spelling.startswith("%Y") and not np.isnat(readings[spelling]).any():
-            break
-    asked = {"dmy": "%d", "mdy": "%m", "ymd": "%y"}.get(sheet.reading.date_order)
-    best = min(readings, key=lambda spelling: (np.isnat(readings[spelling]).sum(), spelling[:2] != asked))
+    if spelling and (are_serial_days(cells) or order == "serial" and matches(cells, SERIAL).all()):
+        days = pc.cast(cells, pa.float64()).to_numpy() - SERIAL_OF_1970
+        return _Dates(np.append(days, np.nan)[text_of_row], "serial")
+    dates, date_of_text = distinct(pc.replace_substring_regex(cells, rf"{CLOCK_AFTER_DATE}|\.0$", ""))
+    which, readings, asked = np.append(date_of_text, -1)[text_of_row], _readings(dates), ORDERS.get(order)
+    best = min(readings, key=lambda form: (np.isnat(readings[form]).sum(), form[:2] != asked))
     unread = np.append(np.isnat(readings[best]), False)[which]
-    sheet.refuse(name, unread, "it must be a date spelled like the others, such as 2023-01-31")
-    for other in readings.values():
-        if best[:2] != asked and not np.isnat(other).any():
-            cure = sheet.reading.cure("data.date_order to dmy, mdy or ymd", "write dates as 2023-01-31")
-            doubtful = np.append(other != readings[best], False)[which]
-            sheet.refuse(name, doubtful, f"day and month could be swapped, so {cure}")
+    sheet.refuse_words(name, unread, "it must be a date spelled like the others, such as 2023-01-31")
+    rivals = [form for form, other in readings.items() if form != best and not np.isnat(other).any()]
+    for form in rivals if best[:2] != asked else ():
+        cure = sheet.reading.cure("data.date_order to dmy, mdy or ymd", "write dates as 2023-01-31")
+        doubtful = np.append(readings[form] != readings[best], False)[which]
+        sheet.refuse(name, doubtful, f"day and month could be swapped, so {cure}")
     parsed = readings[best]
     if "%y" in best:
         parsed = _in_one_century(parsed, near)
         span = f"read as {parsed.min()} to {parsed.max()}; write four if that is wrong"
         sheet.reading.warn(f"{name} has years of two digits, {span}.", f"years of {name}")
-    clock = np.append(_seconds(cells, CLOCK_AFTER_DATE) / SECONDS_IN_A_DAY, 0)
-    return np.append(parsed.astype(float), np.nan)[which] + clock[text_of_row]
+    shown = [each for each, first in ORDERS.items() if first == best[:2] and "%m" in best and not rivals]
+    return _Dates(np.append(parsed.astype(float), np.nan)[which], "".join(shown))
+
+
+def _readings(dates: np.ndarray) -> dict[str, np.ndarray]:
+    """The dates by each format. pandas cannot guess one with a short year, or tell that two would fit."""
+
+    def read(form: str) -> np.ndarray:
+        return pd.to_datetime(dates, format=form, errors="coerce").to_numpy("datetime64[D]")
+
+    if len(dates) and all(map(re.compile(NAMES_A_MONTH).match, dates)):
+        return {"mixed": read("mixed")}  # With the month's name and the whole year, nothing is in doubt.
+    readings = {}
+    for form in DATE_FORMATS:
+        readings[form] = read(form)
+        if form.startswith("%Y") and not np.isnat(readings[form]).any():
+            break
+    return readings
 
 
 def _in_one_century(dates: np.ndarray, near: float | None) -> np.ndarray:
@@ -102,8 +150,43 @@ def _in_one_century(dates: np.ndarray, near: float | None) -> np.ndarray:
     return months + 1200 * np.round((middle - years) / 100).astype("timedelta64[M]") + (dates - months)
 
 
-def _seconds(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    *clock, half = (pc.fill_null(field, "") for field in pc.extract_regex(cells, pattern).flatten())
-    hour, minute, second = (pc.cast(pc.utf8_lpad(field, 1, "0"), pa.int32()).to_numpy() for field in clock)
-    hour = np.where(matches(half, "."), hour % 12 + 12 * matches(half, "[pP]"), hour)
-    return 3600 * hour + 60 * minute + second
+def _seconds(sheet: Sheet, name: str, pattern: str) -> np.ndarray:
+    """Each row's time of day, or zero. Where training gave offsets it is in UTC, and may pass midnight."""
+    if not pc.any(pc.match_substring(text := sheet.text(name), ":")).as_py():
+        seconds, offsets = np.zeros(len(sheet)), np.full(len(sheet), np.nan)
+    else:
+        texts, which = distinct(text)
+        fields = pc.extract_regex(pa.chunked_array([pa.array(texts, pa.string())]), pattern).flatten()
+        *clock, fraction, half, zone = (pc.fill_null(field, "") for field in fields)
+        hour, minute, second = (pc.cast(pc.utf8_lpad(each, 1, "0"), pa.int32()).to_numpy() for each in clock)
+        hour = np.where(matches(half, "."), hour % 12 + 12 * matches(half, "[pP]"), hour)
+        seconds = (3600 * hour + 60 * minute + second)[which]
+        if sheet.reading.spelling(name):
+            fraction = pc.replace_substring_regex(pc.utf8_rpad(fraction, 1, "0"), r"^(\d+)$", r"0.\1")
+            seconds = seconds + pc.cast(fraction, pa.float64()).to_numpy()[which]
+        zones, zone_of_text = distinct(zone)
+        offsets = np.array(list(map(_offset, zones)))[zone_of_text][which]
+    return seconds - _shifts(sheet, name, offsets)
+
+
+def _offset(zone: str) -> float:
+    """In seconds, and NaN if there is none."""
+    if not (digits := re.sub(r"\D", "", zone)):
+        return 0.0 if zone else np.nan
+    return int(f"{zone[0]}1") * (3600 * int(digits[:2]) + 60 * int(digits[2:4] or 0))
+
+
+def _shifts(sheet: Sheet, name: str, offsets: np.ndarray) -> np.ndarray | float:
+    """What to take from each row's clock, so that one instant is one number in any zone."""
+    if (spelling := sheet.reading.spelling(name)) is None:
+        return 0.0
+    given, counts = np.unique(offsets[~np.isnan(offsets)], return_counts=True)
+    commonest = int(given[counts.argmax()]) if len(given) else None
+    sheet.reading.learn(name, utc_offset=commonest)
+    if (usual := spelling.utc_offset if spelling.settled else commonest) is not None:
+        return np.where(np.isnan(offsets), usual, offsets)
+    if commonest is None:
+        return 0.0
+    zone = f"UTC{commonest / 3600:+g}"
+    sheet.reading.warn(f"{name} had no time zone in training, and is read by the clock of {zone}.")
+    return np.nan_to_num(offsets - commonest)

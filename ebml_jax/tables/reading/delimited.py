@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,27 +12,60 @@ import pyarrow.csv
 
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
-from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, matches, require_cells, require_columns
+from ebml_jax.tables.reading.limits import require_size
+from ebml_jax.tables.reading.sheet import (
+    UNNAMED,
+    Origin,
+    Reading,
+    Sheet,
+    matches,
+    plain_name,
+    require_columns,
+)
 
 SEPARATORS = ",;\t|"
 LONGEST_HEADER = 2**17 - 1
 
 
 def find_header(path: Path, required: Sequence[str]) -> Header:
-    """The first line, and the separator, that give most of the `required` names, in any letter case."""
+    """The first line, and the separator, that give most of the `required` names, in any letter case.
+
+    `csv.Sniffer` fails under a title, and takes decimal commas for separators. The names settle both.
+    """
     with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
         lines = [file.readline(LONGEST_HEADER) for _ in range(HEADER_WITHIN_LINES)]
 
-    def candidate(above: int, separator: str) -> Header:
+    def rows(above: int, separator: str, count: int) -> list[list[str]]:
+        # The lines below are passed too, because a quoted name may go on over a line break.
+        reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True)
         try:
-            # The lines below are passed too, because a quoted name may go on over a line break.
-            fields = next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True), [])
+            return list(itertools.islice(reader, count)) or [[]]
         except csv.Error:
-            fields = []
-        return Header(fields, above, separator)
+            return [[]]
 
-    candidates = (candidate(above, mark) for above in range(len(lines)) for mark in SEPARATORS)
-    return best_header(candidates, required)._replace(blank_file=not "".join(lines).strip())
+    def best(separators: str) -> Header:
+        places = itertools.product(range(len(lines)), separators)
+        return best_header((Header(rows(*place, 1)[0], *place) for place in places), required)
+
+    header = best(SEPARATORS)
+    if len(header.names) == 1 or not {*map(plain_name, required)} & {*map(plain_name, header.names)}:
+        spaced = best(" ")  # R writes spaces by default, but so does a title.
+        if len(required) > 1 and {*map(plain_name, required)} <= {*map(plain_name, spaced.names)}:
+            header = spaced
+    below = [row for row in rows(header.lines_above, header.separator, len(lines))[1:] if any(row)]
+    return _widened(header, below)._replace(blank_file=not "".join(lines).strip())
+
+
+def _widened(header: Header, rows: list[list[str]]) -> Header:
+    """R gives no name to its row names, and some programs end each row but the header with a separator."""
+    if {len(row) for row in rows} != {len(header.names) + 1}:
+        return header
+    extra = f"{UNNAMED}{len(header.names)}"
+    if not any(row[-1] for row in rows):
+        return header._replace(names=[*header.names, extra], is_short=True)
+    if len({row[0] for row in rows}) == len(rows):
+        return header._replace(names=[extra, *header.names], is_short=True)
+    return header
 
 
 def count_lines(path: Path) -> Iterator[tuple[int, int]]:
@@ -61,19 +95,24 @@ def read_delimited(
         raise UserError(f"{path} is not a table in UTF-8 text; save it as CSV UTF-8.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    require_cells(len(sheet), len(sheet.names), str(path))
+    require_size(path, cells=len(sheet) * len(sheet.names))
+    if header.is_short and header.names[0].startswith(UNNAMED):
+        sheet.reading.warn(
+            f"{path} has a header that is one name short, so its first column names the rows.", "row names"
+        )
     _require_closed_quotes(sheet, header.separator)
     return data_rows(sheet, required)
 
 
 def _read_rows(path: Path, header: Header) -> tuple[pa.Table, np.ndarray]:
     """The cells, and the line of each row."""
-    names, above, separator, _ = header
+    names, above, separator, *_ = header
     misshapen: list[pyarrow.csv.InvalidRow] = []
 
     def skip_if_empty(row: pyarrow.csv.InvalidRow) -> str:
         misshapen.append(row)
-        return "error" if row.text.strip(f' \t"{separator}') else "skip"
+        is_header = header.is_short and row.number == above + 1
+        return "error" if not is_header and row.text.strip(f' \t"{separator}') else "skip"
 
     reading = pyarrow.csv.ReadOptions(column_names=names, skip_rows=above, use_threads=False)
     parsing = pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False)
@@ -93,7 +132,8 @@ def _read_rows(path: Path, header: Header) -> tuple[pa.Table, np.ndarray]:
         raise UserError(f"{path}, line {row.number}: {problem}; complete or remove that line.") from error
     lines = above + np.arange(1, len(cells) + len(misshapen) + 1)
     lines = np.setdiff1d(lines, [row.number for row in misshapen], assume_unique=True)
-    return cells[1:], lines[1:]  # The first row is the header itself.
+    first = 0 if header.is_short else 1  # A header of full length is read as the first row.
+    return cells[first:], lines[first:]
 
 
 def _require_closed_quotes(sheet: Sheet, separator: str) -> None:

@@ -1,5 +1,6 @@
 """Tables whose columns have types: data frames of any library, and Parquet files."""
 
+import numbers
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ebml_jax.errors import UserError
-from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, require_cells, require_columns
+from ebml_jax.tables.reading.limits import require_size
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, require_columns, written
 
 EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.int32(): pd.Int32Dtype()}
 """They stay integers beside missing values."""
 
+MIXED = ("mixed", "mixed-integer")
+"""What pandas calls a column of objects that may be numbers and text."""
 FRAME = "The table"
 """What messages call one."""
 
@@ -26,7 +30,9 @@ def as_pandas(frame: Any) -> pd.DataFrame:
     if not hasattr(frame, "__arrow_c_stream__"):
         raise UserError(f"A table must be a path or a data frame of pandas, Polars or Arrow, not a {kind}.")
     try:
-        return pa.table(frame).to_pandas(types_mapper=EXACT_INTEGERS.get)
+        table = pa.table(frame)
+        require_size(FRAME, cells=table.num_rows * table.num_columns)
+        return table.to_pandas(types_mapper=EXACT_INTEGERS.get)
     except pa.ArrowException as error:
         raise UserError(f"Arrow cannot read this {kind} as a table ({error}); pass a data frame.") from error
 
@@ -44,15 +50,23 @@ def frame_sheet(
     frame: pd.DataFrame, source: str = FRAME, keep_empty: bool = False, reading: Reading | None = None
 ) -> Sheet:
     """Rows are counted from 0, as by `iloc`. Named levels of the index count as columns."""
-    require_cells(len(frame), len(frame.columns), source)
+    require_size(source, cells=frame.size)
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = [str(name) for name in frame.columns]
     require_columns(names, source)
     cells = pa.table([_as_cells(column, source) for _, column in frame.items()], names=names)
-    typed = frozenset(field.name for field in cells.schema if pa.types.is_floating(field.type))
+    typed = frozenset(str(name) for name, column in frame.items() if _stores_fractions(column))
     sheet = Sheet.of(cells, np.arange(len(frame)), Origin(source, "row", typed=typed), reading)
     return sheet if keep_empty else sheet.without(sheet.empty_rows())
+
+
+def _stores_fractions(column: pd.Series) -> bool:
+    values = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
+    kind = pd.api.types.infer_dtype(values)
+    if kind in MIXED:
+        return any(isinstance(each, numbers.Number) and "." in str(each) for each in values)
+    return kind in ("floating", "decimal", "mixed-integer-float")
 
 
 def _as_cells(column: pd.Series, source: str) -> pa.Array:
@@ -66,6 +80,8 @@ def _as_cells(column: pd.Series, source: str) -> pa.Array:
             # Converted as a whole, the bin (0, 5] would become (0.0, 5.0] beside a missing value.
             codes, levels = column.cat.codes.to_numpy(), pa.array(column.cat.categories.astype("string"))
             return levels.take(pa.array(codes, mask=codes < 0)).dictionary_encode()
+        if column.dtype == object and pd.api.types.infer_dtype(column) in MIXED:
+            column = pd.Series(written(column.tolist()), dtype=object, name=column.name)
         is_text = isinstance(column.dtype, pd.StringDtype)
         text = pa.array((column if is_text else column.astype("string")).array, from_pandas=True)
     except (ValueError, pa.ArrowException) as error:

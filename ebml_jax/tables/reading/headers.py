@@ -17,12 +17,14 @@ TOTAL = re.compile(r"(?i)(grand )?totals?:?")
 
 
 class Header(NamedTuple):
-    """A file's column names. Only delimited text needs the last two."""
+    """A file's column names. Only delimited text needs the last three."""
 
     names: list[str]
     lines_above: int = 0
     separator: str = ","
     blank_file: bool = False
+    is_short: bool = False
+    """The file's own header lacks one of the names."""
 
 
 def best_header(candidates: Iterable[Header], required: Sequence[str]) -> Header:

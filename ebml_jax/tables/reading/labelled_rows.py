@@ -2,29 +2,37 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from ebml_jax.columns.inputs import Categorical, Cyclic, Date, Numeric
+from ebml_jax.columns import molecules
+from ebml_jax.columns.inputs import Categorical, Cyclic, Date, Molecule, Numeric
 from ebml_jax.columns.schema import Column, Schema
 from ebml_jax.columns.targets import Classes, YesNo
 from ebml_jax.errors import UserError
 from ebml_jax.tables.held_rows import Labelled
+from ebml_jax.tables.reading.carrying import carried, find_carried
 from ebml_jax.tables.reading.columns import fit_input, fit_molecule, kind_of
 from ebml_jax.tables.reading.dates import read_days
 from ebml_jax.tables.reading.far_labels import far_labels, slips
 from ebml_jax.tables.reading.labels import declared_targets, fit_target, read_labels
+from ebml_jax.tables.reading.limits import MOST_CELLS
 from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
-from ebml_jax.tables.reading.sheet import MOST_CELLS, Sheet, listed, matches
+from ebml_jax.tables.reading.sheet import Sheet, listed, matches
 from ebml_jax.tables.reading.smiles import read_molecules
 from ebml_jax.tables.reading.summaries import Summary, short_form, summarise
+from ebml_jax.tables.reading.suspects import is_copy, is_counter
 from ebml_jax.tables.reading.values import present
 from ebml_jax.tables.reading.weights import read_weights
 from ebml_jax.tables.rows import Sets
 
 MOST_FEATURES = 2 * MOST_CELLS
+COMPARED_ROWS = 5_000
+"""So many rows tell whether an input copies a target."""
+
+AnyColumn = TypeVar("AnyColumn", bound=Column)
 
 
 def rows_by_task(tasks: np.ndarray, rows: np.ndarray, fewest: int = 1) -> Sets:
@@ -58,7 +66,10 @@ class LabelledRows:
         standardise: bool = False,
         counting: bool = False,
     ) -> None:
-        self.standardise = standardise
+        revised, bits = not sheet.reading.former, molecules.COUNTING_BITS if counting else molecules.BITS
+        self.molecule = Molecule(
+            roles.smiles, (), (), bits, standardise, whole_complexes=revised, stereo=revised
+        )
         self.sheet, self.roles, self.target_kind, self.rich_inputs = sheet, roles, target_kind, rich_inputs
         smiles = roles.smiles
         self.inputs = [name for name in roles.inputs if name != smiles] + [smiles] if smiles else roles.inputs
@@ -73,7 +84,7 @@ class LabelledRows:
                 raise UserError(f"The target {name} is empty in every row.")
             self.leave_out(np.isnan(values), f"{name} is empty")
         if smiles:
-            self.molecules = read_molecules(sheet, smiles, standardise, counting)
+            self.molecules = read_molecules(sheet, self.molecule)
             self.leave_out(np.isnan(self.molecules[:, 0]), f"RDKit cannot parse {smiles}")
         self.weights = read_weights(sheet, roles.weights, self.usable)
         self.leave_out(self.weights == 0, f"{roles.weights} is zero")
@@ -101,6 +112,20 @@ class LabelledRows:
             where = self.sheet.where(int(wrong.argmax())) + self.sheet.other_rows(wrong)
             self.warnings.append(f"Left out {wrong.sum():,} of the rows, where {why}: {where}.")
             self.usable &= ~wrong
+
+    def screen_inputs(self, tasks: np.ndarray, chosen: Sequence[str]) -> None:
+        """Carries values to the rows that they hold for, and leaves out a counter unless it was `chosen`."""
+        if self.sheet.reading.former or not self.usable.any():
+            return
+        labelled = ~np.isnan(self.y).all(axis=1)
+        for name in [name for name in self.inputs if name not in (self.roles.smiles, self.roles.time)]:
+            if name not in chosen and len(self.inputs) > 1 and is_counter(self.sheet, name, tasks):
+                self.inputs = [other for other in self.inputs if other != name]
+                self.summaries[name] = Summary("not used", values="it numbers the rows")
+                self.warnings.append(f"Not used, since it numbers the rows: {name}. data.inputs can name it.")
+            elif how := find_carried(self.sheet, name, tasks, labelled):
+                self.sheet = carried(self.sheet, name, tasks, how)
+                self.sheet.reading.learn(name, carried=how)
 
     def screen_labels(self, tasks: np.ndarray, leave_out: bool) -> None:
         """One far-off label would set the scale of all. If most of a task is so, that may be its level."""
@@ -145,6 +170,7 @@ class LabelledRows:
         tasks = np.repeat(np.arange(len(training)), [len(members) for _, members in training])
         labels = zip(self.targets, self.y[rows].T, self.relations[rows].T, strict=True)
         targets = tuple(fit_target(*each, tasks, self.target_kind == "auto") for each in labels)
+        targets = tuple(map(self._spelled, targets))
         for target, values in zip(targets, self.y.T, strict=True):
             self.summaries[target.name] = summarise("target", target, values)
         inputs, features, useless, self.values = [], [], [], []
@@ -155,7 +181,8 @@ class LabelledRows:
                     "not used", values="constant, empty, or seldom shared by tasks"
                 )
                 continue
-            column, values = fitted
+            column, values = self._spelled(fitted[0]), fitted[1]
+            self._tell_of(column, values, rows, tasks)
             inputs.append(column)
             self.values.append(values)
             self.summaries[name] = summarise("time" if name == self.roles.time else "input", column, values)
@@ -179,7 +206,12 @@ class LabelledRows:
                     "A weight scales a label's noise, and a class has none; leave the weights out."
                 )
             usual = float(np.exp(np.log(self.weights[rows]).mean()))
-            schema = dataclasses.replace(schema, weights=self.roles.weights, usual_weight=usual)
+            schema = dataclasses.replace(
+                schema,
+                weights=self.roles.weights,
+                usual_weight=usual,
+                weights_spelling=self.sheet.reading.settled(self.roles.weights),
+            )
         return schema, schema.joined(features, self.relations, self.weights), schema.encode_targets(self.y)
 
     def as_read(self, rows: np.ndarray) -> Labelled:
@@ -187,9 +219,28 @@ class LabelledRows:
         x = np.column_stack([values[rows] for values in self.values])
         return Labelled(x, self.y[rows], self.relations[rows], self.weights[rows])
 
+    def _spelled(self, column: AnyColumn) -> AnyColumn:
+        return dataclasses.replace(column, spelling=self.sheet.reading.settled(column.name))
+
+    def _tell_of(self, column: Column, values: np.ndarray, rows: np.ndarray, tasks: np.ndarray) -> None:
+        """Of an input that was carried, or that copies a target."""
+        if column.spelling and column.spelling.carried:
+            self.warnings.append(
+                f"{column.name} stands on rows of its own, and is carried to its task's others."
+            )
+        if isinstance(column, Numeric | Categorical):
+            some = rows[:COMPARED_ROWS]
+            own = column.without_codes(values[some]) if isinstance(column, Numeric) else values[some]
+            for target, labels in zip(self.targets, self.y[some].T, strict=True):
+                if is_copy(own, labels, tasks[:COMPARED_ROWS], isinstance(column, Categorical)):
+                    cure = "unless new rows have it before their label is known, name it in data.ignore"
+                    self.warnings.append(
+                        f"{column.name} seems to be a copy of the target {target.name}; {cure}."
+                    )
+
     def _fit_input(self, name: str, rows: np.ndarray, tasks: np.ndarray) -> tuple[Column, np.ndarray] | None:
         if self.roles.smiles and name == self.roles.smiles:
-            return fit_molecule(name, self.molecules[rows], self.standardise), self.molecules
+            return fit_molecule(self.molecule, self.molecules[rows]), self.molecules
         kind = (
             Categorical if name in map(self.sheet.find, self.roles.categorical) else kind_of(self.sheet, name)
         )

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ebml_jax.errors import UserError
-from ebml_jax.tables.reading.sheet import Sheet, joined, matches, plain_name
-from ebml_jax.tables.reading.values import present, sample
+from ebml_jax.tables.reading.codes import sizes_of
+from ebml_jax.tables.reading.sheet import Sheet, matches, plain_name
+from ebml_jax.tables.reading.units import UNIT, NotNumbers, as_shown, in_trained_unit, misfit, without_unit
+from ebml_jax.tables.reading.values import present, quantities, sample
 
-UNIT = r"\s?[%‰]|\s?°[a-zA-Z]?| [^\s\d+\-]\S{0,7}|[a-zµ]{2,4}(?:/[a-zA-Zµ]+)?"
 LOOKS_NUMERIC = (
     r"^[\x22<>~(\p{Sc} ]*[+\-\x{2212}]?\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?"
     rf"[ \x22%)\p{{Sc}}]*({UNIT})?$"
@@ -35,31 +36,55 @@ REWRITINGS = (
 SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|NUM!|REF!|NAME\?|NULL!)$"
 SURELY_DECIMAL = r"\d\.\d{0,2}\s*$|\.\d{4}|\.\d*[eE]|\d{4}\.|^\s*[+-]?0?\.\d"
 FIRST_ROWS = 50
+SEASON = r"^(?P<first>(?:1[89]|20)\d\d) ?[-/–] ?(?:1[89]|2[01])?(?P<last>\d\d)$"
+USUAL_MARKS = {";": "comma", ",": "point"}
+"""Semicolons are what spreadsheets write where the comma is the decimal mark."""
 
 
-class NotNumbers(UserError):
-    """A column has text that is no number in any spelling."""
+class _Numbers(NamedTuple):
+    values: np.ndarray
+    decimal: str = ""
+    """Empty unless the text has marks, and they agree."""
+    unit: str = ""
 
 
 def read_numbers(sheet: Sheet, name: str) -> np.ndarray:
-    """NaN where a value is missing."""
-    values = _plain_numbers(sheet, name)
-    if values is None:
-        values = _spelled_numbers(sheet, name)
+    """NaN where a value is missing. Training learns the column's spelling, and a model reads by it."""
+    sheet, spelling = as_shown(sheet, name), sheet.reading.spelling(name)
+    values, decimal, unit = _plain_numbers(sheet, name) or _spelled_numbers(sheet, name)
     sheet.refuse(name, np.isinf(values), "it must be finite, or empty")
+    if spelling is None:
+        return values
+    if spelling.codes:
+        values = np.where(np.isin(values, spelling.codes), np.nan, values)
+    if spelling.settled:
+        return in_trained_unit(sheet, name, values, unit, spelling)
+    asked = sheet.reading.decimal.removesuffix("auto")
+    sheet.reading.learn(name, decimal=decimal or asked, unit=unit, sizes=sizes_of(values))
     return values
 
 
-def _plain_numbers(sheet: Sheet, name: str) -> np.ndarray | None:
+def seasons(cells: pa.ChunkedArray) -> np.ndarray | None:
+    """The first year of each, if all the cells that are not null are seasons such as 2011-12."""
+    known = pc.is_valid(cells).to_numpy()
+    if not known.any() or not matches(cells[int(known.argmax()) :][:1], SEASON).all():
+        return None
+    years = pc.extract_regex(cells, SEASON).flatten()
+    first, last = (pc.cast(each, pa.float64()).to_numpy() for each in years)
+    return first if ((first + 1) % 100 == last)[known].all() else None
+
+
+def _plain_numbers(sheet: Sheet, name: str) -> _Numbers | None:
     """The quick way, for cells that Arrow can cast and whose points are surely decimal."""
     cells = sheet.cells[sheet.find(name)]
     if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
-        return pc.cast(cells, pa.float64(), safe=False).to_numpy()
+        return _Numbers(pc.cast(cells, pa.float64(), safe=False).to_numpy())
     text = pc.cast(cells, pa.string())
     for tidied in (lambda: pc.if_else(pc.equal(text, ""), None, text), lambda: present(sheet, name)):
         with contextlib.suppress(pa.ArrowInvalid):
             values = pc.cast(tidied(), pa.float64()).to_numpy()
-            return None if _points_may_group(sheet, text) else values
+            decimal = "point" if (values[np.isfinite(values)] % 1).any() else ""
+            return None if _points_may_group(sheet, text) else _Numbers(values, decimal)
     return None
 
 
@@ -74,17 +99,19 @@ def _points_may_group(sheet: Sheet, text: pa.ChunkedArray) -> bool:
     return False
 
 
-def _spelled_numbers(sheet: Sheet, name: str) -> np.ndarray:
-    cells = joined(present(sheet, name))
+def _spelled_numbers(sheet: Sheet, name: str) -> _Numbers:
+    cells = quantities(sheet, name)
+    if (years := seasons(cells)) is not None:
+        return _Numbers(years)
     errors = matches(cells, SPREADSHEET_ERROR)
     sheet.warn(errors, f"{name} is a spreadsheet's error, and counts as missing")
-    cells = _without_unit(sheet, name, _bare(pc.if_else(errors, None, cells)))
+    cells, unit = without_unit(sheet, name, _bare(pc.if_else(errors, None, cells)))
     known = pc.is_valid(cells).to_numpy()
     fits = {mark: matches(cells, spelling) | ~known for mark, spelling in SPELLINGS.items()}
     cure = "this column holds numbers, so it must be a plain number, or empty"
-    sheet.refuse(name, ~fits["point"] & ~fits["comma"], cure, NotNumbers)
+    sheet.refuse_words(name, ~fits["point"] & ~fits["comma"], cure, NotNumbers)
     marks_of_folder = functools.cache(lambda: set().union(*map(_marks_shown, sheet.parts())))
-    values = []
+    values, marks = [], set()
     for part, start, end in zip(sheet.parts(), (0, *sheet.ends), sheet.ends, strict=False):
         point, comma = (fit[start:end] for fit in fits.values())
         if not point.all() and not comma.all():
@@ -94,9 +121,14 @@ def _spelled_numbers(sheet: Sheet, name: str) -> np.ndarray:
             mark = _mark_from_elsewhere(part, name, cells[start:end], marks_of_folder)
         else:
             mark = "point" if point.all() else "comma"
-        digits = pc.replace_substring(cells[start:end], "," if mark == "point" else ".", "")
-        values.append(pc.cast(pc.replace_substring(digits, ",", "."), pa.float64()).to_numpy())
-    return np.concatenate(values)
+        values.append(_with_mark(cells[start:end], mark))
+        marks |= {mark} if matches(cells[start:end], "[.,]").any() else set()
+    return _Numbers(np.concatenate(values), marks.pop() if len(marks) == 1 else "", unit)
+
+
+def _with_mark(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
+    digits = pc.replace_substring(cells, "," if mark == "point" else ".", "")
+    return pc.cast(pc.replace_substring(digits, ",", "."), pa.float64()).to_numpy()
 
 
 def _bare(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -110,32 +142,10 @@ def _bare(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return cells
 
 
-def _without_unit(sheet: Sheet, name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """All cells must have the same unit, or be zero. 12% is read as 12."""
-    currencies = _captured(joined(sheet.text(name)), r"(?P<found>\p{Sc})")
-    if len(seen := currencies.drop_null().unique()) > 1:
-        other = pc.fill_null(pc.not_equal(currencies, seen[0]), False).to_numpy()
-        sheet.refuse(name, other, f"other rows are in {seen[0]}, so use one currency for all")
-    units = pc.utf8_trim_whitespace(_captured(cells, rf"^[\d.,+\-eE]*\d(?P<found>{UNIT})$"))
-    if units.null_count == len(units):
-        return cells
-    counted = pc.is_valid(cells).to_numpy() & ~matches(cells, r"^0([.,]0*)?$")
-    units = pc.fill_null(units, "")
-    usual = units.filter(counted).to_pandas().mode()[0]
-    cure = f"other rows {f'are in {usual}' if usual else 'have no unit'}, so write them all alike"
-    sheet.refuse(name, counted & pc.not_equal(units, usual).to_numpy(), cure, NotNumbers)
-    sheet.reading.warn(f"{name} is read as the number before {usual!r}.")
-    return pc.replace_substring_regex(cells, rf"(\d)(?:{UNIT})$", r"\1")
-
-
-def _captured(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
-    return pc.struct_field(pc.extract_regex(cells, pattern), "found")
-
-
 def _mark_from_elsewhere(
     file: Sheet, name: str, cells: pa.ChunkedArray, marks_of_folder: Callable[[], set[str]]
 ) -> str:
-    """For a column such as 1.234 and 530: by the setting, the file's other columns, or the other files."""
+    """For a column such as 1.234 and 530: by training, the setting, the file's other columns, or other files."""
     origin, marked = file.sources[0], matches(cells, "[.,]")
     if not marked.any() or plain_name(name) in map(plain_name, origin.typed):
         return "point"
@@ -143,8 +153,15 @@ def _mark_from_elsewhere(
         return file.reading.decimal
     marks = _marks_shown(file) or marks_of_folder()
     sign = "comma" if matches(cells, ",").any() else "point"
-    # Semicolons are what spreadsheets write where the comma is the decimal mark.
-    usual = {";": "comma", ",": "point"}.get(origin.separator)
+    usual, trained = USUAL_MARKS.get(origin.separator), file.reading.spelling(name)
+    if trained and trained.settled:
+        # Where training and this file disagree, the two readings differ a thousandfold, so the size tells.
+        other = marks or ({usual} if usual else set())
+        misfits = {mark: misfit(_with_mark(cells, mark), trained) for mark in SPELLINGS}
+        if trained.decimal:
+            return min([trained.decimal, *other], key=misfits.__getitem__)
+        if len(set(misfits.values())) > 1 and (likelier := min(misfits, key=misfits.__getitem__)) in other:
+            return likelier
     if marks == {sign} or (not marks and sign == "point" and usual != "comma"):
         return sign
     # A column of codes, such as 1,2, must not make the others a thousand times too large.

@@ -60,6 +60,9 @@ class TableRecipe:
         decimal: "point" or "comma", for numbers such as 1,234 that could be read either way. With "auto" the
             file's other numbers tell.
         date_order: "dmy", "mdy" or "ymd", for dates such as 01/02/03. With "auto" the column's others tell.
+        missing: Words or numbers that stand for a missing value, between commas. "age=99" holds for one
+            column, whose codes are then not guessed, and "age=" says that it has none.
+        former_reading: Read as for work directories of formats 1 and 2.
         far_labels: "keep" or "leave_out" the few labels that lie far beyond all others. Both warn.
         rich_inputs: Take the logarithm of skewed amounts, and keep all levels of a category of more than 48.
         ood_tasks: Tasks to keep out of training, and to report as out of distribution.
@@ -90,6 +93,8 @@ class TableRecipe:
     count_substructures: bool = False
     decimal: Literal["auto", "point", "comma"] = "auto"
     date_order: Literal["auto", "dmy", "mdy", "ymd"] = "auto"
+    missing: str = ""
+    former_reading: bool = False
     far_labels: Literal["keep", "leave_out"] = "keep"
     rich_inputs: bool = False
     ood_tasks: str = ""
@@ -143,10 +148,12 @@ class TableRecipe:
     def reading(self) -> "Reading":
         from ebml_jax.tables.reading.sheet import Reading
 
-        return Reading(self.decimal, self.date_order, for_training=True)
+        return Reading(self.decimal, self.date_order, for_training=True, former=self.former_reading)
 
     def tasks_of(self, table: "Rows") -> tuple["LabelledRows", Sets, "Tasks"]:
         """The rows, the usable ones of each task, and the tasks."""
+        from ebml_jax.tables.reading.sheet import ONE_ROW_EACH
+        from ebml_jax.tables.reading.suspects import refuse_repeated_files, warn_of_shared_names
         from ebml_jax.tables.reading.tasks import Tasks, read_with_tasks
 
         if not (targets := names_in(self.target)):
@@ -158,6 +165,12 @@ class TableRecipe:
                 ways = "with --config.data.task=COLUMN, or give a folder with one file for each task"
                 raise UserError(f"Name the column that says which task a row belongs to, {ways}.")
             rows, tasks = self.labelled_rows(sheet, columns), Tasks.of(sheet, columns)
+            if columns and not self.former_reading:
+                refuse_repeated_files(sheet, [*columns, *targets])
+                warn_of_shared_names(sheet, tasks.columns, tasks.numbers, rows.inputs)
+            if len(tasks.paths) == len(sheet):
+                raise UserError(f"Each task has one row. Is there a column for each visit? {ONE_ROW_EACH}.")
+        rows.screen_inputs(tasks.numbers, list(map(sheet.find, names_in(self.inputs))))
         rows.screen_labels(tasks.numbers, self.far_labels == "leave_out")
         return rows, rows.sets(tasks.numbers, self.min_rows, tasks.names), tasks
 
@@ -185,6 +198,8 @@ class TableRecipe:
         inputs = [name for name in offered if name not in unused and not name.startswith(UNNAMED)]
         if not relation and (relation := self.relation_among(sheet, inputs, unused)):
             inputs.remove(relation)
+        sheet.require_sound([*task, *inputs, relation, weights], targets)
+        self.declare_missing(sheet, [*targets, *inputs, *found([weights])])
         hinted = [name for name in inputs if "smiles" in name.casefold()]
         molecules = (name for name in hinted if kind_of(sheet, name) is Categorical)
         smiles = sheet.find(self.smiles) if self.smiles else next(molecules, "")
@@ -196,6 +211,14 @@ class TableRecipe:
             self.standardise_molecules,
             self.count_substructures,
         )
+
+    def declare_missing(self, sheet: "Sheet", columns: list[str]) -> None:
+        """Gives the spelling of each of the columns the words of `missing` that hold for it."""
+        entries = [entry.rpartition("=") for entry in names_in(self.missing)]
+        words = [(sheet.find(column) if column else "", word.strip()) for column, _, word in entries]
+        for name in columns:
+            own = tuple(word for column, word in words if word and column in ("", name))
+            sheet.reading.learn(name, missing=own, declared=any(column == name for column, _ in words))
 
     def relation_among(self, sheet: "Sheet", inputs: list[str], unused: set[str]) -> str:
         """A column of bounds that the user has not named must not pass unnoticed."""

@@ -3,7 +3,9 @@
 import dataclasses
 import difflib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +14,14 @@ import pyarrow.compute as pc
 
 from ebml_jax.columns.spelling import Spelling
 from ebml_jax.errors import UserError
+from ebml_jax.settings import as_names
+from ebml_jax.tables.reading.limits import require_size
 
-MOST_COLUMNS = 4_096
-MOST_CELLS = 400_000_000
 UNNAMED = "Unnamed: "
 """What pandas, too, calls a column without a name."""
+ONE_ROW_EACH = "Give one row to each observation, with the visit in one column and its value in another"
+OCCASION = r"(visit|v|wave|week|wk|day|month|year|time|t|session|round)?"
+COMMA_DECIMAL = re.compile(r"\d,(\d\d?|\d{4,})(?![\d,.])")
 
 _log = logging.getLogger(__name__)
 
@@ -33,12 +38,18 @@ class Origin(NamedTuple):
     Attributes:
         unit: What its places are called, such as "line".
         typed: Columns that were stored as numbers, so that a point in their text is surely decimal.
+        shown_in: For a workbook's columns, the percent sign or the currency that their format adds.
+        faults: For a workbook's columns, why they cannot be used.
+        merged: For a workbook's columns, the first range of cells that share one value.
     """
 
     name: str
     unit: str
     separator: str = ""
     typed: frozenset[str] = frozenset()
+    shown_in: Mapping[str, str] = {}
+    faults: Mapping[str, str] = {}
+    merged: Mapping[str, str] = {}
 
 
 @dataclasses.dataclass
@@ -130,7 +141,35 @@ class Sheet:
         return find_column(column, self.names, self.source)
 
     def text(self, column: str) -> pa.ChunkedArray:
-        return pc.fill_null(as_text(self.cells[self.find(column)]), "")
+        return self.as_text(column, self.cells[self.find(column)])
+
+    def as_text(self, column: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Some of a column's cells. Those that its spelling declares missing are empty."""
+        text, spelling = pc.fill_null(as_text(cells), ""), self.reading.spellings.get(column)
+        if not spelling or not spelling.missing:
+            return text
+        words = _loosely(pa.array(spelling.missing))
+        return pc.if_else(pc.is_in(_loosely(text), words), "", text)
+
+    def has(self, column: str) -> bool:
+        return plain_name(column) in map(plain_name, self.names)
+
+    def with_cells(self, column: str, cells: pa.ChunkedArray | pa.Array) -> "Sheet":
+        """With these cells in the column, which is added if there is none."""
+        if not self.has(column):
+            return dataclasses.replace(self, cells=self.cells.append_column(column, cells))
+        name = self.find(column)
+        return dataclasses.replace(self, cells=self.cells.set_column(self.names.index(name), name, cells))
+
+    def require_sound(self, columns: Sequence[str], targets: Sequence[str]) -> None:
+        """Refuses a workbook's cells that only seem to hold values, if they are in columns that are used."""
+        used, labels = (set(map(plain_name, names)) for names in ([*columns, *targets], targets))
+        for source in self.sources:
+            for name in (name for name in source.faults if plain_name(name) in used):
+                raise UserError(f"{source.name}, {source.faults[name]}.")
+            for name in (name for name in source.merged if plain_name(name) in labels):
+                problem = f"cells {source.merged[name]}: one label of {name} is merged over them"
+                raise UserError(f"{source.name}, {problem}; unmerge them, and give each row its own or none.")
 
     def is_category(self, column: str) -> bool:
         """Whether a data frame says so."""
@@ -182,6 +221,15 @@ class Sheet:
         if wrong.any():
             raise self.error(column, int(wrong.argmax()), cure, kind)
 
+    def refuse_words(
+        self, column: str, wrong: np.ndarray, cure: str, kind: type[UserError] = UserError
+    ) -> None:
+        """As `refuse`, for cells that are no value. Training also shows how to declare them missing."""
+        if wrong.any() and self.reading.for_training:
+            word = self.text(column)[int(wrong.argmax())].as_py()[:60]
+            cure += f". If it stands for a missing value, set data.missing to {as_names([word])!r}"
+        self.refuse(column, wrong, cure, kind)
+
     def error(self, column: str, row: int, cure: str, kind: type[UserError] = UserError) -> UserError:
         return kind(f"{self.where(row)}: {column} is {self.text(column)[row].as_py()[:60]!r}; {cure}.")
 
@@ -194,6 +242,12 @@ def plain_name(name: str) -> str:
     return " ".join(name.strip().strip('"').split()).casefold()
 
 
+def has_word(name: str, words: str) -> bool:
+    """Whether one of the `words`, between bars, is a word of a name such as visit_date or StudyDays."""
+    parts = re.findall(r"[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])", name)
+    return any(re.fullmatch(f"({words})s?", part.casefold()) for part in parts)
+
+
 def find_column(column: str, names: Sequence[str], source: str) -> str:
     """The one of `names` that `column` means: itself, or the same in another letter case."""
     exact = [name for name in names if name == column]
@@ -203,26 +257,43 @@ def find_column(column: str, names: Sequence[str], source: str) -> str:
     if not found:
         shown = [name[:40] for name in difflib.get_close_matches(column, names, n=12, cutoff=0)]
         more = ", ..." if len(names) > len(shown) else ""
-        error = NoSuchColumn(f"{source} has no column {column!r}; it has {', '.join(shown)}{more}.")
+        error = NoSuchColumn(
+            f"{source} has no column {column!r}; it has {', '.join(shown)}{more}.{_if_wide(column, names)}"
+        )
         error.names = names
         raise error
     return found[0]
 
 
+def _if_wide(column: str, names: Sequence[str]) -> str:
+    """A hint, if columns such as score_1 and score_2 stand where one was sought."""
+    visit = re.compile(rf"({re.escape(plain_name(column))})?[\W_]*{OCCASION}[\W_]*\d+[\W_]*(\w+)?")
+    found = filter(None, (visit.fullmatch(plain_name(name)) for name in names))
+    visits = [each[0] for each in found if each[3] in (None, plain_name(column))]
+    return f" Are {listed(visits, 2)} visits? {ONE_ROW_EACH}." if len(visits) > 1 else ""
+
+
 def require_columns(names: Sequence[str], source: str, required: Sequence[str] = ()) -> None:
     for name in required:
         find_column(name, names, source)
-    if len(names) > MOST_COLUMNS:
-        raise UserError(f"{source} has {len(names):,} columns, above the limit of {MOST_COLUMNS:,}.")
+    require_size(source, columns=len(names))
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise UserError(f"{source} has two columns called {twice}; rename one.")
 
 
-def require_cells(rows: int, columns: int, source: str) -> None:
-    if rows * columns > MOST_CELLS:
-        size = f"{rows:,} rows of {columns:,} columns"
-        raise UserError(f"{source} has {size}, above the limit of {MOST_CELLS:,} cells.")
+def written(cells: Sequence[Any]) -> list[Any]:
+    """Cells of mixed types. A stored number takes the decimal comma of the text beside it, if that has one."""
+    if not any(isinstance(cell, str) and COMMA_DECIMAL.search(cell) for cell in cells):
+        return list(cells)
+    return [
+        str(cell).replace(".", ",") if isinstance(cell, numbers.Number) and cell == cell else cell
+        for cell in cells
+    ]
+
+
+def _loosely(text: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
+    return pc.replace_substring_regex(pc.utf8_lower(text), r"^(-?\d+)[.,]0{1,2}$", r"\1")
 
 
 def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,6 +1,5 @@
 """From a file of any format, a folder of them, or a data frame, to one sheet."""
 
-import dataclasses
 import itertools
 import os
 import urllib.parse
@@ -17,15 +16,14 @@ from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.delimited import count_lines, find_header, read_delimited
 from ebml_jax.tables.reading.frames import as_pandas, frame_sheet, read_parquet
 from ebml_jax.tables.reading.headers import Header
+from ebml_jax.tables.reading.limits import MOST_FILES, require_size
 from ebml_jax.tables.reading.sheet import (
-    MOST_CELLS,
     NoSuchColumn,
     Reading,
     Sheet,
     as_text,
     listed,
     plain_name,
-    require_cells,
     require_columns,
 )
 from ebml_jax.tables.reading.structures import read_structures
@@ -37,8 +35,6 @@ STRUCTURES = (".sdf", ".sd", ".sdf.gz")
 DELIMITED = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 UNREAD = (".ods", ".xlsb", ".numbers", ".zip", ".tar", ".tar.gz", ".tgz")
 FORMATS = ".csv, .tsv, .parquet, .xlsx or .sdf"
-MOST_FILES = 100_000
-MOST_BYTES = 4 * 2**30
 
 
 class ArrowStream(Protocol):
@@ -72,9 +68,7 @@ def list_files(path: Path, reading: Reading | None = None) -> list[Path]:
     paths = _tables_in(path, reading or Reading()) if path.is_dir() else [path]
     if not paths:
         raise UserError(f"{path} holds no {FORMATS} file; unpack any archives in it.")
-    if (size := sum(file.stat().st_size for file in paths)) > MOST_BYTES:
-        limit = f"the limit of {MOST_BYTES // 2**30}"
-        raise UserError(f"{path} has {size / 2**30:,.1f} GiB, above {limit}; use fewer rows.")
+    require_size(path, size=sum(file.stat().st_size for file in paths))
     return paths
 
 
@@ -92,20 +86,27 @@ def _is(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
 
 
+def _stem(path: Path) -> Path:
+    return (path.with_suffix("") if _is(path, (".gz",)) else path).with_suffix("")
+
+
 def _tables_in(folder: Path, reading: Reading) -> list[Path]:
     def hidden(file: Path) -> bool:
         return any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
 
     visible = (file for file in folder.rglob("*") if not hidden(file) and not file.is_dir())
     files = sorted(itertools.islice(visible, MOST_FILES + 1))
-    if len(files) > MOST_FILES:
-        raise UserError(f"{folder} holds more than the limit of {MOST_FILES:,} files; join or remove some.")
-    exported = {file.with_suffix("") for file in files if _is(file, DELIMITED + PARQUET)}
+    require_size(folder, files=len(files))
+    exported: dict[Path, Path] = {}
+    for file in (file for file in files if _is(file, DELIMITED + PARQUET)):
+        if (other := exported.setdefault(_stem(file), file)) != file and not reading.former:
+            problem = f"{other} and {file.name} seem to be one table, whose rows would count twice"
+            raise UserError(f"{problem}; remove one, or rename it if they differ.")
     tables = []
     for file in files:
         if not _is(file, DELIMITED + PARQUET + WORKBOOKS + STRUCTURES) or not file.is_file():
             reading.pass_over(file, f"files that are not {FORMATS}")
-        elif _is(file, WORKBOOKS + STRUCTURES) and file.with_suffix("") in exported:
+        elif _is(file, WORKBOOKS + STRUCTURES) and _stem(file) in exported:
             reading.pass_over(file, "files beside a table of the same name")
         else:
             tables.append(file)
@@ -141,9 +142,7 @@ def _require_size(root: Path, headers: Mapping[Path, Header | None]) -> None:
     def add(more_cells: int, more_bytes: int) -> None:
         nonlocal cells, size
         cells, size = cells + more_cells, size + more_bytes
-        if cells > MOST_CELLS or size > MOST_BYTES:
-            limit = f"{MOST_CELLS:,} cells" if cells > MOST_CELLS else f"{MOST_BYTES // 2**30} GiB, unpacked"
-            raise UserError(f"{root} is above the limit of {limit}; use fewer rows or columns.")
+        require_size(root, cells=cells, size=size)
 
     for path, header in headers.items():
         if header and _is(path, PARQUET):
@@ -157,16 +156,26 @@ def _require_size(root: Path, headers: Mapping[Path, Header | None]) -> None:
 
 def _partitions(path: Path) -> dict[str, str]:
     """The columns that folders such as site=north stand for."""
-    pairs = (map(urllib.parse.unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part[1:])
-    return {name: value.replace("__HIVE_DEFAULT_PARTITION__", "") for name, value in pairs}
+    folders = [part for part in path.parent.parts if "=" in part[1:]]
+    if not folders:
+        return {}
+    import pyarrow.dataset  # Only such folders repay the time that it takes.
+
+    # Without types of our choosing, Arrow would make 7 of 007.
+    names = {urllib.parse.unquote(folder.split("=")[0]): pa.string() for folder in folders}
+    hive = pyarrow.dataset.HivePartitioning(pa.schema(names))
+    try:
+        keys = pyarrow.dataset.get_partition_keys(hive.parse(path.as_posix()))
+    except pa.ArrowInvalid as error:
+        raise UserError(f"Cannot read the names of the folders of {path} ({error}); rename them.") from error
+    return {name: keys.get(name) or "" for name in names}
 
 
 def _with_columns(sheet: Sheet, constants: Mapping[str, str]) -> Sheet:
-    cells = sheet.cells
     for name, value in constants.items():
-        if plain_name(name) not in map(plain_name, sheet.names):
-            cells = cells.append_column(name, pa.repeat(value, len(sheet)))
-    return dataclasses.replace(sheet, cells=cells)
+        if not sheet.has(name):
+            sheet = sheet.with_cells(name, pa.repeat(value, len(sheet)))
+    return sheet
 
 
 def _read_file(path: Path, header: Header | None, required: Sequence[str], reading: Reading) -> list[Sheet]:
@@ -196,7 +205,7 @@ def _stack(sheets: list[Sheet]) -> Sheet:
         columns = [cells if cells.type == pa.string() else as_text(cells) for cells in sheet.cells.columns]
         return pa.table(columns, names=names)
 
-    require_cells(sum(map(len, sheets)), len(spellings), "The folder")
+    require_size("The folder", cells=sum(map(len, sheets)) * len(spellings))
     cells = pa.concat_tables(map(aligned, sheets), promote_options="default")
     for place, field in enumerate(cells.schema):
         if all(sheet.is_category(field.name) for sheet in sheets):

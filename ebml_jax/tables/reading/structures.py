@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from ebml_jax.errors import UserError, require_extra
-from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_cells, require_columns
+from ebml_jax.tables.reading.limits import require_size
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_columns
 
 
 def read_structures(path: Path, reading: Reading) -> Sheet:
@@ -27,7 +28,7 @@ def read_structures(path: Path, reading: Reading) -> Sheet:
                 title = {"title": molecule.GetProp("_Name")} if molecule.GetProp("_Name").strip() else {}
                 records[number] = {"smiles": Chem.MolToSmiles(molecule)} | title | fields
                 names |= dict.fromkeys(records[number])
-                require_cells(len(records), len(names), str(path))
+                require_size(path, cells=len(records) * len(names))
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read {path} as an SD file in UTF-8 text ({error}).") from error
     if not records:

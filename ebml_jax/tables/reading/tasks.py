@@ -11,6 +11,7 @@ from ebml_jax.settings import names_in
 from ebml_jax.tables.naming import TaskPath, loosely, name_of
 from ebml_jax.tables.reading.sheet import NoSuchColumn, Reading, Sheet, listed
 from ebml_jax.tables.reading.sources import Rows, read_table
+from ebml_jax.tables.reading.values import MISSING
 
 
 class Tasks(NamedTuple):
@@ -61,6 +62,9 @@ def task_names(sheet: Sheet, column: str) -> tuple[np.ndarray, list[str]]:
     sheet.refuse(column, pc.equal(text, "").to_numpy(), "every row needs its task")
     distinct = text.unique().sort()
     names, seen = distinct.to_pylist(), dict[str, str]()
+    if marks := [name for name in names if name.casefold() in MISSING]:
+        what = f"{column} is {marks[0]!r}, and all such rows count as one task; remove them if it is unknown"
+        sheet.warn(pc.equal(text, marks[0]).to_numpy(), what)
     if pairs := [f"{other!r} and {n!r}" for n in names if (other := seen.setdefault(loosely(n), n)) != n]:
         sheet.reading.warn(f"{listed(pairs, 3)} count as two tasks; spell them alike if they are one.")
     return pc.index_in(text, distinct).to_numpy(), names

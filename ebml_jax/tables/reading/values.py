@@ -6,10 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ebml_jax.tables.reading.sheet import Sheet, as_text, joined
+from ebml_jax.tables.reading.sheet import Sheet, joined, listed, matches
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "--", ".", "?")
 SAMPLED_CELLS = 5_000
+NO_NUMBER = r"(?i)^(\.[a-z_]|unk|unkn|unknown|nk|missing|n\.a\.?|\\N|[–—])$"
+"""Stata's .a to .z, and words that among numbers or dates can only mean a missing one."""
+LETTER = r"^[A-SU-Z_]$"
+"""SAS's missing values. T may be a trace, which is a small amount."""
 
 
 def present(sheet: Sheet, name: str) -> pa.ChunkedArray:
@@ -17,9 +21,22 @@ def present(sheet: Sheet, name: str) -> pa.ChunkedArray:
     return _without_marks(sheet.text(name))
 
 
+def quantities(sheet: Sheet, name: str) -> pa.ChunkedArray:
+    """As `present`, for a column of numbers or dates, where more marks stand for a missing value."""
+    cells = joined(present(sheet, name))
+    if sheet.reading.spelling(name) is None:
+        return cells
+    marked = matches(cells, NO_NUMBER) | matches(cells, LETTER)
+    if marked.any():
+        marks = listed(cells.filter(marked).unique().sort().to_pylist(), 5)
+        sheet.warn(marked, f"{name} is read as missing where it is {marks}")
+    return pc.if_else(marked, None, cells)
+
+
 def sample(sheet: Sheet, name: str) -> pa.ChunkedArray:
     """Some of the cells that are not missing, spread evenly."""
-    cells = _without_marks(as_text(_spread(sheet.cells[sheet.find(name)], 4 * SAMPLED_CELLS))).drop_null()
+    some = _spread(sheet.cells[sheet.find(name)], 4 * SAMPLED_CELLS)
+    cells = _without_marks(sheet.as_text(name, some)).drop_null()
     if len(sheet) > 4 * SAMPLED_CELLS and len(cells) < SAMPLED_CELLS:
         cells = present(sheet, name).drop_null()
     return joined(_spread(cells, SAMPLED_CELLS))

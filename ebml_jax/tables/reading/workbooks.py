@@ -4,7 +4,7 @@ import datetime
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
-from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_columns
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_columns, written
 
 MOST_UNPACKED_BYTES = 2**28
 MOST_SHEET_CELLS = 10_000_000
@@ -51,7 +51,8 @@ def read_workbook(path: Path, required: Sequence[str], reading: Reading) -> list
     if len(chosen) > 1:
         reading.warn(f"The sheets {', '.join(chosen)} of {path} are read as one table.", "sheets")
     sources = {name: f"{path}[{name}]" if len(headers) > 1 else str(path) for name in chosen}
-    return [data_rows(_sheet(tabs[n], headers[n], sources[n], reading), required) for n in chosen]
+    sheets = (_sheet(path, tabs[name], headers[name], sources[name], reading) for name in chosen)
+    return [data_rows(sheet, required) for sheet in sheets]
 
 
 def _require_size(path: Path) -> None:
@@ -84,26 +85,60 @@ def _header(tab: CalamineSheet, required: Sequence[str]) -> Header:
     return best_header((Header(list(map(_text, row)), above) for above, row in enumerate(rows)), required)
 
 
-def _sheet(tab: CalamineSheet, header: Header, source: str, reading: Reading) -> Sheet:
+def _sheet(path: Path, tab: CalamineSheet, header: Header, source: str, reading: Reading) -> Sheet:
     require_columns(header.names, source)
     cells, (top, left) = np.array(tab.to_python(), object), tab.start or (0, 0)
+    names, merged = dict(enumerate(header.names, left)), dict[str, str]()
     # Only the first of several merged cells holds their value.
-    for (first, column), (last, _) in tab.merged_cell_ranges or ():
-        if header.lines_above < first - top < len(cells) and 0 <= column - left < cells.shape[1]:
-            cells[first - top : last - top + 1, column - left] = cells[first - top, column - left]
+    for (first, column), (last, last_column) in tab.merged_cell_ranges or ():
+        if header.lines_above < first - top < len(cells) and column in names:
+            cells[first - top : last - top + 1, column - left] = value = cells[first - top, column - left]
+            span = f"{_letters(column)}{first + 1}:{_letters(last_column)}{last + 1}"
+            # Text across several columns is a heading.
+            if value != "" and (column == last_column or not isinstance(value, str)):
+                merged = {names[n]: span for n in range(column, last_column + 1) if n in names} | merged
     columns = dict(zip(header.names, cells[header.lines_above + 1 :].T, strict=True))
     typed = frozenset(
         name for name, column in columns.items() if any(type(v) is float and v % 1 for v in column)
     )
     table = pa.table({name: _as_cells(column) for name, column in columns.items()})
     rows = top + header.lines_above + 2 + np.arange(len(table))
-    return Sheet.of(table, rows, Origin(source, "row", typed=typed), reading)
+    origin = Origin(source, "row", typed=typed)
+    if not reading.former:
+        origin = _with_formats(origin._replace(merged=merged), path, tab.name, names)
+    return Sheet.of(table, rows, origin, reading)
+
+
+def _with_formats(origin: Origin, path: Path, tab: str, names: Mapping[int, str]) -> Origin:
+    if not zipfile.is_zipfile(path):
+        return origin
+    from ebml_jax.tables.reading.cell_formats import signs_of_columns, uncomputed  # It imports openpyxl.
+
+    try:
+        signs, formulas = signs_of_columns(path, tab), uncomputed(path, tab)
+    except Exception as error:  # openpyxl has no error of its own for a part that it cannot parse.
+        raise UserError(f"Cannot read the formats of {path} ({error}); save it again, or as CSV.") from error
+    shown_in, faults = {}, {}
+    for place, name in names.items():
+        if counts := signs.get(place):
+            shown_in[name] = counts.most_common(1)[0][0]
+            if len(seen := sorted(counts.keys() - {""})) > 1:
+                faults[name] = f"column {_letters(place)}: {name} shows {' and '.join(seen)}; use one for all"
+        if place in formulas:
+            cure = "open the workbook in a spreadsheet, and save it"
+            faults[name] = f"cell {formulas[place]}: {name} is a formula that was never computed; {cure}"
+    return origin._replace(shown_in=shown_in, faults=faults)
+
+
+def _letters(column: int) -> str:
+    """Of a column that is counted from 0."""
+    return (_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
 
 
 def _as_cells(column: np.ndarray) -> pa.Array:
     empty = column == ""
     if not set(map(type, column[~empty])) <= {int, float}:
-        return pa.array(map(_text, column), pa.string())
+        return pa.array(map(_text, written(column.tolist())), pa.string())
     numbers = np.where(empty, 0, column).astype(float)
     whole = not (numbers % 1).any() and (np.abs(numbers) < 2**53).all()
     return pa.array(numbers.astype(np.int64) if whole else numbers, mask=empty)

@@ -1,0 +1,57 @@
+"""A dose or an age that stands on one row of a task, and holds for its other rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ebml_jax.columns.schema import Column
+from ebml_jax.tables.reading.sheet import Sheet, as_text, matches
+from ebml_jax.tables.reading.values import MISSING, present
+
+ZERO = r"^0([.,]0*)?$"
+LEAST_SHARE = 0.5
+"""Of the tasks, so many must have such a value. A remark on a few rows without a label is none."""
+FIRST_ROWS = 100
+
+
+def find_carried(sheet: Sheet, name: str, tasks: np.ndarray, labelled: np.ndarray) -> str:
+    """How a training table's column is to be carried, as `Spelling.carried` says it."""
+    # A few labelled rows show that most columns are not of this kind.
+    few = np.flatnonzero(labelled)[:FIRST_ROWS]
+    some = pc.fill_null(as_text(sheet.cells[sheet.find(name)][: few[-1] + 1].take(few)), "")
+    is_blank = pc.is_in(pc.ascii_lower(some), pa.array(MISSING)).to_numpy() | matches(some, ZERO)
+    if np.bincount(pd.factorize(tasks[few])[0], ~is_blank).max() > 1:
+        return ""
+    cells = present(sheet, name)
+    given, is_first = pc.is_valid(cells).to_numpy(), ~pd.Series(tasks).duplicated().to_numpy()
+    nonzero = given & ~matches(cells, ZERO)
+
+    def is_usual(rows: np.ndarray) -> bool:
+        return len(np.unique(tasks[rows])) >= LEAST_SHARE * is_first.sum()
+
+    if not (given & labelled).any() or not (given & ~is_first).any() and not is_first.all():
+        return "blanks" if is_usual(given) and len(cells.drop_null().unique()) > 1 else ""
+    # NONMEM's files have a dose of zero in the rows of observations. A flag of rows without a label is no dose.
+    is_flag = matches(cells.filter(nonzero), r"(?i)^(1([.,]0*)?|true)$").all()
+    return "zeros" if not (nonzero & labelled).any() and is_usual(nonzero) and not is_flag else ""
+
+
+def carried(sheet: Sheet, name: str, tasks: np.ndarray, how: str) -> Sheet:
+    """Each row has the last value at or above it in its task, or else the first below."""
+    cells = present(sheet, name)
+    given = pc.is_valid(cells).to_numpy() & ~(matches(cells, ZERO) & (how == "zeros"))
+    rows = pd.Series(np.arange(len(sheet)))
+    sources = rows.where(given).groupby(tasks).ffill().groupby(tasks).bfill().fillna(rows)
+    return sheet.with_cells(name, sheet.cells[sheet.find(name)].take(sources.to_numpy(int)))
+
+
+def with_carried(sheet: Sheet, columns: Sequence[Column], tasks: np.ndarray) -> Sheet:
+    """A new table, with those of a model's inputs carried that were so in training."""
+    sheet.reading.follow(columns)
+    for column in columns:
+        if column.spelling and column.spelling.carried:
+            sheet = carried(sheet, column.name, tasks, column.spelling.carried)
+    return sheet

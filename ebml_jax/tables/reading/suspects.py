@@ -1,0 +1,114 @@
+"""What in a training table is not what it seems: counters, copies, and tasks that share a name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ebml_jax.errors import UserError
+from ebml_jax.settings import as_names
+from ebml_jax.tables.reading.columns import TIME_WORDS
+from ebml_jax.tables.reading.sheet import UNNAMED, Sheet, has_word, matches
+from ebml_jax.tables.reading.values import distinct
+
+COUNTER_WORDS = "id|index|idx|row|rowid|rowname|rownum|record|obs|observation|no|nr|seq|serial|key|unnamed"
+COUNTER_NAMES = ("X", "X.1", "...1", "#", "_N_", "V1", "level_0")
+"""What R, SAS and pandas call the row names of a table that was saved and read again."""
+GROUP_WORDS = "site|cent(er|re)|school|hospital|clinic|study|cohort|farm|country|region|lab|plant|campus"
+OCCASION_WORDS = f"{TIME_WORDS}|visit|wave|session|phase|season|treatment|arm|drug|condition|split|type"
+FEWEST_ROWS = 8
+COPY_CORRELATION = 0.9995
+
+
+def is_counter(sheet: Sheet, name: str, tasks: np.ndarray) -> bool:
+    """Whether a column numbers the rows of the whole table. A count within each task is a time."""
+    cells = sheet.cells[sheet.find(name)]
+    if len(cells[:FEWEST_ROWS].unique()) < FEWEST_ROWS or has_word(name, TIME_WORDS):
+        return False
+    if not matches(pc.cast(cells[:FEWEST_ROWS], pa.string()), r"^\s*\d{1,15}\s*$").all():
+        return False
+    if not matches(text := sheet.text(name), r"^\d{1,15}$").all():
+        return False
+    values = pc.cast(text, pa.int64()).to_numpy()
+    steps = np.diff(values)
+    if len(sheet.sources) <= tasks.max():  # A file of several tasks may begin its own count.
+        steps[[end - 1 for end in sheet.ends[:-1] if 0 < end < len(values)]] = 1
+    if (steps == 1).all():
+        return True
+    # Rows may have been removed or sorted since they were numbered.
+    is_named_so = name in COUNTER_NAMES or has_word(name, COUNTER_WORDS)
+    is_dense = len(np.unique(values)) == len(values) > np.ptp(values) / 2
+    return is_named_so and bool(is_dense or (steps > 0).all())
+
+
+def is_copy(values: np.ndarray, labels: np.ndarray, tasks: np.ndarray, is_category: bool) -> bool:
+    """Whether an input is the target again: in other units, on another scale, rounded, or renamed."""
+    frame = pd.DataFrame({"x": values, "y": labels, "task": tasks}).dropna()
+    if len(frame) < FEWEST_ROWS or frame.x.nunique() < 2 or frame.y.nunique() < 2:
+        return False
+    if is_category:
+        pairs = len(frame[["x", "y"]].drop_duplicates())
+        return pairs == frame.x.nunique() == frame.y.nunique() and len(frame) >= 5 * pairs
+    x, y, both = frame.x.to_numpy(), frame.y.to_numpy(), frame[["x", "y"]]
+    if np.abs(x - y).max() <= 0.5 < y.std() and not (x % 1).any():
+        return True
+    for each in (both, both.rank()):
+        # A task's baseline follows its labels closely too, if tasks differ widely, but not within the task.
+        within = each - each.groupby(frame.task).transform("mean")
+        if abs(each.corr().x.y) > COPY_CORRELATION and abs(within.corr().x.y) > 0.99:
+            return True
+    return False
+
+
+def warn_of_shared_names(
+    sheet: Sheet, columns: Sequence[str], tasks: np.ndarray, others: Sequence[str]
+) -> None:
+    """Each site may number its patients from 1. The site is told by its name, or by the order of the rows."""
+    for name in others:
+        is_named_so = has_word(name, GROUP_WORDS)
+        is_text = matches(sheet.as_text(name, sheet.cells[name][:1]), r"^\pL").all()
+        if not is_named_so and (not is_text or has_word(name, OCCASION_WORDS)):
+            continue
+        levels, groups = distinct(sheet.text(name))
+        if not is_named_so and np.count_nonzero(np.diff(groups)) >= len(levels):
+            continue
+        pairs = np.unique(tasks.astype(np.int64) * len(levels) + groups)
+        shared = int((np.bincount(pairs // len(levels)) > 1).sum())
+        if shared >= max(2, (tasks.max() + 1) / 4) and len(sheet) >= 2 * len(pairs):
+            problem = (
+                f"{shared:,} names of {columns[-1]} recur under more than one {name}, and each is one task"
+            )
+            cure = f"if each {name} has its own, set data.task to {as_names([name, *columns])}"
+            sheet.reading.warn(f"{problem}; {cure}.")
+            return
+
+
+def refuse_repeated_files(sheet: Sheet, telling: Sequence[str]) -> None:
+    """A copy, or a file that joins the others, would count rows twice. The `telling` columns are tried first."""
+    if len(sheet.sources) < 2 or not _file_within_another(sheet, telling):
+        return
+    if pair := _file_within_another(sheet, [name for name in sheet.names if not name.startswith(UNNAMED)]):
+        inner, outer = (sheet.sources[number].name for number in pair)
+        raise UserError(
+            f"Every row of {inner} is also in {outer}, and would count twice; remove one of them."
+        )
+
+
+def _file_within_another(sheet: Sheet, names: Sequence[str]) -> tuple[int, int] | None:
+    keys = np.zeros(len(sheet), np.int64)
+    for name in names:
+        text = pc.replace_substring_regex(sheet.text(name), r"[.,]0+$|[ T]00:00:00$", "")
+        texts, which = distinct(pc.replace_substring(pc.utf8_lower(text), ",", "."))
+        keys = pd.factorize(keys * len(texts) + which)[0]
+    files = np.repeat(np.arange(len(sheet.sources)), np.diff((0, *sheet.ends)))
+    pairs = pd.DataFrame({"key": keys, "file": files}).drop_duplicates()
+    pairs = pairs[pairs.duplicated("key", keep=False).groupby(pairs.file).transform("all")]
+    for file, own in pairs.groupby("file").key:
+        if len(own) >= FEWEST_ROWS:
+            shared = pd.DataFrame({"key": keys, "file": files})[np.isin(keys, own) & (files != file)]
+            counts = shared.drop_duplicates().file.value_counts()
+            if counts.iloc[0] == len(own):
+                return int(file), int(counts.index[0])
+    return None
