@@ -11,6 +11,7 @@ import pytest
 from sklearn.model_selection import StratifiedShuffleSplit
 
 from ebml_jax.columns import molecules
+from ebml_jax.columns.inputs import Molecule
 from ebml_jax.config import build_data
 from ebml_jax.data.benchmarks.fs_mol import FSMol, concentrations, read_fold
 from ebml_jax.data.benchmarks.fs_mol_protocol import Assay, AssayProtocol, support_rows
@@ -102,9 +103,10 @@ def test_a_counting_fingerprint_tells_chains_that_differ_only_in_length():
 
 def test_many_molecules_are_read_by_several_processes_as_by_one(monkeypatch):
     sheet = frame_sheet(pd.DataFrame({"smiles": [*SMILES[:6], "CCN.Cl", "no molecule", "CCO"]}), "rows")
-    expected = smiles.read_molecules(sheet, "smiles", True, True)
+    column = Molecule("smiles", (), (), molecules.COUNTING_BITS, standardised=True)
+    expected = smiles.read_molecules(sheet, column)
     monkeypatch.setattr(smiles, "MOLECULES_AT_ONCE", 5)
-    np.testing.assert_array_equal(smiles.read_molecules(sheet, "smiles", True, True), expected)
+    np.testing.assert_array_equal(smiles.read_molecules(sheet, column), expected)
 
 
 def test_tasks_are_drawn_by_their_rows_and_never_from_a_members_own_fold():

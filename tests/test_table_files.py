@@ -15,11 +15,10 @@ from ebml_jax import main
 from ebml_jax.columns.inputs import Categorical
 from ebml_jax.data.table import Table
 from ebml_jax.errors import UserError
-from ebml_jax.serving.results import Prediction
 from ebml_jax.tables.arguments import as_arrays
 from ebml_jax.tables.example import farm
+from ebml_jax.tables.reading import limits, workbooks
 from ebml_jax.tables.reading import sources as reading
-from ebml_jax.tables.reading import workbooks
 from ebml_jax.tables.reading.numbers import read_numbers
 from ebml_jax.tables.reading.sources import read_table
 from ebml_jax.tables.requests import TableOfTasks
@@ -122,17 +121,8 @@ def test_the_columns_of_any_frame_are_found_by_name():
 
 def predicted(table, schema):
     """By a model whose prediction is the first input."""
-    rows = TableOfTasks.read(table, schema, "farm", explain=False)
-    results = [
-        Prediction(
-            **dict.fromkeys(("mean", "lower", "upper", "std", "samples"), task.queries[:, :1]),
-            **dict.fromkeys(("ood_score", "ood_p_value", "prior_share", "support_energy"), len(task.x)),
-            **dict.fromkeys(("is_ood", "adapted", "adaptation"), False),
-            in_range=np.ones(len(task.queries), bool),
-        )
-        for task in rows.tasks()
-    ]
-    return rows.with_results(results)
+    rows = TableOfTasks.read(table, schema, "farm", levels=1)
+    return rows.with_columns({"prediction": np.concatenate([task.queries[:, 0] for task in rows.arrays()])})
 
 
 @pytest.mark.parametrize("form", [pd.DataFrame, pa.table, pl.from_pandas, "xlsx"])
@@ -148,12 +138,10 @@ def test_a_bad_molecule_costs_only_its_own_row(caplog):
     frame = FARMS[["farm", "yield"]].assign(smiles=["C" * (1 + row % 5) for row in FARMS.index])
     schema = encoded(frame)[0]
     frame.loc[[1, 4], "smiles"] = None, "C(("
-    result = predicted(frame, schema)
-    assert (
-        result.index[result.prediction.isna()].tolist() == result.index[~result.in_range].tolist() == [1, 4]
-    )
-    assert result.ood_score[0] == 4 and "row 1: smiles is empty" in caplog.text
-    assert not TableOfTasks.read(frame, schema, "farm", explain=False).open_to_labels.any()
+    rows = TableOfTasks.read(frame, schema, "farm", levels=1)
+    assert np.flatnonzero(rows.inputs[1]).tolist() == np.flatnonzero(~rows.labelled).tolist() == [1, 4]
+    assert len(rows.arrays()[0].support.x) == 4 and "row 1: smiles is empty" in caplog.text
+    assert not rows.open_to_labels.any()
 
 
 def test_task_names_that_may_be_one_are_named():
@@ -164,7 +152,7 @@ def test_task_names_that_may_be_one_are_named():
 
 
 def test_packed_files_past_a_limit_are_refused_before_they_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_CELLS", 1_000)
+    monkeypatch.setattr(limits, "MOST_CELLS", 1_000)
     monkeypatch.setattr(reading, "_read_file", None)
     for name in "ab":
         (tmp_path / f"{name}.csv.gz").write_bytes(gzip.compress(b"t,y\n" + b"1,2\n" * 300))

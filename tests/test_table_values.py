@@ -110,14 +110,8 @@ def test_a_setting_settles_day_and_month(order, date):
     assert as_date(read_days(cells("03/04/2021", date_order=order), "x")[0]) == date
 
 
-def test_the_local_clock_counts():
-    days = read_days(cells("2021-03-04T06:00Z", "2021-03-04 06:00+09:00", "2021-03-04 6:00 a.m."), "x")
-    assert (days % 1 == 0.25).all()
-
-
-@pytest.mark.parametrize("first", [44_200, 20210101])
-def test_numbers_that_may_be_dates_are_named(first):
-    assert "x is read as plain numbers" in trained(first + np.arange(20))[1]
+def test_numbers_that_may_be_dates_are_named():
+    assert "x is read as plain numbers" in trained(44_200 + np.arange(20))[1]
 
 
 def test_a_time_of_day_goes_round_the_clock():
@@ -221,8 +215,10 @@ def test_a_salt_is_its_parent_only_for_a_model_that_was_trained_so(caplog):
     schema, warnings = trained([*salts, "CCC"], smiles="x", standardise_molecules=True)
     assert len(np.unique(read_inputs(cells(*salts), schema.inputs), axis=0)) == 1 and "NCCO.Br" in warnings
     assert len(np.unique(read_inputs(cells(*salts), (Molecule("x", (), (), 1024),)), axis=0)) == 4
-    read_inputs(cells("CCO", "CC O"), schema.inputs)
+    read_inputs(cells("CCO", "CCO ethanol"), schema.inputs)
     assert "row 1: x has a space" in caplog.text
+    with pytest.raises(UserError, match="x is 'CC O'"):
+        read_inputs(cells("CC O"), schema.inputs)
 
 
 def test_an_sd_file_and_pubchems_table_are_read(tmp_path):

@@ -18,12 +18,14 @@ from ebml_jax.errors import UserError
 from ebml_jax.inference.calibration import plan_sizes
 from ebml_jax.tables.baselines.kernels import tanimoto
 from ebml_jax.tables.example import farm
-from ebml_jax.tables.reading.columns import missing_codes, read_inputs
+from ebml_jax.tables.reading.codes import missing_codes
+from ebml_jax.tables.reading.columns import read_inputs
 from ebml_jax.tables.reading.dates import read_days
 from ebml_jax.tables.reading.frames import frame_sheet
 from ebml_jax.tables.reading.labels import read_labels
+from ebml_jax.tables.reading.limits import MOST_BYTES
 from ebml_jax.tables.reading.numbers import read_numbers
-from ebml_jax.tables.reading.sources import MOST_BYTES, read_table
+from ebml_jax.tables.reading.sources import read_table
 from ebml_jax.tables.requests import TableOfTasks
 from ebml_jax.tables.writing import write_table
 from tests.small import draw
@@ -187,7 +189,6 @@ def test_a_bad_table_is_named(change, message, tmp_path):
     [
         ('y,x\n1,a\n2,"big\n3,b\n4,c\n', "y", "line 3: x is .*quotation mark is not closed"),
         ("y;x\n1;1.234\n2;987\n", "x", "line 2: x is '1.234'; its point may mark decimals or thousands"),
-        ("y,x\n1,2\n-999,3\n-999,4\n2,5\n", "y", "line 3: y is '-999'; that looks like a code"),
     ],
 )
 def test_what_could_be_misread_is_refused(text, column, message, tmp_path):

@@ -27,7 +27,7 @@ MAIN_KEYS = (
         "data.time",
         "data.target_kind",
         *("data.relation", "data.weights"),
-        *("data.decimal", "data.date_order", "data.far_labels"),
+        *("data.decimal", "data.date_order", "data.missing", "data.far_labels"),
         "data.ood_tasks",
         "data.shots",
         "data.max_shots",

@@ -1,15 +1,18 @@
 """The arguments of `Model.predict`, checked and turned into the numbers that a schema encodes."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ebml_jax.columns.inputs import Cyclic, Numeric
+from ebml_jax.columns.inputs import Categorical, Cyclic, Numeric
 from ebml_jax.columns.schema import Column, Schema, require_usable
 from ebml_jax.errors import UserError, as_user_error
-from ebml_jax.settings import MOST_POINTS
 from ebml_jax.tables.held_rows import Labelled
+from ebml_jax.tables.reading.limits import require_size
+
+if TYPE_CHECKING:  # It imports pandas and Arrow, which arrays of numbers can do without.
+    from ebml_jax.tables.reading.sheet import Sheet
 
 MOST_VALUES = 2_048
 
@@ -25,8 +28,12 @@ class Arrays(NamedTuple):
 
 def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> Arrays:
     x_support, y_support, x_query = map(_pandas_if_frame, (x_support, y_support, x_query))
-    x, (y, relations) = _values(schema.inputs, x_support, "x_support"), _labels(schema, y_support)
-    queries = _values(schema.inputs, x_query, "x_query")
+    queries = _values(schema, x_query, "x_query")
+    # A task without labels may give them as [], which has no columns to count.
+    x = queries[..., :0, :] if _is_empty(x_support) else _values(schema, x_support, "x_support")
+    require_size("x_support", labelled=x.shape[-2])
+    no_labels = np.zeros((*x.shape[:-2], 0, len(schema.targets)))
+    y, relations = (no_labels, no_labels) if _is_empty(y_support) else _labels(schema, y_support)
     if x.shape[:-1] != y.shape[:-1] or x.shape[:-2] != queries.shape[:-2]:
         raise UserError(
             f"The shapes {x.shape}, {y.shape} and {queries.shape} do not fit: x_support and y_support need "
@@ -36,17 +43,56 @@ def as_arrays(schema: Schema, x_support: Any, y_support: Any, x_query: Any) -> A
         raise UserError("There are no tasks to predict.")
     require_usable(schema.targets, y, "y_support")
     support = Labelled(x, y, relations, _weights(schema, x_support, x, "x_support"))
-    return Arrays(support, queries, _weights(schema, x_query, queries, "x_query"))
+    return with_carried_values(
+        schema, Arrays(support, queries, _weights(schema, x_query, queries, "x_query"))
+    )
+
+
+def with_carried_values(schema: Schema, task: Arrays, held: np.ndarray | None = None) -> Arrays:
+    """Where an input stood on rows of its own in training, a row that lacks it takes its task's.
+
+    `held` has the inputs of the task's training rows.
+    """
+    carried = [(place, c) for place, c in enumerate(schema.inputs) if c.spelling and c.spelling.carried]
+    parts = [task.queries[..., :0, :] if held is None else held, task.support.x, task.queries]
+    if not carried or not (x := np.concatenate(parts, axis=-2)).size:
+        return task
+    for place, column in carried:
+        given = ~_lacking(column, x[..., place])
+        above = np.maximum.accumulate(np.where(given, np.arange(given.shape[-1]), -1), axis=-1)
+        sources = np.where(above < 0, given.argmax(-1, keepdims=True), above)
+        x[..., place] = np.take_along_axis(x[..., place], sources, axis=-1)
+    _, support, queries = np.split(x, np.cumsum([part.shape[-2] for part in parts[:2]]), axis=-2)
+    return task._replace(support=task.support._replace(x=support), queries=queries)
+
+
+def _lacking(column: Column, values: np.ndarray) -> np.ndarray:
+    also_zeros = bool(column.spelling and column.spelling.carried == "zeros")
+    if not isinstance(column, Categorical):
+        return np.isnan(values) | (values == 0) & also_zeros
+    blanks = ("", "0") if also_zeros else ("",)
+    return np.isin(values, [-1, *(place for place, level in enumerate(column.levels) if level in blanks)])
+
+
+def _is_empty(given: Any) -> bool:
+    """Whether it has no rows, and says nothing of tasks."""
+    return hasattr(given, "__len__") and getattr(given, "ndim", 1) in (1, 2) and not len(given)
+
+
+def _sheet(schema: Schema, frame: Any, name: str) -> "Sheet":
+    from ebml_jax.tables.reading.frames import frame_sheet
+    from ebml_jax.tables.reading.new_rows import reading_for
+
+    return frame_sheet(frame, name, keep_empty=True, reading=reading_for(schema))
 
 
 def _weights(schema: Schema, given: Any, values: np.ndarray, name: str) -> np.ndarray:
     """Only a data frame can have them, in the column that had them in training."""
     if not schema.weights or schema.weights not in getattr(given, "columns", ()):
         return np.full(values.shape[:-1], np.nan)
-    from ebml_jax.tables.reading.frames import frame_sheet
     from ebml_jax.tables.reading.weights import read_weights
 
-    sheet, labelled = frame_sheet(given, name, keep_empty=True), np.full(len(given), name == "x_support")
+    sheet, labelled = _sheet(schema, given, name), np.full(len(given), name == "x_support")
     weights = read_weights(sheet, schema.weights, labelled)
     sheet.refuse(schema.weights, labelled & (weights == 0), "leave out a row that has no weight")
     return weights
@@ -65,38 +111,51 @@ def _labels(schema: Schema, given: Any) -> tuple[np.ndarray, np.ndarray]:
     """Text, and labels of a declared kind, are read as a table's are."""
     name, targets = "y_support", schema.targets
     if hasattr(given, "iloc"):
-        _require_points(len(given), name)
         frame, shape = (
             given if given.ndim == 2 else given.to_frame(targets[0].name),
             (len(given), len(targets)),
         )
     else:
         array = _shaped(targets, given, name, object)
-        if not any(getattr(target, "declared", False) for target in targets):
+        has_codes = any(target.spelling and target.spelling.codes for target in targets)
+        if not (
+            has_codes or _has_text(array) or any(getattr(target, "declared", False) for target in targets)
+        ):
             with contextlib.suppress(TypeError, ValueError):
                 return array.astype(float), np.zeros(array.shape)
         frame, shape = _as_frame(targets, array), array.shape
-    from ebml_jax.tables.reading.frames import frame_sheet
     from ebml_jax.tables.reading.labels import read_labels
 
     y, relations = read_labels(
-        frame_sheet(frame, name, keep_empty=True),
+        _sheet(schema, frame, name),
         targets,
         schema.relation if len(frame.columns) > len(targets) else "",
     )
     return y.reshape(shape), relations.reshape(shape)
 
 
-def _values(columns: tuple[Column, ...], given: Any, name: str) -> np.ndarray:
+def _values(schema: Schema, given: Any, name: str) -> np.ndarray:
+    columns = schema.inputs
     if hasattr(given, "iloc"):
-        return _from_frame(columns, given if given.ndim == 2 else given.to_frame(columns[0].name), name)
+        return _from_frame(schema, given if given.ndim == 2 else given.to_frame(columns[0].name), name)
     numeric = all(isinstance(c, Numeric) or (isinstance(c, Cyclic) and not c.clock) for c in columns)
-    array = _shaped(columns, given, name, float if numeric else object)
-    if numeric:
+    # Text such as 250.000 is no number until it is read by the spelling of training.
+    if numeric and not _has_text(given):
+        array = _shaped(columns, given, name, float)
         require_usable(columns, array, name)
         return array
-    values = _from_frame(columns, _as_frame(columns, array), name, limited=False)
+    array = _shaped(columns, given, name, object)
+    values = _from_frame(schema, _as_frame(columns, array), name, points=array.shape[-2])
     return values.reshape(*array.shape[:-1], values.shape[-1])
+
+
+def _has_text(given: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        array = np.asarray(given)
+        return (
+            array.dtype.kind == "U" or array.dtype == object and any(isinstance(v, str) for v in array.flat)
+        )
+    return False
 
 
 def _shaped(columns: tuple[Column, ...], given: Any, name: str, dtype: type) -> np.ndarray:
@@ -109,7 +168,7 @@ def _shaped(columns: tuple[Column, ...], given: Any, name: str, dtype: type) -> 
             f"{name} has shape {array.shape}; it must be (points, columns) or (tasks, points, columns). "
             "Write one column as values[:, None]."
         )
-    _require_points(array.shape[-2], name)
+    require_size(name, cells=array.size)
     require_usable(columns, np.zeros((0, array.shape[-1])), name)
     return array
 
@@ -120,18 +179,15 @@ def _as_frame(columns: tuple[Column, ...], array: np.ndarray) -> Any:
     return pd.DataFrame(array.reshape(-1, len(columns)), columns=[column.name for column in columns])
 
 
-def _from_frame(columns: tuple[Column, ...], frame: Any, name: str, limited: bool = True) -> np.ndarray:
+def _from_frame(schema: Schema, frame: Any, name: str, points: int = 0) -> np.ndarray:
+    """With `points`, each so many rows are a task."""
+    from ebml_jax.tables.reading.carrying import with_carried
     from ebml_jax.tables.reading.columns import read_inputs
-    from ebml_jax.tables.reading.frames import frame_sheet
 
-    if limited:
-        _require_points(len(frame), name)
-    return read_inputs(frame_sheet(frame, name, keep_empty=True), columns)
-
-
-def _require_points(count: int, name: str) -> None:
-    if count > MOST_POINTS:
-        raise UserError(f"{name} has {count:,} points, above the limit of {MOST_POINTS:,} per task.")
+    if not len(frame):
+        return np.zeros((0, schema.raw_width))
+    tasks = np.arange(len(frame)) // (points or len(frame))
+    return read_inputs(with_carried(_sheet(schema, frame, name), schema.inputs, tasks), schema.inputs)
 
 
 def as_target_values(schema: Schema, values: Any) -> np.ndarray:

@@ -25,7 +25,7 @@ def parents(strings: Sequence[str], whole_complexes: bool = True) -> list[str]:
     from rdkit.Chem.SaltRemover import SaltRemover
 
     # Known counter-ions go first, since one may be larger than the molecule itself.
-    remover = SaltRemover()
+    remover, carbon = SaltRemover(), Chem.MolFromSmarts("[#6]")
 
     def parent(smiles: str) -> str:
         if len(smiles) > LONGEST_SMILES or not FRAGMENTS_OR_CHARGES.search(smiles):
@@ -36,6 +36,9 @@ def parents(strings: Sequence[str], whole_complexes: bool = True) -> list[str]:
             return ".".join(part for part in smiles.split(".") if part != "O")
         try:
             stripped = remover.StripMol(molecule, dontRemoveEverything=True)
+            if whole_complexes and not stripped.HasSubstructMatch(carbon):
+                # Of silver acetate, the acetate is the molecule, although it is a known counter-ion.
+                stripped = rdMolStandardize.LargestFragmentChooser(preferOrganic=True).choose(molecule)
             standard = Chem.MolToSmiles(rdMolStandardize.ChargeParent(stripped))
         except Chem.MolSanitizeException:
             return smiles

@@ -71,12 +71,13 @@ class Drug(Table):
     max_shots: int = 50
     min_rows: int = 20
     whole_domains: bool = True
+    former_reading: bool = True  # The benchmark's fingerprints know no stereochemistry.
 
     unread_keys = (
         *("data.task", "data.inputs", "data.ignore", "data.categorical", "data.ood_tasks"),
         *("data.validation_share", "data.calibration_share", "data.test_share", "data.folds"),
         *("data.target_kind", "data.relation", "data.weights", "data.time", "data.rich_inputs"),
-        *("data.date_order", "data.far_labels"),
+        *("data.date_order", "data.far_labels", "data.missing", "data.former_reading"),
     )
 
     def load(self) -> Splits:

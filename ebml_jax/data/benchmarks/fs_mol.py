@@ -39,6 +39,7 @@ class FSMol(Table):
 
     target: Literal["label", "activity"] = "label"
     standardise_molecules: bool = True
+    former_reading: bool = True  # The benchmark's fingerprints know no stereochemistry.
     count_substructures: bool = True
     molecules_by_rows: bool = True
     shots: int = 16
@@ -59,7 +60,7 @@ class FSMol(Table):
             "data.rich_inputs",
             "data.split_seed",
         ),
-        *("data.decimal", "data.date_order", "data.far_labels"),
+        *("data.decimal", "data.date_order", "data.far_labels", "data.missing", "data.former_reading"),
     )
 
     def load(self) -> Splits:

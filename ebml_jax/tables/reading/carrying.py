@@ -34,7 +34,7 @@ def find_carried(sheet: Sheet, name: str, tasks: np.ndarray, labelled: np.ndarra
 
     if not (given & labelled).any() or not (given & ~is_first).any() and not is_first.all():
         return "blanks" if is_usual(given) and len(cells.drop_null().unique()) > 1 else ""
-    # NONMEM's files have a dose of zero in the rows of observations. A flag of rows without a label is no dose.
+    # NONMEM's observations have a dose of zero. A flag of the rows without a label is no dose.
     is_flag = matches(cells.filter(nonzero), r"(?i)^(1([.,]0*)?|true)$").all()
     return "zeros" if not (nonzero & labelled).any() and is_usual(nonzero) and not is_flag else ""
 

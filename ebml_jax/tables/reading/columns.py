@@ -33,6 +33,7 @@ FEW_TIMES = 4
 """So few times of day are shifts or sessions, and a category."""
 SKEWED = 1.5
 TRIMMED_SHARE = 0.001
+PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,3})(\.\d+)?(e-\d+)?$"
 DATE_WORDS = "date|datum|fecha|dob"
 TIME_WORDS = f"{DATE_WORDS}|t|time|year|month|week|day|doy|hour|minute|second|age|step|epoch|period"
 
@@ -40,6 +41,10 @@ TIME_WORDS = f"{DATE_WORDS}|t|time|year|month|week|day|doy|hour|minute|second|ag
 def kind_of(sheet: Sheet, name: str) -> type[Column]:
     """By what most of the cells look like, so that a stray word among numbers is reported and not encoded."""
     cells, is_category = sample(sheet, name), sheet.is_category(sheet.find(name))
+    if (
+        not is_category and matches(cells, PLAIN_NUMBER).all()
+    ):  # This spares most columns all the other tests.
+        return Numeric
     if revised := sheet.reading.spelling(name) is not None:
         cells = _without_marks(cells)
         if seasons(cells) is not None:
@@ -178,8 +183,8 @@ def read_inputs(sheet: Sheet, columns: tuple[Column, ...], bad_molecules: bool =
 
 def _read_input(sheet: Sheet, column: Column, bad_molecules: bool) -> np.ndarray:
     name = column.name
-    # The rows of a known task get such a value from its training rows, later.
-    unless = ", unless the model knows the task" if column.spelling and column.spelling.carried else ""
+    # The task's support set, or its training rows, may yet give such a value.
+    unless = ", unless its task has one" if column.spelling and column.spelling.carried else ""
     if isinstance(column, Categorical):
         values, empty = read_levels(sheet, column), pc.is_null(present(sheet, name)).to_numpy()
         sheet.warn(

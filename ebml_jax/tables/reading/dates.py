@@ -21,8 +21,8 @@ LOOKS_LIKE_DATE = (
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _FULL_MONTH = rf"{_MONTH}(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
 NAMES_A_MONTH = (
-    rf"(?i)^([a-z]{{3,9}},? )?(\d\d?(st|nd|rd|th|\.)?[ /-]?)?{_FULL_MONTH}[ /-]?(\d\d?(st|nd|rd|th)?)?,? ?\d{{4}}"
-    r"([T ,]|$)"
+    rf"(?i)^([a-z]{{3,9}},? )?(\d\d?(st|nd|rd|th|\.)?[ /-]?)?{_FULL_MONTH}"
+    r"[ /-]?(\d\d?(st|nd|rd|th)?)?,? ?\d{4}([T ,]|$)"
 )
 """Such as 03JAN2024, Jan 2024, or Wed, 3rd January 2024."""
 UNDASHED = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\.0)?$"

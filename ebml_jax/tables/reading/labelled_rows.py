@@ -150,7 +150,8 @@ class LabelledRows:
     def overview(self, task_columns: Sequence[str]) -> dict[str, Summary]:
         """Of every column, once they are encoded."""
         others = {self.roles.relation: Summary("relation", "=, < or >")}
-        others[self.roles.weights] = Summary("weights", "number")
+        if self.roles.weights:
+            others[self.roles.weights] = summarise("weights", Numeric(self.roles.weights), self.weights)
         for task in task_columns:
             names = self.sheet.text(task).unique().sort().to_pylist()
             others[self.sheet.find(task)] = Summary("task", "text", 0, f"{len(names):,}: {listed(names, 4)}")

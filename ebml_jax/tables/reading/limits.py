@@ -12,7 +12,7 @@ MOST_FILES = 100_000
 def require_size(
     source: object, *, cells: int = 0, columns: int = 0, size: int = 0, files: int = 0, labelled: int = 0
 ) -> None:
-    """Refuses what is above a limit. `size` is in bytes, and `labelled` counts the labelled rows of a task."""
+    """Refuses what is above a limit. `size` is in bytes, and `labelled` counts rows of one task."""
     for count, most, limit, cure in (
         (columns, MOST_COLUMNS, f"{MOST_COLUMNS:,} columns", "use fewer"),
         (cells, MOST_CELLS, f"{MOST_CELLS:,} cells", "use fewer rows or columns"),

@@ -145,7 +145,7 @@ def _bare(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 def _mark_from_elsewhere(
     file: Sheet, name: str, cells: pa.ChunkedArray, marks_of_folder: Callable[[], set[str]]
 ) -> str:
-    """For a column such as 1.234 and 530: by training, the setting, the file's other columns, or other files."""
+    """For a column such as 1.234 and 530: by training, the setting, other columns, or other files."""
     origin, marked = file.sources[0], matches(cells, "[.,]")
     if not marked.any() or plain_name(name) in map(plain_name, origin.typed):
         return "point"

@@ -283,7 +283,7 @@ def require_columns(names: Sequence[str], source: str, required: Sequence[str] =
 
 
 def written(cells: Sequence[Any]) -> list[Any]:
-    """Cells of mixed types. A stored number takes the decimal comma of the text beside it, if that has one."""
+    """Cells of mixed types. A stored number takes any decimal comma of the text beside it."""
     if not any(isinstance(cell, str) and COMMA_DECIMAL.search(cell) for cell in cells):
         return list(cells)
     return [

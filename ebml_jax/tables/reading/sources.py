@@ -159,13 +159,13 @@ def _partitions(path: Path) -> dict[str, str]:
     folders = [part for part in path.parent.parts if "=" in part[1:]]
     if not folders:
         return {}
-    import pyarrow.dataset  # Only such folders repay the time that it takes.
+    from pyarrow import dataset  # Only such folders repay the time that it takes.
 
     # Without types of our choosing, Arrow would make 7 of 007.
     names = {urllib.parse.unquote(folder.split("=")[0]): pa.string() for folder in folders}
-    hive = pyarrow.dataset.HivePartitioning(pa.schema(names))
+    hive = dataset.HivePartitioning(pa.schema(names))
     try:
-        keys = pyarrow.dataset.get_partition_keys(hive.parse(path.as_posix()))
+        keys = dataset.get_partition_keys(hive.parse(path.as_posix()))
     except pa.ArrowInvalid as error:
         raise UserError(f"Cannot read the names of the folders of {path} ({error}); rename them.") from error
     return {name: keys.get(name) or "" for name in names}

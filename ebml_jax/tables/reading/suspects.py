@@ -45,21 +45,31 @@ def is_counter(sheet: Sheet, name: str, tasks: np.ndarray) -> bool:
 
 def is_copy(values: np.ndarray, labels: np.ndarray, tasks: np.ndarray, is_category: bool) -> bool:
     """Whether an input is the target again: in other units, on another scale, rounded, or renamed."""
-    frame = pd.DataFrame({"x": values, "y": labels, "task": tasks}).dropna()
-    if len(frame) < FEWEST_ROWS or frame.x.nunique() < 2 or frame.y.nunique() < 2:
+    known = ~np.isnan(values) & ~np.isnan(labels)
+    x, y, tasks = values[known], labels[known], tasks[known]
+    if len(x) < FEWEST_ROWS or not np.ptp(x) or not np.ptp(y):
         return False
+    (_, x_ranks), (_, y_ranks) = np.unique(x, return_inverse=True), np.unique(y, return_inverse=True)
     if is_category:
-        pairs = len(frame[["x", "y"]].drop_duplicates())
-        return pairs == frame.x.nunique() == frame.y.nunique() and len(frame) >= 5 * pairs
-    x, y, both = frame.x.to_numpy(), frame.y.to_numpy(), frame[["x", "y"]]
+        pairs = len(np.unique(x_ranks * len(y) + y_ranks))
+        return bool(pairs == x_ranks.max() + 1 == y_ranks.max() + 1 and len(x) >= 5 * pairs)
     if np.abs(x - y).max() <= 0.5 < y.std() and not (x % 1).any():
         return True
-    for each in (both, both.rank()):
-        # A task's baseline follows its labels closely too, if tasks differ widely, but not within the task.
-        within = each - each.groupby(frame.task).transform("mean")
-        if abs(each.corr().x.y) > COPY_CORRELATION and abs(within.corr().x.y) > 0.99:
-            return True
-    return False
+
+    def within(each: np.ndarray) -> np.ndarray:
+        return each - np.bincount(tasks, each)[tasks] / np.bincount(tasks)[tasks]
+
+    # A task's baseline follows its labels closely too, if tasks differ widely, but not within the task.
+    return any(
+        _correlation(a, b) > COPY_CORRELATION and _correlation(within(a), within(b)) > 0.99
+        for a, b in ((x, y), (x_ranks, y_ranks))
+    )
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    """Without its sign. NaN if one is constant."""
+    with np.errstate(all="ignore"):
+        return abs(np.corrcoef(a, b)[0, 1])
 
 
 def warn_of_shared_names(
@@ -86,7 +96,7 @@ def warn_of_shared_names(
 
 
 def refuse_repeated_files(sheet: Sheet, telling: Sequence[str]) -> None:
-    """A copy, or a file that joins the others, would count rows twice. The `telling` columns are tried first."""
+    """A copy, or a file that joins the others, would count rows twice. `telling` columns are tried first."""
     if len(sheet.sources) < 2 or not _file_within_another(sheet, telling):
         return
     if pair := _file_within_another(sheet, [name for name in sheet.names if not name.startswith(UNNAMED)]):

@@ -66,15 +66,18 @@ def in_trained_unit(sheet: Sheet, name: str, values: np.ndarray, unit: str, trai
     if unit and trained.unit:
         cure = f"that is in {unit}, and the training rows were in {trained.unit}, so convert it"
         sheet.refuse(name, known, cure)
-    if trained.unit == "%":
-        are_shares = (np.abs(values[known]) <= 1).all()
-        if are_shares and misfit(100 * values, trained) < misfit(values, trained):
-            cure = "the training rows were percentages, and this may be a share, so write it with its % sign"
-            sheet.refuse(name, np.abs(values) > 0, cure)
-    elif unit == "%" and trained.sizes:
-        if trained.sizes[1] <= 0 or misfit(values / 100, trained) < misfit(values, trained):
-            sheet.reading.warn(f"{name} was a share in training, so 30% is read as 0.3.")
-            return values / 100
+    at_face_value = misfit(values, trained)
+    if (
+        trained.unit == "%"
+        and (np.abs(values[known]) <= 1).all()
+        and misfit(100 * values, trained) < at_face_value
+    ):
+        cure = "the training rows were percentages, and this may be a share, so write it with its % sign"
+        sheet.refuse(name, np.abs(values) > 0, cure)
+    were_shares = trained.sizes and (trained.sizes[1] <= 0 or misfit(values / 100, trained) < at_face_value)
+    if unit == "%" and were_shares:
+        sheet.reading.warn(f"{name} was a share in training, so 30% is read as 0.3.")
+        return values / 100
     if unit:
         sheet.reading.warn(f"{name} had no unit in training, and is read as the number beside {unit!r}.")
     return values
