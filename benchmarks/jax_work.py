@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 from benchmarks.cases import Case
 from benchmarks.timed_models import Work
 from ebml_jax.data import Source
+from ebml_jax.energy.params import Params
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points
 from ebml_jax.training.mesh import TASKS, place

@@ -39,7 +39,7 @@ def accuracy(learner: Any, params: PyTree, task: Task, z: Array) -> Array:
 def main(arguments: Sequence[str]) -> None:
     folder = Workdir(arguments[1])
     experiment = Experiment(folder.read().config)
-    params = Checkpoints(folder.path / "checkpoints").restore_model()[0].params.learner
+    params = Checkpoints(folder.path / "checkpoints").restore_model()[0].learner
 
     def over_tasks(function: Any, *each: PyTree) -> np.ndarray:
         one = functools.partial(function, experiment.trainer.method.learner, params)

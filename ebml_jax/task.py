@@ -113,6 +113,18 @@ def traced_once(method: Callable[..., Any]) -> Any:
     return functools.cached_property(lambda self: jax.jit(method.__get__(self)))
 
 
+def each_solution(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    """`jax.vmap`, but a single solution loses its axis meanwhile, which would slow XLA's sums tenfold."""
+
+    def mapped(solutions: PyTree) -> PyTree:
+        if len(jax.tree.leaves(solutions)[0]) > 1:
+            return jax.vmap(function)(solutions)
+        result = function(jax.tree.map(lambda leaf: leaf[0], solutions))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
+
+    return mapped
+
+
 def unpadded(x: Float[Array, "points inputs"], y: Float[Array, "points targets"]) -> Points:
     """Points that are all real."""
     return Points(jnp.asarray(x), jnp.asarray(y), jnp.ones(len(x), bool))

@@ -36,7 +36,7 @@ TASK = random_task(shots=3, queries=4)
 SUPPORT, QUERY = TASK[:2]
 EVERY = Points(*map(np.concatenate, zip(SUPPORT, QUERY, strict=True)))
 RATE = 0.2
-GRADIENT_BASED = {"hidden": (2,), "inner": InnerLoop(steps=1, rate=RATE)}
+GRADIENT_BASED = {"hidden": (2,), "inner": InnerLoop(steps=1, rate=RATE), "head_rate": 0.0}
 SET_ENCODER = {"point_hidden": (3,), "set_hidden": (3,), "latent_size": 2}
 
 

@@ -125,7 +125,7 @@ def test_lasting_divergence_stops_with_advice_and_keeps_the_last_good_checkpoint
         run(tmp_path, share=1.0, steps=500)
     kept, _, step = Checkpoints(epath.Path(tmp_path) / "checkpoints").restore_model()
     assert step == 20
-    chex.assert_trees_all_equal(kept.params, good.model.params)
+    chex.assert_trees_all_equal(kept, good.model)
 
 
 def test_a_truncated_checkpoint_falls_back_on_the_one_before(good, tmp_path, caplog):
@@ -143,12 +143,12 @@ def test_the_best_parameters_are_kept_across_a_resume(tmp_path):
     errors, seen = iter([3.0, 1.0, 2.0, 4.0, 1.5, 5.0]), []
 
     def validate(model):
-        seen.append(model.params)
+        seen.append(model)
         return {"mse": next(errors)}
 
     run(tmp_path, validate=validate, keep="best")
     _, model, _ = run(tmp_path, validate=validate, keep="best", steps=30)
-    chex.assert_trees_all_equal(model.params, seen[1])
+    chex.assert_trees_all_equal(model, seen[1])
     assert len(seen) == 6 and norm(jax.tree.map(np.subtract, seen[-1], seen[1])) > 0.01
 
 

@@ -10,6 +10,7 @@ import optax
 
 from ebml_jax.energy.solution import Solution, Warp
 from ebml_jax.learners import Learner, Offsets
+from ebml_jax.numerics.products import with_plain_products
 from ebml_jax.settings import Count, Natural, NonNegative
 from ebml_jax.task import Key, Points, PyTree, Scalar
 
@@ -112,7 +113,7 @@ def minimise(
 
     def step(carry: PyTree, _: None) -> PyTree:
         point, optimizer_state, best, lowest = carry
-        (value, watched), slope = jax.value_and_grad(loss, has_aux=True)(point)
+        (value, watched), slope = with_plain_products(jax.value_and_grad(loss, has_aux=True))(point)
         accepted = value < (lowest if keep_best else jnp.inf)
         best, lowest = optax.tree.where(accepted, (point, value), (best, lowest))
         updates, optimizer_state = optimizer.update(slope, optimizer_state, point)

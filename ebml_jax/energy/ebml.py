@@ -22,7 +22,7 @@ from ebml_jax.energy.vector_priors import ResidualPrior
 from ebml_jax.learners import TaskState
 from ebml_jax.networks.mlp import MLP, apply, initialize
 from ebml_jax.settings import LayerWidth, Natural, NonNegative, Share, derived
-from ebml_jax.task import Key, Points, Scalar, Task, traced_once
+from ebml_jax.task import Key, Points, Scalar, Task, each_solution, traced_once
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,7 +119,7 @@ class EBML(Method):
 
     def energy_sum(self, params: Params, states: TaskState, support: Points) -> EnergySum:
         """E_q[Σ_j E_ω(x_j, y_j, φ) + E_λ(φ)] (Eq. 9), for a support set in the learner's units."""
-        data = jax.vmap(lambda state: self.data_energies(params, state, support))(states).mean(0)
+        data = each_solution(lambda state: self.data_energies(params, state, support))(states).mean(0)
         prior = self.prior_weight * self.prior_energies(params, states).mean()
         chex.assert_equal_shape([data, support.mask])
         return EnergySum(support.sum(data) + prior, data, prior)
@@ -153,7 +153,7 @@ class EBML(Method):
 
     def prior_energies(self, params: Params, states: TaskState) -> Array:
         """E_λ(φ) of each solution."""
-        return jax.vmap(self.prior, (None, 0))(params.prior_energy, states.latent)
+        return each_solution(functools.partial(self.prior, params.prior_energy))(states.latent)
 
     def data_inputs(self, params: Params, state: TaskState, x: Array) -> tuple[Array, Array]:
         """x and φ as the data energy reads them."""

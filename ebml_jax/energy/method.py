@@ -19,6 +19,7 @@ from ebml_jax.energy.units import as_warp, measured_units
 from ebml_jax.errors import UserError
 from ebml_jax.learners import Learner
 from ebml_jax.numerics.keys import as_own_key
+from ebml_jax.numerics.products import with_plain_products
 from ebml_jax.settings import derived
 from ebml_jax.task import Key, Points, Scalar, Task, require_points, traced_once
 
@@ -111,9 +112,9 @@ class Method:
         return self if targets == self.learner.likelihood.targets else self._with_targets(targets)
 
     @functools.cached_property
-    def _with_targets(self) -> Callable[[int], Self]:
+    def _with_targets(self) -> Callable[[int], Any]:
         @functools.cache  # Each copy keeps its own traces.
-        def with_targets(targets: int) -> Self:
+        def with_targets(targets: int) -> Method:
             likelihood = dataclasses.replace(self.learner.likelihood, targets=targets)
             return dataclasses.replace(self, learner=dataclasses.replace(self.learner, likelihood=likelihood))
 
@@ -143,9 +144,8 @@ class Method:
     def infer(self, params: Params, key: Key, support: Points) -> Solution:
         """The learner's solutions with nothing adapted, from which a task is scored."""
         units = self.units(params, support)
-        return Solution(
-            self.learner.solutions(params.learner, key, units.points(support), self.samples), units
-        )
+        solutions = with_plain_products(lambda *given: self.learner.solutions(*given, self.samples))
+        return Solution(solutions(params.learner, key, units.points(support)), units)
 
     def solve(self, params: Params, key: Key, support: Points, like_adapted: bool = False) -> Solution:
         """The learner's own solutions. With `like_adapted`, in a pytree of the shape that `adapt` gives."""

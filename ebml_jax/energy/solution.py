@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ebml_jax.distributions import Distribution, Gaussian, Latent
 from ebml_jax.energy.params import Params
 from ebml_jax.learners import Learner, TaskState
-from ebml_jax.task import Points, Task
+from ebml_jax.task import Points, Task, each_solution
 
 
 class Warp(NamedTuple):
@@ -65,10 +64,10 @@ class Solution(NamedTuple):
 
     def predict(self, learner: Learner, params: Params, x: Array) -> Distribution:
         x = self.warp.inputs(x)
-        each = jax.vmap(lambda state: learner.predict(params.learner, state, x))
+        each = each_solution(lambda state: learner.predict(params.learner, state, x))
         return self.warp.restore_distribution(each(self.states))
 
     def predict_support(self, learner: Learner, params: Params, support: Points) -> Distribution:
         x, places = self.warp.inputs(support.x), jnp.arange(len(support.x))
-        each = jax.vmap(lambda state: learner.predict_left_out(params.learner, state, x, places))
+        each = each_solution(lambda state: learner.predict_left_out(params.learner, state, x, places))
         return self.warp.restore_distribution(each(self.states))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ebml_jax.distributions import Distribution, Gaussian, Likelihood, scale_gradient
 from ebml_jax.settings import MOST_POINTS, derived
-from ebml_jax.task import Key, Points, PyTree, Scalar, Task
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task, each_solution
 
 
 class TaskState(NamedTuple):
@@ -104,7 +104,7 @@ class Learner(abc.ABC):
     ) -> TaskState:
         """Solutions along a leading axis: `count` draws, or the only one of a deterministic learner."""
         keys = jax.random.split(key, count if self.stochastic else 1)
-        return jax.vmap(lambda key: self.infer(params, key, support, offsets))(keys)
+        return each_solution(lambda key: self.infer(params, key, support, offsets))(keys)
 
     def variants(self, params: PyTree) -> list[PyTree]:
         """The forms of ψ among which validation chooses, the simplest first."""

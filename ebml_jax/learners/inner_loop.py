@@ -82,7 +82,7 @@ class InnerLoop:
         return with_shared(own, changes)
 
     def clipped(self, slope: PyTree) -> PyTree:
-        return jax.tree.map(lambda part: jnp.clip(part, -self.clip, self.clip), slope) if self.clip else slope
+        return jax.tree.map(lambda part: _clipped(part, self.clip), slope) if self.clip else slope
 
     def follow(self, gradient: Callable, weights: PyTree, steps: int, rates: PyTree = None) -> PyTree:
         """`descend` along any vector field, such as SVGD's."""
@@ -103,6 +103,11 @@ class InnerLoop:
         for _ in range(steps):
             weights = step(weights)
         return weights
+
+
+def _clipped(values: Array, limit: float) -> Array:
+    """`jnp.clip`, whose derivative would take two divisions for each element, to share out ties."""
+    return jnp.where(values > limit, limit, jnp.where(values < -limit, -limit, values))
 
 
 def implicit_step(

@@ -49,8 +49,8 @@ def initialize(module: nn.Module, key: Array, *inputs: Any, **options: Any) -> A
 class Dense(nn.Module):
     """An affine layer.
 
-    Set `per_task` if each task has its own weights. A thin product is then written as sums, whose
-    derivatives fuse with their neighbours, where a batch of tiny matrix products would not.
+    Set `per_task` if each task has its own weights. A thin product is then taken a column at a time, whose
+    derivatives fuse with their neighbours, where those of a batch of tiny matrix products would not.
     """
 
     features: int
@@ -63,7 +63,7 @@ class Dense(nn.Module):
         kernel_init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "uniform")
         kernel = self.param("kernel", kernel_init, (x.shape[-1], self.features), jnp.float32)
         if self.per_task and self.features <= THIN_COLUMNS:
-            product = jnp.stack([(x * column).sum(-1) for column in kernel.T], axis=-1)
+            product = jnp.stack([(x @ column) for column in kernel.T], axis=-1)
         else:
             product = x @ kernel
         if not self.use_bias:

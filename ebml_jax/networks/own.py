@@ -61,7 +61,7 @@ class OwnNetwork:
         with nn.intercept_methods(self._in_its_mode):
             return self.network.apply({**weights, **constants}, x, rngs={"dropout": key}, **self._flags())
 
-    def _flags(self) -> dict[str, bool]:
+    def _flags(self) -> dict[str, Any]:
         taken, training = (
             inspect.signature(type(self.network).__call__).parameters,
             self.dropout_key is not None,

@@ -18,15 +18,21 @@ LOCATIONS = "jax_traceback_in_locations_limit"
 
 
 def usual() -> Options:
-    """XLA drops barriers before it fuses, and then draws a task anew for each operation that reads it."""
-    return _if_known(xla_disable_hlo_passes="cse_barrier_expander") if forms().tunes_compiler else None
+    """For a program that runs for long."""
+    if not forms().tunes_compiler:
+        return None
+    # XLA drops barriers before it fuses, and then draws a task anew for each operation that reads it.
+    keeping_barriers = _if_known(xla_disable_hlo_passes="cse_barrier_expander")
+    # Unless asked, it uses half of each AVX-512 register.
+    return keeping_barriers | _if_known(xla_cpu_prefer_vector_width=512)
 
 
 def hasty(level: int = 0) -> Options:
     """For a brief program. Level 0 compiles about four times as fast, and runs four times as long."""
     if (options := usual()) is None:
         return None
-    return options | {"xla_backend_optimization_level": level} | _if_known(xla_cpu_use_fusion_emitters=False)
+    older_emitters = _if_known(xla_cpu_use_fusion_emitters=False, xla_cpu_prefer_vector_width=256)
+    return options | older_emitters | {"xla_backend_optimization_level": level}
 
 
 @functools.cache

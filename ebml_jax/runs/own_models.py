@@ -87,7 +87,8 @@ def _drawn(sample_task: Callable[[Key], Task], count: int, seed: int) -> Task:
             f"A Model takes inputs that are vectors of floats, and these are {x.dtype}{[*x.shape]}; {cure}."
         )
     support, query = (_stacked([task[part] for task in tasks]) for part in range(2))
-    return Task(support, query, np.zeros(count, np.int32), np.array([task.group for task in tasks], np.int32))
+    groups: Any = np.array([task.group for task in tasks], np.int32)
+    return Task(support, query, family=0 * groups, group=groups)
 
 
 def _stacked(sets: list[Points]) -> Points:
