@@ -14,7 +14,7 @@ from benchmarks.cases import Case
 from benchmarks.jax_work import flops_per_task, jax_work
 from benchmarks.timed_models import Work, case_config, trainer_and_source
 from ebml_jax.training.mesh import place, task_mesh
-from ebml_jax.training.runtime import Runtime, describe_devices
+from ebml_jax.training.runtime import Runtime, describe_devices, use_all_cores
 
 MATRIX_SIZE = 2048
 IDLE_CHECK_SECONDS, IDLE_CHECKS = 0.02, 50
@@ -25,6 +25,7 @@ class Stopwatch:
 
     def __init__(self, case: Case, turn_seconds: float, inductor_cache: str) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = inductor_cache
+        use_all_cores()
         Runtime(compilation_cache=False).start()
         self.case = case
         self.trainer, self.source = trainer_and_source(case_config(case), case.devices)
@@ -95,6 +96,7 @@ def peak_memory(form: str) -> int:
 
 def describe_machine(seconds: float, with_torch: bool) -> dict[str, Any]:
     """What each side runs on, and the devices' rate on large float32 matrix products."""
+    use_all_cores()
     Runtime(compilation_cache=False).start()
     machine = {
         "device": jax.devices()[0].device_kind,

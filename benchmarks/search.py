@@ -23,7 +23,7 @@ from ebml_jax.numerics.keys import new_key
 from ebml_jax.runs.experiment import Experiment
 from ebml_jax.runs.workdir import Workdir
 from ebml_jax.training.loop import Member
-from ebml_jax.training.runtime import Runtime
+from ebml_jax.training.runtime import Runtime, use_all_cores, use_compilation_cache
 
 FACTORS = (0.3, 1.0, 3.0)
 STRIDE, MOST_RATES = 3.0, 5
@@ -35,6 +35,8 @@ def validation_errors(config: ConfigDict, factors: Sequence[float] = FACTORS) ->
     """By the learner's rate, with None for one that diverges. The rates train together, from one seed."""
     steps = math.ceil(SHARE_OF_STEPS * config.train.steps)
     brief = {"train.steps": steps, "train.validate_every": steps, "train.validation_tasks": VALIDATION_TASKS}
+    use_all_cores()
+    use_compilation_cache()
     build(Runtime(), config.runtime, "runtime").start()
     experiment = Experiment(update(config.copy_and_resolve_references(), brief))
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,9 +12,9 @@ from ebml_jax.numerics.compiling import quick_tracing
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.runs import table_runs
 from ebml_jax.runs.experiment import Experiment, claimed
-from ebml_jax.runs.folder import MEMBERS
 from ebml_jax.runs.options import Place
 from ebml_jax.runs.workdir import Workdir
+from ebml_jax.serving.run_files import MEMBERS
 from ebml_jax.training.loop import Member
 from ebml_jax.training.mesh import on_leader
 from ebml_jax.training.runtime import Runtime, restoring_precision
