@@ -52,10 +52,11 @@ TORCH_FORMS = {
     "loop": "loop",
     "vmap": "vmap",
     "compile": "compiled",
+    "compile_cpp": "compiled to C++",
     "compile_loop": "compiled loop",
     "cuda_graph": "CUDA graph",
 }
-BATCHED_FORMS = ("vmap", "compile", "cuda_graph")
+BATCHED_FORMS = ("vmap", "compile", "compile_cpp", "cuda_graph")
 DEFAULT_BATCH = 32
 HEADLINE_BATCHES = (32, 256)
 TEST_BATCH = 256

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-COMPILED_FORMS = ("compile", "compile_loop", "cuda_graph")
+COMPILED_FORMS = ("compile", "compile_cpp", "compile_loop", "cuda_graph")
 WARM_UP_CALLS = 3
 
 
@@ -23,7 +23,9 @@ def in_form(form: str, function: Callable[..., Any]) -> Callable[..., Any]:
             # Tracing first hands the compiler one graph, nested gradients included. It runs the
             # function, which may change its arguments.
             graph = make_fx(lambda *given: function(*given))(*pytree.tree_map(torch.clone, arguments))
-            program = torch.compile(graph, dynamic=False, fullgraph=True)
+            # With this wrapper, C++ calls the kernels in place of Python.
+            options = {"cpp_wrapper": form == "compile_cpp"}
+            program = torch.compile(graph, dynamic=False, fullgraph=True, options=options)
         return program(*arguments)
 
     return call

@@ -140,9 +140,12 @@ class Method:
     def _loss_parts(self, params: Params, key: Key, task: Task, chain: Chain) -> tuple[Losses, Any]:
         return {"learner": self.learner.loss(params.learner, jax.random.split(key)[0], task)[0]}, chain
 
-    @traced_once
     def infer(self, params: Params, key: Key, support: Points) -> Solution:
         """The learner's solutions with nothing adapted, from which a task is scored."""
+        return self._infer(Params(params.learner, {}, {}), key, support)
+
+    @traced_once
+    def _infer(self, params: Params, key: Key, support: Points) -> Solution:
         units = self.units(params, support)
         solutions = with_plain_products(lambda *given: self.learner.solutions(*given, self.samples))
         return Solution(solutions(params.learner, key, units.points(support)), units)

@@ -59,13 +59,16 @@ class Evaluator:
             source, stream = shared
             return draw_task(source, settings.seed, stream, number)
 
-        self._sample = TaskMap(mesh, sample, at_once)
-        self._survey = KeyedMap(mesh, self.measures.survey, at_once)
-        self._validated = KeyedMap(mesh, self.measures.validation, at_once)
-        self._unadapted = KeyedMap(mesh, self.measures.unadapted, at_once)
-        self._always = KeyedMap(mesh, functools.partial(self.measures.answered, "always"), at_once)
-        # Each task adapts a dozen times over.
-        few = max(at_once // 8, 1)
+        brief = not splits.schema.picture
+        self._sample = TaskMap(mesh, sample, at_once, brief=brief)
+        self._survey = KeyedMap(mesh, self.measures.survey, at_once, brief=brief)
+        self._validated = KeyedMap(mesh, self.measures.validation, at_once, brief=brief)
+        self._unadapted = KeyedMap(mesh, self.measures.unadapted, at_once, brief=brief)
+        self._always = KeyedMap(
+            mesh, functools.partial(self.measures.answered, "always"), at_once, brief=brief
+        )
+        # Each task adapts a dozen times over, and a short batch is padded.
+        few = max(min(at_once, settings.tasks // mesh.size) // 8, 1)
         self._auto = KeyedMap(mesh, functools.partial(self.measures.answered, "auto"), few, fixed=True)
         self._by_energy = KeyedMap(mesh, self.measures.by_energy, at_once)
         self._errors = jax.jit(jax.vmap(self.measures.errors))

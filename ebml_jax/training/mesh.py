@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ebml_jax.errors import UserError
-from ebml_jax.numerics.compiling import usual
+from ebml_jax.numerics.compiling import hasty, usual
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import PyTree
 
@@ -72,8 +72,13 @@ def place(mesh: Mesh, tree: PyTree, *axes: str) -> PyTree:
 class TaskMap:
     """Applies `function(shared, item)` to many items, `at_once` on each device, with one compilation."""
 
-    def __init__(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> None:
-        """With `fixed`, even a few items fill a whole batch, so no count needs a new compilation."""
+    def __init__(
+        self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False, brief: bool = False
+    ) -> None:
+        """With `fixed`, even a few items fill a whole batch, so no count needs a new compilation.
+
+        A `brief` program takes longer to compile than to run, and is compiled in haste.
+        """
         whole, split = PartitionSpec(), PartitionSpec(TASKS)
         each = jax.vmap(function, (None, 0)) if at_once > 1 else functools.partial(_of_only_item, function)
         sharded = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
@@ -81,7 +86,7 @@ class TaskMap:
         self._alone = jax.process_count() == 1
         given, results = (NamedSharding(mesh, each) for each in (split, split if self._alone else whole))
         layout: Any = {"in_shardings": (NamedSharding(mesh, whole), given), "out_shardings": results}
-        self._run = jax.jit(sharded, **layout, compiler_options=usual())
+        self._run = jax.jit(sharded, **layout, compiler_options=hasty(1) if brief else usual())
         self._mesh, self._at_once, self._fixed = mesh, at_once, fixed
 
     def __call__(self, shared: PyTree, items: PyTree) -> PyTree:
@@ -113,11 +118,11 @@ def _of_only_item(function: Callable, shared: PyTree, items: PyTree) -> PyTree:
 class KeyedMap(TaskMap):
     """Of `function(shared, key, item)`, where each item's key comes from its number."""
 
-    def __init__(self, mesh: Mesh, function: Callable, at_once: int, fixed: bool = False) -> None:
+    def __init__(self, mesh: Mesh, function: Callable, at_once: int, **options: bool) -> None:
         def keyed(shared: PyTree, numbered: PyTree) -> PyTree:
             return function(shared, new_key(numbered[0]), numbered[1])
 
-        super().__init__(mesh, keyed, at_once, fixed)
+        super().__init__(mesh, keyed, at_once, **options)
 
     def __call__(self, shared: PyTree, items: PyTree, numbers: np.ndarray | None = None) -> PyTree:
         numbers = np.arange(len(jax.tree.leaves(items)[0])) if numbers is None else numbers

@@ -38,7 +38,7 @@ class TrainingSample:
             in_support = np.arange(len(x)) < len(task.support.x)
             return Sample(viewed, y * mask[:, None], task.family, task.classes, in_support)  # type: ignore[arg-type]
 
-        self._energies = TaskMap(mesh, energy, at_once)
+        self._energies = TaskMap(mesh, energy, at_once, brief=True)
         self._features = TaskMap(mesh, features, at_once)
 
     def with_margin(self, params: Params, source: Source) -> Params:

@@ -19,12 +19,12 @@ PROBED_TASKS = 200
 def latent_space(findings: Findings) -> Plot | None:
     if "prior_energy" not in findings.results["id"].scores:
         return None
-    from sklearn.decomposition import PCA
-
     results = findings.main_results.values()
     latents = np.nan_to_num(np.concatenate([result.measured.latent for result in results]))
     latents = np.pad(latents, ((0, 0), (0, 1)))  # A latent of one number still needs two axes.
-    places = PCA(2, random_state=0).fit(latents[: len(findings.results["id"].groups)]).transform(latents)
+    familiar = latents[: len(findings.results["id"].groups)]
+    _, _, components = np.linalg.svd(familiar - familiar.mean(0), full_matrices=False)
+    places = (latents - familiar.mean(0)) @ components[:2].T
     energies = np.concatenate([result.scores["prior_energy"] for result in results])
     figure, ((left, right),) = panels(1, 2, height=3.8, sharex=True, sharey=True)
     _scatter_families(left, places, np.concatenate([result.tasks.family for result in results]), findings)
