@@ -40,7 +40,9 @@ def tanimoto_gp(supports: Points, x: np.ndarray) -> np.ndarray:
 
 def assays(frame: pd.DataFrame, target: str) -> list[Assay]:
     which, distinct = pd.factorize(frame.smiles)
-    packed = molecules.describe(distinct.tolist(), counting=True)[:, molecules.WIDTH :].astype(np.uint8)
+    packed = molecules.describe(distinct.tolist(), counting=True, stereo=False)[:, molecules.WIDTH :].astype(
+        np.uint8
+    )
     bits, y, active = np.unpackbits(packed, axis=-1), frame[[target]].to_numpy(), frame.label.to_numpy() > 0
     return [
         Assay(

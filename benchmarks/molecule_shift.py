@@ -40,7 +40,9 @@ def split(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def packed(smiles: pd.Series) -> np.ndarray:
-    return molecules.describe(smiles.tolist(), counting=True)[:, molecules.WIDTH :].astype(np.uint8)
+    return molecules.describe(smiles.tolist(), counting=True, stereo=False)[:, molecules.WIDTH :].astype(
+        np.uint8
+    )
 
 
 def by_tanimoto(rows: pd.DataFrame, bits: np.ndarray) -> list[np.ndarray]:

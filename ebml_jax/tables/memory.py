@@ -8,7 +8,7 @@ import numpy as np
 
 from ebml_jax.numerics.arrays import joined, stacked, taken
 from ebml_jax.tables.answerer import TableAnswerer
-from ebml_jax.tables.arguments import Arrays
+from ebml_jax.tables.arguments import Arrays, with_carried_values
 from ebml_jax.tables.engine import Asked, Engines
 from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.naming import TaskPath, lineage, name_of
@@ -42,7 +42,9 @@ class Memory:
         """With the task's training rows after those that were given."""
         if self.held is None or path not in self.held.numbers:
             return task
-        return task._replace(support=task.support.followed_by(self.held.of(self.held.numbers[path])))
+        held = self.held.of(self.held.numbers[path])
+        task = with_carried_values(self.engines.schema, task, held.x)
+        return task._replace(support=task.support.followed_by(held))
 
     def task(self, number: int) -> Arrays:
         """One that is held, with its own rows as the queries."""

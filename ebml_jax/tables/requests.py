@@ -16,13 +16,14 @@ from ebml_jax.errors import UserError
 from ebml_jax.numerics.arrays import taken
 from ebml_jax.tables.arguments import Arrays
 from ebml_jax.tables.held_rows import Labelled
+from ebml_jax.tables.reading.carrying import with_carried
 from ebml_jax.tables.reading.columns import read_inputs
 from ebml_jax.tables.reading.frames import FRAME, as_pandas, read_parquet
 from ebml_jax.tables.reading.labelled_rows import rows_by_task
-from ebml_jax.tables.reading.labels import read_labels
+from ebml_jax.tables.reading.new_rows import read_new_labels, read_new_rows
 from ebml_jax.tables.reading.sheet import Sheet, plain_name
 from ebml_jax.tables.reading.sources import PARQUET, Rows
-from ebml_jax.tables.reading.tasks import Tasks, read_with_tasks, task_names
+from ebml_jax.tables.reading.tasks import Tasks, task_names
 from ebml_jax.tables.reading.weights import read_weights
 from ebml_jax.tables.rows import Sets
 
@@ -44,9 +45,8 @@ class TableOfTasks:
 
         `levels` is how many columns named a task in training.
         """
-        columns = [column.name for column in (*schema.targets, *schema.inputs)]
         table = table if isinstance(table, str | os.PathLike) else as_pandas(table)
-        sheet, task_columns = read_with_tasks(table, task or "", columns)
+        sheet, task_columns = read_new_rows(table, schema, task or "")
         if isinstance(table, str | os.PathLike) and (path := Path(table).expanduser()).is_file():
             # The sheet is text, and the result should keep the types of a Parquet file's columns.
             table = read_parquet(path) if path.suffix.lower() in PARQUET else table
@@ -60,8 +60,8 @@ class TableOfTasks:
                 "Warning: all %d rows count as one task. If they are several, name their column with --task.",
                 len(sheet),
             )
-        labels = read_labels(sheet, schema.targets, schema.relation)
-        rows = TableOfTasks(table, sheet, schema, Tasks.of(sheet, task_columns), *labels)
+        tasks = Tasks.of(sheet, task_columns)
+        rows = TableOfTasks(table, sheet, schema, tasks, *read_new_labels(sheet, schema, tasks))
         rows.warn_of_partial_labels()
         return rows
 
@@ -77,13 +77,14 @@ class TableOfTasks:
 
     @functools.cached_property
     def weights(self) -> np.ndarray:
-        column = self.sheet.find(self.schema.weights) if self.has_weights else ""
+        column = self.schema.weights if self.has_weights else ""
         return read_weights(self.sheet, column, ~np.isnan(self.y).any(axis=1))
 
     @functools.cached_property
     def inputs(self) -> tuple[np.ndarray, np.ndarray]:
         """Their values, and the rows whose molecule cannot be parsed. There an average one stands in."""
-        x, last = read_inputs(self.sheet, self.schema.inputs, bad_molecules=True), self.schema.inputs[-1]
+        sheet = with_carried(self.sheet, self.schema.inputs, self.tasks.numbers)
+        x, last = read_inputs(sheet, self.schema.inputs, bad_molecules=True), self.schema.inputs[-1]
         if not isinstance(last, Molecule):
             return x, np.zeros(len(x), bool)
         unparsed, average = np.isnan(x[:, -1]), np.pad(last.centers, (0, last.bits // 8))
