@@ -29,8 +29,11 @@ class Transformed(Numeric):
     """What a label must be."""
     link: ClassVar[str]
     """The scale that z is on, in words."""
-    multiplies: ClassVar[bool] = False
-    """Whether its labels reach from zero up without an end, so that a factor can put their mean right."""
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether its mean rests on the shape of an endless tail, so that a factor may put it right."""
+        return self.exponential
 
     def forward(self, labels: Values) -> Values:
         raise NotImplementedError
@@ -53,6 +56,10 @@ class Transformed(Numeric):
     def usable(self, labels: Values) -> Values:
         return self.fits(labels)
 
+    def predictable(self, z: Array) -> Array:
+        """The label that `expected` should come near."""
+        return self.label(z)
+
     def decode(self, features: Features) -> Values:
         return np.asarray(self.label(features[..., :1]))[..., 0]
 
@@ -61,8 +68,8 @@ class Transformed(Numeric):
 class Positive(Transformed):
     """Log-normal.
 
-    One tiny label widens its task's spread, which must not raise the mean without limit. So the mean takes the
-    std of z to be at most `widest`.
+    One tiny label widens its task's spread, which must not raise the mean without limit. So the mean takes
+    the std of z to be at most `widest`.
     """
 
     widest: float = LARGEST_EXPONENT
@@ -70,7 +77,7 @@ class Positive(Transformed):
     rule = "a positive amount must be above zero"
     title = "positive amount"
     link = "as its logarithm"
-    exponential = multiplies = True
+    exponential = True
 
     def fits(self, labels: Values) -> Values:
         return labels > 0
@@ -95,7 +102,7 @@ class Positive(Transformed):
 class FromZero(Transformed):
     """A label of zero says only that z lies below an edge."""
 
-    discrete = multiplies = True
+    discrete = True
 
     def usable(self, labels: Values) -> Values:
         return labels >= 0
@@ -222,3 +229,49 @@ class Classes(YesNo):
     def expected(self, mean: Array, std: Array) -> Array:
         chances = special(mean).ndtr(self.of_each_class(mean / std, -mean / std)) + 1e-9
         return chances / chances.sum(-1, keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class HeavyTailed(Transformed):
+    """A number with rare, huge values of either sign. They are drawn in, so that the others set the scale."""
+
+    cap: float = 1.0
+    """The ordinary labels' z stays within this."""
+    steepness: float = 1.0
+    """How much faster the label grows beyond it."""
+    load: float = 0.0
+    """What the huge labels add to the mean. They are too rare to predict, so all rows share it."""
+
+    rule = "it must be a number"
+    title = "number with a heavy tail"
+    link = "without its heavy tail"
+
+    @staticmethod
+    def around(name: str, labels: Values, huge: np.ndarray) -> "HeavyTailed":
+        center, scale = float(labels[~huge].mean()), float(labels[~huge].std()) or 1.0
+        standard = (labels - center) / scale
+        cap = float(np.ceil(abs(standard[~huge]).max() + 1e-6))
+        load = scale * float((standard - standard.clip(-cap, cap)).mean())
+        return HeavyTailed(
+            name, center, scale, cap=cap, steepness=float(abs(standard[huge]).mean()), load=load
+        )
+
+    def fits(self, labels: Values) -> Values:
+        return labels == labels
+
+    def forward(self, labels: Values) -> Values:
+        ordinary = labels.clip(self.center - self.cap * self.scale, self.center + self.cap * self.scale)
+        return ordinary + (labels - ordinary) / self.steepness
+
+    def label(self, z: Array) -> Array:
+        ordinary = z.clip(-self.cap, self.cap)
+        return self.center + self.scale * (ordinary + (z - ordinary) * self.steepness)
+
+    def expected(self, mean: Array, std: Array) -> Array:
+        return self.label(mean) + self.load
+
+    def predictable(self, z: Array) -> Array:
+        return self.label(z.clip(-self.cap, self.cap)) + self.load
+
+    def log_jacobian(self, z: Array) -> Array:
+        return np.log(self.scale) + np.log(self.steepness) * (abs(z) > self.cap)

@@ -37,18 +37,33 @@ class Amount(FromZero):
     """The knots' z."""
     values: tuple[float, ...] = (0.0, 1.0)
     """The knots' labels. The first is zero."""
+    cap: float = 0.0
+    """If there are rare, huge labels, what the others stay below."""
+    load: float = 0.0
+    """The mean excess over the `cap`. It is too rare to predict, so all rows share it, as in insurance."""
 
     rule = "an amount must not be negative"
-    title = "amount that may be zero"
     link = "as a normal score"
     least_positive: ClassVar[float] = 0.0
     """The value of the line at which the label stops being zero."""
+
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return "amount with a heavy tail" if self.cap else "amount that may be zero"
+
+    @property
+    def multiplies(self) -> bool:
+        return not self.cap
 
     def fits(self, labels: Values) -> Values:
         return labels >= 0
 
     def standardised_on(self, labels: Values) -> "Amount":
-        scores, values = _knots(labels, np.inf, self.least_positive)
+        scores, values = _knots(labels, self.cap or np.inf, self.least_positive)
+        if self.cap:
+            huge = labels[labels > self.cap]
+            loaded = dataclasses.replace(self, load=float((huge - self.cap).sum() / len(labels)))
+            return loaded.through([*scores, _mean_above(scores[-1])], [*values, huge.mean()])
         # Evenly spread labels flatten the line at its end, and a later trend must be able to pass that.
         slopes = np.diff(values) / np.diff(scores)
         slope = max(slopes[-1], np.median(slopes))
@@ -81,14 +96,25 @@ class Amount(FromZero):
         return xp.where(z > first, z, -OPEN_END), xp.maximum(z, first)
 
     def expected(self, mean: Array, std: Array) -> Array:
-        return self.mean_excess(mean, std, 0.0)
+        usual = self.mean_between(mean, std, 0.0, self.cap)
+        # A task may lie above the cap as a whole.
+        return usual + self.load + (self.label(mean) - self.cap).clip(0) if self.cap else usual
 
-    def mean_excess(self, mean: Array, std: Array, floor: float) -> Array:
-        """The mean of max(line − floor, 0). The line is a sum of ramps, whose means have a closed form."""
-        starts = np.maximum(self.scores[:-1], self.edge(floor))
+    def predictable(self, z: Array) -> Array:
+        return namespace(z).minimum(self.label(z), self.cap) + self.load if self.cap else self.label(z)
+
+    def mean_between(self, mean: Array, std: Array, floor: float, ceiling: float = 0.0) -> Array:
+        """The mean of the line's part above the floor, and below the ceiling if there is one.
+
+        The line is a sum of ramps, whose means have a closed form.
+        """
+        starts, slopes = np.maximum(self.scores[:-1], self.edge(floor)), self.slopes
+        if ceiling:
+            starts, slopes = np.append(starts, np.inf).clip(max=self.edge(ceiling)), np.append(slopes, 0)
+            mean = mean.clip(max=2 * FURTHEST_KNOT)
         ramps = _mean_ramp(mean[..., None] - starts, std[..., None])
         pieces = (ramps[..., :-1] - ramps[..., 1:]).clip(0, np.diff(starts))
-        return pieces @ self.slopes[:-1] + ramps[..., -1] * self.slopes[-1].item()
+        return pieces @ slopes[:-1] + ramps[..., -1] * slopes[-1].item()
 
     def log_jacobian(self, z: Array) -> Array:
         xp, (lower, upper) = namespace(z), self.ends(z)
@@ -118,7 +144,7 @@ class SparseCount(Amount):
         """Rounding is ignored above `COUNTED`."""
         edges = self.edge(np.arange(COUNTED) + 0.5)
         at_least = special(mean).ndtr((mean[..., None] - edges) / std[..., None])
-        return at_least.sum(-1) + self.mean_excess(mean, std, COUNTED)
+        return at_least.sum(-1) + self.mean_between(mean, std, COUNTED)
 
     def log_jacobian(self, z: Array) -> Array:
         return 0 * z
@@ -130,7 +156,9 @@ class Proportion(Amount):
 
     values: tuple[float, ...] = (0.0, 100.0)
 
-    multiplies = False
+    @property
+    def multiplies(self) -> bool:
+        return False
 
     @property
     def top(self) -> float:
@@ -173,9 +201,7 @@ class Proportion(Amount):
         return xp.minimum(lower, last), xp.where(z < last, upper, OPEN_END)
 
     def expected(self, mean: Array, std: Array) -> Array:
-        mean = mean.clip(max=2 * FURTHEST_KNOT)
-        above_top = self.slopes[-1].item() * _mean_ramp(mean - self.scores[-1], std)
-        return (super().expected(mean, std) - above_top).clip(0, self.top)
+        return self.mean_between(mean, std, 0.0, self.top).clip(max=self.top)
 
     def magnitude(self, amounts: Array) -> Array:
         """Labels far above the top are percentages among proportions. Others get room to go on rising."""

@@ -21,8 +21,8 @@ LEAST_SPREAD = 0.3
 FURTHEST = 4.0
 JITTER = 1e-6
 """A share of the kernel's trace, which bounds the condition number for single precision."""
-PRIOR_STDS = (1.0, 0.05)
-"""The scale starts from one made-up row with this deviation, for a discrete and a continuous target."""
+LEAST_PRIOR_STD = 0.05
+"""The scale starts from one made-up row with this deviation, or with that of a discrete label's interval."""
 
 
 def input_relevance(layout: Layout, points: Any) -> np.ndarray:
@@ -47,10 +47,11 @@ class TaskModels(NamedTuple):
     continuous: np.ndarray
     """For each target."""
 
-    def moments(self, support: Any, x: Array) -> tuple[Array, Array]:
+    def moments(self, support: Any, x: Array, coarseness: Array = 1.0) -> tuple[Array, Array]:
         """Means and variances at x, (..., 2, queries, targets): by the task's mean, and by its process.
 
         `support` has x, y and a mask, of one task or of several. Its fingerprints are unpacked.
+        `coarseness` is about the width of the intervals of z that a discrete target's labels stand for.
         """
         xp, rows = namespace(support.x, x), support.mask.shape[-1]
         kernels, own = self.kernels(support, xp.concatenate([support.x, x], -2))
@@ -70,7 +71,8 @@ class TaskModels(NamedTuple):
         cross = (kernels[..., rows:, :] * real.mT) @ whitener.mT
 
         size = real.sum(-2, keepdims=True)
-        scale = (np.take(PRIOR_STDS, self.continuous) ** 2 + (white**2).sum(-2, keepdims=True)) / size.clip(1)
+        prior_std = xp.where(self.continuous, LEAST_PRIOR_STD, xp.clip(coarseness, LEAST_PRIOR_STD, 1))
+        scale = (prior_std**2 + (white**2).sum(-2, keepdims=True)) / size.clip(1)
         diagonal = xp.diagonal(whitener, axis1=-2, axis2=-1)[..., None]
         log_evidence = xp.log(xp.where(real, diagonal, 1)).sum(-2, keepdims=True) - size / 2 * xp.log(scale)
         means = level + cross @ white

@@ -14,7 +14,7 @@ import numpy as np
 from ebml_jax.columns.schema import unpack_bits
 from ebml_jax.errors import require_range
 from ebml_jax.inference.far_off import FURTHEST, Span, Units, clipped
-from ebml_jax.inference.replies import ONE_SIGMA, WIDEST_EXPONENT
+from ebml_jax.inference.replies import ALPHA, ONE_SIGMA, WIDEST_EXPONENT
 from ebml_jax.inference.task_models import TaskModels
 from ebml_jax.numerics.arrays import Array, map_fields, masked_mean, namespace, softmax, stacked
 from ebml_jax.settings import Range, Share
@@ -29,6 +29,8 @@ TRIAL_ROWS = 64
 """So many labelled rows weigh the options, and fit the task's own mean and process."""
 PRIOR_ROWS = 1
 """The noise that the plain answer expects counts as so many residuals, so a few lucky ones say little."""
+COPIES_NOTICED = 0.25
+"""The share of a task's rows from which copies are taken to have raised its alarm."""
 STRAY_RANGE = 14.0
 """A stray label's miss has either sign, and is uniform on a log scale. This is the length of that range."""
 
@@ -103,7 +105,9 @@ class Options:
         own = situation.support._replace(y=clipped(situation.unclipped, FURTHEST))
         own = own._replace(x=unpack_bits(own.x, schema.bits))
         models = TaskModels(schema.layout, relevance, schema.labels.scalable)
-        means, variances = models.moments(own, unpack_bits(x, schema.bits))
+        lower, upper = schema.labels.by_target("ends", own.y)
+        coarseness = masked_mean((upper - lower).clip(max=1), own.mask[..., None], -2)[:, None, None]
+        means, variances = models.moments(own, unpack_bits(x, schema.bits), coarseness)
         both = (Moments(means[None, None, :, which], variances[None, :, which] ** 0.5) for which in range(2))
         return [self.belief(moments, own, situation.units) for moments in both]
 
@@ -128,7 +132,8 @@ class Options:
         suspicion = xp.where(support.mask, self.judge.left_out(support).energies.mean(0), -np.inf)
         stray = np.arange(support.mask.shape[1]) == suspicion.argmax(-1)[:, None]
         few, few_stray = self.trial_rows(situation, stray)
-        weights, widening = self.trial(few, few_stray)
+        has_copies = few.support.size <= (1 - COPIES_NOTICED) * support.size.clip(max=TRIAL_ROWS)
+        weights, widening = self.trial(few, few_stray, has_copies)
         is_familiar = (weights[0] > 0.5) | (few.support.size < 2)
         plain_alone = (np.arange(len(weights)) == 0)[:, None]
         weights = xp.where(is_familiar, plain_alone, weights)[..., None, None]
@@ -142,32 +147,41 @@ class Options:
 
         samples = (weights[..., None] * each.samples).sum(0)
         choice = xp.where(is_familiar, 0, 1 + weights[1:, :, 0, 0].argmax(0))
-        return choice, Belief(samples, mean, spread(each.std), spread(widening[..., None, None] * each.std))
+        std, wide_std = spread(each.std), spread(widening[..., None, None] * each.std)
+        widest = xp.maximum(std, WIDEST_EXPONENT * situation.units.scale)
+        return choice, Belief(
+            samples, mean, std, clipped(wide_std, widest, self.judge.schema.labels.exponential)
+        )
 
     def trial_rows(self, situation: Situation, stray: Array) -> tuple[Situation, Array]:
         """The last `TRIAL_ROWS` in the order of their ranks, with the padding after them.
 
-        A row that was entered twice counts once, or an option that merely recalls rows would win. Equal
-        classes or counts are no sign of a copy.
+        A row that was entered twice counts once, or an option that merely recalls rows would win.
         """
         xp, support = namespace(stray), situation.support
         skipped = (support.size - TRIAL_ROWS).clip(0)[:, None]
         positions = skipped + np.arange(min(stray.shape[1], TRIAL_ROWS))
         rows = xp.take_along_axis(xp.argsort(self.judge.ranks(support)), positions, 1)
-        if self.judge.schema.labels.continuous:
-            some = support._replace(y=situation.unclipped).take(rows)
-            same = (some.x[:, :, None] == some.x[:, None]).all(-1) & (
-                some.y[:, :, None] == some.y[:, None]
-            ).all(-1)
-            is_original = some.mask & ~xp.tril(same, -1).any(-1)
-            kept = xp.where(is_original.sum(-1, keepdims=True) < 2, some.mask, is_original)
-            order = xp.argsort(~kept, stable=True)
-            rows, mask = xp.take_along_axis(rows, order, 1), xp.take_along_axis(kept, order, 1)
-        else:
-            mask = xp.take_along_axis(support.mask, rows, 1)
+        kept = self.originals(support._replace(y=situation.unclipped).take(rows))
+        order = xp.argsort(~kept, stable=True)
+        rows, mask = xp.take_along_axis(rows, order, 1), xp.take_along_axis(kept, order, 1)
         unclipped = xp.take_along_axis(situation.unclipped, rows[..., None], 1)
         few = situation._replace(support=support.take(rows)._replace(mask=mask), unclipped=unclipped)
         return few, xp.take_along_axis(stray, rows, 1)
+
+    def originals(self, rows: RowSets) -> Array:
+        """The mask without copies of earlier rows.
+
+        Classes and counts are often equal by chance. They are copies only if every row has a twin, or if
+        equal inputs always have equal labels.
+        """
+        xp, others = namespace(rows.x), ~np.eye(rows.mask.shape[1], dtype=bool)
+        pairs = rows.mask[:, :, None] & rows.mask[:, None] & others
+        same_inputs = pairs & (rows.x[:, :, None] == rows.x[:, None]).all(-1)
+        twins = same_inputs & (rows.y[:, :, None] == rows.y[:, None]).all(-1)
+        are_copies = (twins.any(-1) == rows.mask).all(-1) | (twins == same_inputs).all((1, 2))
+        are_copies |= self.judge.schema.labels.continuous
+        return rows.mask & ~(xp.tril(twins).any(-1) & are_copies[:, None])
 
     def held_out(self, few: Situation, stray: Array) -> tuple[Belief, Array]:
         """Each option's belief of each row when the row's fold is held out, with its samples averaged.
@@ -194,13 +208,17 @@ class Options:
         held_out = map_fields(lambda part: part[..., own_copy, np.arange(rows), :], each)
         return held_out, support.mask & mask.any(-1)[own_copy]
 
-    def trial(self, few: Situation, stray: Array) -> tuple[Array, Array]:
+    def trial(self, few: Situation, stray: Array, has_copies: Array) -> tuple[Array, Array]:
         """(options, tasks): each option's posterior chance, and how much wider its intervals must be."""
         xp, labels, support = namespace(stray), self.judge.schema.labels, few.support
         each, scored = self.held_out(few, stray)
         y = few.units.shift + few.units.scale * clipped(few.unclipped, FURTHEST)
         truth, expected_miss = labels.of(y), labels.std(each.mean[0], each.std[0])
-        misses = labels.within_bounds(each.samples, support.x, truth) - truth
+        guesses = each.samples
+        if (in_z := labels.exponential).any():  # In its own units the largest label would decide alone.
+            truth, guesses = xp.where(in_z, y, truth), xp.where(in_z, each.mean, guesses)
+            expected_miss = xp.where(in_z, each.std[0], expected_miss)
+        misses = labels.within_bounds(guesses, support.x, truth) - truth
         # In this unit no square overflows.
         unit = xp.where(scored[..., None], xp.maximum(abs(truth), expected_miss), 1e-30).max(1, keepdims=True)
         misses, expected_miss = (misses / unit).clip(-FURTHEST, FURTHEST), expected_miss / unit
@@ -219,6 +237,8 @@ class Options:
         # Any of the rows might have been the stray one.
         log_prior = np.log([PRIOR_CHANCES[name] for name in options])[:, None]
         log_prior = log_prior - drops_stray * xp.log(support.size.clip(1))
+        # Copied rows raise the alarm by themselves, so then it is no evidence against the plain answer.
+        log_prior = log_prior - (np.arange(len(options)) == 0)[:, None] * has_copies * np.log(ALPHA)
         chances = softmax(log_evidence.mean(-1) + log_prior, axis=0)
 
         residuals = xp.nan_to_num(labels.residuals(each.mean, each.std, support.x, y, counted))

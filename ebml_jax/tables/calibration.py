@@ -30,6 +30,12 @@ class TableCalibration(NamedTuple):
         return (self.errors or ErrorShape.symmetric(self.by_size)).at(self.by_size, size)
 
     @property
+    def of_scores(self) -> Calibration:
+        """With the widths that go with `ErrorShape.scores`, which are a Gaussian's."""
+        widths = Calibration.absent(self.by_size.widths.shape[-1], self.limits).empty_widths
+        return self.by_size._replace(widths=widths + 0 * self.by_size.widths, empty_widths=widths)
+
+    @property
     def limits(self) -> Limits:
         return self.by_size.limits
 

@@ -19,9 +19,10 @@ SHARES = np.concatenate([0.5 - LEVELS[::-1] / 2, 0.5 + LEVELS[1:] / 2])
 """The ends of the intervals at all `LEVELS`."""
 SCORES = np.concatenate([-NORMAL_WIDTHS[::-1], NORMAL_WIDTHS[1:]])
 """A standard normal's quantiles at those."""
+TIE = 1e-5
 IMPUTATIONS = 6
 DOUBTFUL_BIASES = (-3.0, -2.0, 1.4, 2.0)
-"""In standard errors. Means that fall short by between the middle two are left alone, and beyond the outer two
+"""In standard errors. Means that fall short by between the middle two are left alone, and beyond the others
 all their bias is removed. A sample lacks its large labels by chance more easily than it has too many."""
 
 
@@ -106,6 +107,13 @@ class ErrorShape(NamedTuple):
         shares = np.moveaxis(special().ndtr(scores), -1, 0)
         within = [np.interp(each, SHARES, own) for each, own in zip(shares, self.quantiles.T, strict=True)]
         return np.stack(within, -1) * (abs(scores) / SCORES[-1]).clip(1)
+
+    def scores(self, misses: Misses) -> np.ndarray:
+        """For each label, a standard normal's half width at the lowest level whose interval holds it."""
+        below = (self.quantiles[:, None] < misses.lower[:, :, None] - TIE).sum(2)
+        above = (self.quantiles[:, None] > misses.upper[:, :, None] + TIE).sum(2)
+        steps = np.maximum(below, above) - len(LEVELS) + 1
+        return np.append(NORMAL_WIDTHS, np.inf)[steps.clip(0)] - TIE
 
 
 def _quantiles(

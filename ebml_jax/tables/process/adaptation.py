@@ -11,7 +11,7 @@ NOISES = np.array([1.0, 0.1, 10.0, 300.0])
 FREEDOMS = np.array([1.0, 1.0, 100.0, 10.0])
 """The covariances, as in `Mixture`: as usual, less noise, a curve of the task's own, and mostly noise."""
 CENTRES = np.array(
-    [(1, 1, 10), (-1, 1, 2), *((0, 10.0**power, 1) for power in (-8, -6, -4, -2, -1, 0, 1, 2, 4, 7))]
+    [(1, 1, 100), (-1, 1, 2), *((0, 10.0**power, 1) for power in (-8, -6, -4, -2, -1, 0, 1, 2, 4, 7))]
 )
 """A multiple of the shared mean, a scale and a weight: as in training, upside down, or in other units."""
 FIRMNESS = 2.0
@@ -36,11 +36,16 @@ def relaxed(layout: Layout, rows: Rows) -> Rows:
 def relaxed_mixture(scalable: Array, dtype: np.dtype) -> Mixture:
     """`scalable` says of each z whether it may be in other units."""
     xp, (_, scales, weights) = namespace(scalable), CENTRES.T
+    # Each centre is put through the labels, so one with a tiny scale must pay for hitting their level.
+    log_weights = np.log(weights / weights.sum() / len(NOISES))
+    log_weights = xp.where(
+        scalable[..., None, None], log_weights + np.log(scales.clip(max=1)) / 2, log_weights
+    )
     scales = xp.where(scalable[..., None, None], np.tile(scales, (len(NOISES), 1)), 1.0)
     mixture = Mixture(
         noises=xp.where(scalable[..., None], NOISES, 1.0),
         freedoms=xp.where(scalable[..., None], FREEDOMS, 1.0),
-        log_weights=xp.broadcast_to(np.log(weights / weights.sum() / len(NOISES)), scales.shape),
+        log_weights=xp.broadcast_to(log_weights, scales.shape),
         scales=scales,
         firmness=xp.where(scalable, FIRMNESS, RIGID),
     )

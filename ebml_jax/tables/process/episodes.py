@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ebml_jax.columns.targets import Transformed
 from ebml_jax.numerics.arrays import joined, taken
 from ebml_jax.tables.process import descent
 from ebml_jax.tables.process.correction import Belief, Predicted, record_of
@@ -104,8 +105,9 @@ def _errors(training: Training, places: np.ndarray, belief: Belief) -> tuple[np.
     slopes = (target.expected(belief.mean + step, std) - expected) / step
     # A bound says too little of its error.
     usable = (slopes > 1e-9) & ~training.layout.relation(training.x[places]).any(-1)
-    errors = (target.label(training.y[places]) - expected) / np.where(usable, slopes, 1)
-    return errors, slopes * usable
+    y = training.y[places]
+    labels = target.predictable(y) if isinstance(target, Transformed) else y
+    return (labels - expected) / np.where(usable, slopes, 1), slopes * usable
 
 
 def _checked(network: Network, inputs: np.ndarray, gains: np.ndarray, errors: np.ndarray) -> Network:

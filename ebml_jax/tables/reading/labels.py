@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ebml_jax.columns.inputs import Categorical, Numeric, skewness
-from ebml_jax.columns.targets import Classes, Count, Positive, Transformed, YesNo
+from ebml_jax.columns.targets import Classes, Count, HeavyTailed, Positive, Transformed, YesNo
 from ebml_jax.columns.warped import Amount, Proportion, SparseCount, top_of
 from ebml_jax.errors import UserError
 from ebml_jax.tables.reading.categories import report_spellings, told_apart_by_case
 from ebml_jax.tables.reading.codes import without_label_codes
 from ebml_jax.tables.reading.columns import kind_of
+from ebml_jax.tables.reading.far_labels import far_labels
 from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
 from ebml_jax.tables.reading.sheet import Sheet, matches, plain_name
 from ebml_jax.tables.reading.values import sample
@@ -27,7 +28,7 @@ NO_CLASS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 MOST_CLASSES = 32
 SKEWED = 0.5
 MANY_ZEROS = 0.25
-"""A count with a larger share of zeros learns its link."""
+"""A count with a larger share of zeros learns its link, as does one with over twice as many zeros as ones."""
 NEAR_END, FEWEST_AT_END, SHARE_AT_END = 0.02, 5, 0.005
 """So many labels in the last 2% of a range show that it ends there, since a free tail thins out."""
 
@@ -146,6 +147,8 @@ def fit_target(
             f"The target {target.name} is constant, {value}, in the training tasks; choose another."
         )
     if auto and type(target) is Numeric:
+        if (huge := _strewn_huge_labels(labels, tasks)).any():
+            return _with_heavy_tail(target.name, labels, huge)
         target = _kind_of_number(labels, relations, tasks)(target.name)
     if isinstance(target, YesNo):
         return target
@@ -163,9 +166,13 @@ def _kind_of_number(labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray
         return Proportion
     # Lower bounds cut off the tail that would show a skew.
     skew = np.inf if (relations > 0).any() else skewness(labels)
-    if Count("").fits(labels).all() and skew > (SKEWED if labels.min() else 0):
-        return SparseCount if np.mean(labels == 0) > MANY_ZEROS else Count
-    if labels.min() == 0 and not Count("").fits(labels).all() and (skew > SKEWED or _pile_up(labels == 0)):
+    zeros = labels == 0
+    if Count("").fits(labels).all():
+        if zeros.mean() > MANY_ZEROS or (_pile_up(zeros) and zeros.sum() > 2 * np.sum(labels == 1)):
+            return SparseCount
+        if skew > (SKEWED if labels.min() else 0):
+            return Count
+    elif labels.min() == 0 and (skew > SKEWED or _pile_up(zeros)):
         return Amount
     if labels.min() > 0 and skew > SKEWED:
         if (relations > 0).any():
@@ -178,6 +185,21 @@ def _kind_of_number(labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray
         if logged * np.exp(logs.mean()) < plain:
             return Positive
     return Numeric
+
+
+def _strewn_huge_labels(labels: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+    """Far labels that are most of their tasks are those tasks' level, and no tail."""
+    huge = far_labels(labels)
+    shares = np.bincount(tasks, huge) / np.bincount(tasks).clip(1)
+    return huge & (huge.any() and np.median(shares[tasks[huge]]) <= 0.5)
+
+
+def _with_heavy_tail(name: str, labels: np.ndarray, huge: np.ndarray) -> Numeric:
+    ordinary = labels[~huge]
+    if labels.min() < 0 or labels[huge].min() < ordinary.max():
+        return HeavyTailed.around(name, labels, huge)
+    # A model that is handed on must hold no label, so the cap lies a little above the largest.
+    return Amount(name, cap=float(ordinary.max() + ordinary.std())).standardised_on(labels)
 
 
 def _pile_up(at_end: np.ndarray) -> bool:
