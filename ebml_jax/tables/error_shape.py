@@ -108,12 +108,17 @@ class ErrorShape(NamedTuple):
         within = [np.interp(each, SHARES, own) for each, own in zip(shares, self.quantiles.T, strict=True)]
         return np.stack(within, -1) * (abs(scores) / SCORES[-1]).clip(1)
 
-    def scores(self, misses: Misses) -> np.ndarray:
-        """For each label, a standard normal's half width at the lowest level whose interval holds it."""
+    def scores(self, labels: Labels, mean: np.ndarray, std: np.ndarray, query: RowSets) -> np.ndarray:
+        """For each label, a standard normal's half width at the lowest level whose interval holds it.
+
+        Bounds and padding get NaN.
+        """
+        misses = Misses.of(labels, mean, std, query)
         below = (self.quantiles[:, None] < misses.lower[:, :, None] - TIE).sum(2)
         above = (self.quantiles[:, None] > misses.upper[:, :, None] + TIE).sum(2)
         steps = np.maximum(below, above) - len(LEVELS) + 1
-        return np.append(NORMAL_WIDTHS, np.inf)[steps.clip(0)] - TIE
+        is_label = query.mask[..., None] & (labels.layout.relation(query.x) == 0)
+        return np.where(is_label, np.append(NORMAL_WIDTHS, np.inf)[steps.clip(0)] - TIE, np.nan)
 
 
 def _quantiles(
