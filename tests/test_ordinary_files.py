@@ -94,6 +94,14 @@ def test_honest_values_are_no_codes(values):
     assert missing_codes(np.tile(np.array(values, float), 3)) == ()
 
 
+def test_a_week_before_the_start_is_no_code_and_the_last_day_of_time_is():
+    frame = VISITS.assign(
+        week=VISITS.week.replace(3, -8), left=np.resize(["2020-01-05", "2020-03-01", "9999-12-31"], 48)
+    )
+    week, _, left = stored(frame)[0].inputs
+    assert not week.codes and left.scale == 28
+
+
 @pytest.mark.parametrize("mark", [".a", "._", "A", "UNK", "unknown"])
 @pytest.mark.parametrize("every", [9, -3])
 def test_a_lettered_mark_among_numbers_is_missing(mark, every):
@@ -123,6 +131,9 @@ def test_rs_row_names_and_a_closing_separator_are_read(separator, tmp_path):
 
 def test_a_decimal_comma_between_commas_is_not_taken_for_row_names(tmp_path):
     (tmp_path / "a.csv").write_text("t,x,y\na,1,2,5\na,2,3,5\n")
+    with pytest.raises(UserError, match="line 2: 4 values under a header of 3"):
+        stored(tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text("t,x,y\n1,a,2,\n2,a,3,\n")  # Row names, or a closing separator?
     with pytest.raises(UserError, match="line 2: 4 values under a header of 3"):
         stored(tmp_path / "a.csv")
 
@@ -243,6 +254,14 @@ def test_a_table_or_arrays_without_labels_give_tasks_without_labels(caplog):
         assert arrays.support.y.shape[-2:] == (0, 1) and arrays.queries.shape[-2:] == (48, 2)
     with pytest.raises(UserError, match="do not fit"):
         as_arrays(CLEAN[0], x, [], x)
+
+
+def test_an_input_may_have_the_name_of_a_result():
+    frame = VISITS.rename(columns={"week": "upper", "dose": "prediction"})
+    result = new_rows(stored(frame)[0], frame).with_columns(
+        dict.fromkeys(("prediction", "upper"), np.ones(48))
+    )
+    assert result[list(frame)].equals(frame) and list(result)[4:] == ["ebml_prediction", "ebml_upper"]
 
 
 def test_one_limit_holds_for_every_way_in(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from ebml_jax.tables.reading.values import MISSING, present
 ZERO = r"^0([.,]0*)?$"
 LEAST_SHARE = 0.5
 """Of the tasks, so many must have such a value. A remark on a few rows without a label is none."""
+MOST_BESIDE_LABELS = 0.2
 FIRST_ROWS = 100
 
 
@@ -32,7 +33,8 @@ def find_carried(sheet: Sheet, name: str, tasks: np.ndarray, labelled: np.ndarra
     def is_usual(rows: np.ndarray) -> bool:
         return len(np.unique(tasks[rows])) >= LEAST_SHARE * is_first.sum()
 
-    if not (given & labelled).any() or not (given & ~is_first).any() and not is_first.all():
+    on_own_rows = (given & labelled).sum() <= MOST_BESIDE_LABELS * min(given.sum(), labelled.sum())
+    if on_own_rows or not (given & ~is_first).any() and not is_first.all():
         return "blanks" if is_usual(given) and len(cells.drop_null().unique()) > 1 else ""
     # NONMEM's observations have a dose of zero. A flag of the rows without a label is no dose.
     is_flag = matches(cells.filter(nonzero), r"(?i)^(1([.,]0*)?|true)$").all()

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import openpyxl
-
 FORMATTED_ROWS = 500
 """So many rows show how a sheet's columns are formatted."""
 LITERALS = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]')
@@ -20,12 +18,15 @@ PADDING_OR_LOCALE = re.compile(r"[_*].|(?<=\[)\$")
 NO_VALUE = re.compile(rb"(</(\w+:)?f>|<(\w+:)?f\b[^>]*/>)\s*(<(\w+:)?v ?/>|<(\w+:)?v></|</(\w+:)?c>)")
 """A formula's element with no value after it."""
 VALUE = re.compile(rb"(</(\w+:)?f>|<(\w+:)?f\b[^>]*/>)\s*<(\w+:)?v>(?!0?<)")
+SIGNED_FORMAT = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*[%$&\x80-\xff]')
 FORMULA = re.compile(rb"<(\w+:)?f[ >]")
 
 
 def signs_of_columns(path: Path, tab: str) -> dict[int, collections.Counter[str]]:
     """For each column from 0, how many of its numbers show a percent sign, each currency, or nothing."""
     signs = collections.defaultdict[int, collections.Counter[str]](collections.Counter)
+    if not any(map(SIGNED_FORMAT.search, _parts(path, "styles"))):
+        return signs
     with _cells(path, tab, FORMATTED_ROWS, values=True) as cells:
         for cell in cells:
             if cell.data_type == "n" and cell.value:
@@ -38,8 +39,7 @@ def uncomputed(path: Path, tab: str) -> dict[int, str]:
 
     A program that cannot compute leaves the value out, or stores zero for all and asks for a computation.
     """
-    with zipfile.ZipFile(path) as archive:
-        parts = [archive.read(name) for name in archive.namelist() if re.search("worksheets/|workbook", name)]
+    parts = _parts(path, "worksheets/|workbook")
     if not any(map(FORMULA.search, parts)):
         return {}
     is_asked = any(b'fullCalcOnLoad="1"' in part for part in parts)
@@ -54,8 +54,16 @@ def uncomputed(path: Path, tab: str) -> dict[int, str]:
     return found
 
 
+def _parts(path: Path, pattern: str) -> list[bytes]:
+    """A look at them spares most workbooks a second reading by openpyxl, which is slow."""
+    with zipfile.ZipFile(path) as archive:
+        return [archive.read(name) for name in archive.namelist() if re.search(pattern, name)]
+
+
 @contextlib.contextmanager
 def _cells(path: Path, tab: str, rows: int | None, values: bool) -> Iterator[Iterator[Any]]:
+    import openpyxl
+
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # It warns of styles and charts.
         sheet = openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False)[tab]
         sheet.reset_dimensions()
@@ -63,7 +71,11 @@ def _cells(path: Path, tab: str, rows: int | None, values: bool) -> Iterator[Ite
 
 
 def _sign(number_format: str) -> str:
+    from openpyxl.styles.numbers import is_builtin
+
     if "%" in LITERALS.sub("", number_format):
         return "%"
+    if is_builtin(number_format):  # Its dollar stands for the currency of whoever opens it.
+        return ""
     shown = PADDING_OR_LOCALE.sub("", number_format)
     return next((sign for sign in shown if unicodedata.category(sign) == "Sc"), "")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebml_jax.columns.inputs import Numeric
-from ebml_jax.tables.reading.sheet import Sheet
+from ebml_jax.tables.reading.sheet import Sheet, has_word
 
 _DIGITS = [(whole, part) for whole in range(2, 8) for part in range(3) if 3 <= whole + part <= 7]
 NINES = sorted(float(f"{sign}{'9' * whole}.{'9' * part}") for sign in "+-" for whole, part in _DIGITS)
@@ -21,6 +21,7 @@ LARGE_CODES = np.unique([*NINES, *_FAMILIES, *(-code for code in _FAMILIES)])
 """Surveys count down from 999 for their reasons of having no answer, or repeat another digit."""
 SMALL_CODES = np.arange(-9.0, 0)
 MOST_NEGATIVE_CODES = 5
+STUDY_TIMES = "t|time|hour|day|week|month|visit"
 LEAST_STEPS = 5
 """Negative codes lie so many of the column's usual steps from its values."""
 
@@ -31,6 +32,8 @@ def input_codes(sheet: Sheet, name: str, values: np.ndarray) -> tuple[float, ...
     if spelling is None:
         return _nines(values)
     guessed = missing_codes(values) if _is_open(sheet, name) else ()
+    if has_word(name, STUDY_TIMES) and np.isin(values, (0, 1)).any():
+        guessed = tuple(code for code in guessed if code not in SMALL_CODES)  # Week -8 comes before week 0.
     return tuple(sorted({*guessed, *spelling.codes}))
 
 

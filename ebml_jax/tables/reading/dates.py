@@ -45,6 +45,8 @@ DATE_FORMATS = (
     "%Y-%m",
 )
 ORDERS = {"dmy": "%d", "mdy": "%m", "ymd": "%y"}
+NO_DATES = np.array(["0001-01-01", "1899-12-30", "9999-09-09", "9999-12-31"], "datetime64[D]").astype(float)
+"""What databases and spreadsheets write for none."""
 SECONDS_IN_A_DAY = 86_400
 EARLIEST_MIDDLE_YEAR = 1935
 """The middle of a column of two-digit years is taken to lie in the century from here."""
@@ -67,7 +69,11 @@ def read_days(sheet: Sheet, name: str, near: float | None = None) -> np.ndarray:
     orders, asked = {part.order for part in parts} - {""}, sheet.reading.date_order.removesuffix("auto")
     sheet.reading.learn(name, date_order=orders.pop() if len(orders) == 1 else asked)
     clock = _seconds(sheet, name, CLOCK_AFTER_DATE) / SECONDS_IN_A_DAY
-    return np.concatenate([part.days for part in parts]) + clock
+    days = np.concatenate([part.days for part in parts])
+    if sheet.reading.spelling(name) and (is_code := np.isin(days, NO_DATES)).any():
+        sheet.warn(is_code, f"{name} is {as_date(days[is_code][0])}, and read as a code for a missing date")
+        days = np.where(is_code, np.nan, days)
+    return days + clock
 
 
 def read_hours(sheet: Sheet, name: str) -> np.ndarray:

@@ -61,11 +61,12 @@ def _widened(header: Header, rows: list[list[str]]) -> Header:
     if {len(row) for row in rows} != {len(header.names) + 1}:
         return header
     extra = f"{UNNAMED}{len(header.names)}"
-    if not any(row[-1] for row in rows):
-        return header._replace(names=[*header.names, extra], is_short=True)
-    if len({row[0] for row in rows}) == len(rows):
-        return header._replace(names=[extra, *header.names], is_short=True)
-    return header
+    are_closed, are_named = not any(row[-1] for row in rows), len({row[0] for row in rows}) == len(rows)
+    if are_closed == are_named:
+        return header
+    return header._replace(
+        names=[*header.names, extra] if are_closed else [extra, *header.names], is_short=True
+    )
 
 
 def count_lines(path: Path) -> Iterator[tuple[int, int]]:

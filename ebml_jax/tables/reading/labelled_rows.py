@@ -136,7 +136,8 @@ class LabelledRows:
             if not far.any():
                 continue
             count, size = np.bincount(tasks, far), np.bincount(tasks, self.usable)
-            lone = slips(labels, far) & ((count <= size / 2) | (count < 3))[tasks] & leave_out
+            doubted = far if self.sheet.reading.former else slips(labels, far)
+            lone = doubted & ((count <= size / 2) | (count < 3))[tasks] & leave_out
             what = f"{target.name} is far from all other labels, such as {labels[far][0]:g}"
             self.leave_out(lone, f"{what} (data.far_labels=keep keeps them)")
             self.sheet.warn(far & ~lone, f"{what}, and sets their scale; check it")

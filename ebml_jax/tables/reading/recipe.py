@@ -169,7 +169,8 @@ class TableRecipe:
                 refuse_repeated_files(sheet, [*columns, *targets])
                 warn_of_shared_names(sheet, tasks.columns, tasks.numbers, rows.inputs)
             if len(tasks.paths) == len(sheet):
-                raise UserError(f"Each task has one row. Is there a column for each visit? {ONE_ROW_EACH}.")
+                cure = f"check that {self.task or 'a file'} is the task. Is there a column for each visit?"
+                raise UserError(f"Each task has one row; {cure} {ONE_ROW_EACH}.")
         rows.screen_inputs(tasks.numbers, list(map(sheet.find, names_in(self.inputs))))
         rows.screen_labels(tasks.numbers, self.far_labels == "leave_out")
         return rows, rows.sets(tasks.numbers, self.min_rows, tasks.names), tasks

@@ -165,10 +165,10 @@ class Sheet:
         """Refuses a workbook's cells that only seem to hold values, if they are in columns that are used."""
         used, labels = (set(map(plain_name, names)) for names in ([*columns, *targets], targets))
         for source in self.sources:
-            for name in (name for name in source.faults if plain_name(name) in used):
-                raise UserError(f"{source.name}, {source.faults[name]}.")
-            for name in (name for name in source.merged if plain_name(name) in labels):
-                problem = f"cells {source.merged[name]}: one label of {name} is merged over them"
+            if faults := [fault for name, fault in source.faults.items() if plain_name(name) in used]:
+                raise UserError(f"{source.name}, {faults[0]}.")
+            if merged := [name for name in source.merged if plain_name(name) in labels]:
+                problem = f"cells {source.merged[merged[0]]}: one label of {merged[0]} is merged over them"
                 raise UserError(f"{source.name}, {problem}; unmerge them, and give each row its own or none.")
 
     def is_category(self, column: str) -> bool:

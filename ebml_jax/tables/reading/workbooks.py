@@ -13,6 +13,7 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from ebml_jax.errors import UserError
+from ebml_jax.tables.reading.cell_formats import signs_of_columns, uncomputed
 from ebml_jax.tables.reading.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
 from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_columns, written
 
@@ -112,8 +113,6 @@ def _sheet(path: Path, tab: CalamineSheet, header: Header, source: str, reading:
 def _with_formats(origin: Origin, path: Path, tab: str, names: Mapping[int, str]) -> Origin:
     if not zipfile.is_zipfile(path):
         return origin
-    from ebml_jax.tables.reading.cell_formats import signs_of_columns, uncomputed  # It imports openpyxl.
-
     try:
         signs, formulas = signs_of_columns(path, tab), uncomputed(path, tab)
     except Exception as error:  # openpyxl has no error of its own for a part that it cannot parse.
