@@ -20,13 +20,13 @@ from ebml_jax.columns.inputs import (
 from ebml_jax.columns.labels import Labels
 from ebml_jax.columns.layout import Layout
 from ebml_jax.columns.spelling import Spelling
-from ebml_jax.columns.targets import Classes, Count, Positive, YesNo
+from ebml_jax.columns.targets import Classes, Count, HeavyTailed, Positive, YesNo
 from ebml_jax.columns.warped import Amount, Proportion, SparseCount
 from ebml_jax.errors import UserError
 from ebml_jax.numerics.arrays import namespace
 
 Column = Numeric | Cyclic | Date | Categorical | Levels | Molecule | Picture
-_TARGETS = (Positive, Count, Amount, SparseCount, Proportion, YesNo, Classes)
+_TARGETS = (Positive, Count, Amount, SparseCount, Proportion, HeavyTailed, YesNo, Classes)
 _KINDS = {kind.__name__.lower(): kind for kind in (*get_args(Column), *_TARGETS)}
 """By the names that config.json holds."""
 LARGEST_LOG_WEIGHT = 30.0

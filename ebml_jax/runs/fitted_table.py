@@ -82,7 +82,7 @@ class FittedTable:
             metrics=summarise(figures),
             error_name=evaluator.errors.name,
             main_score="alarm",
-            calibration=calibrated.calibration.by_size,
+            calibration=calibrated.calibration.of_scores,
             curve=calibrated.curve,
             references=tuple(yardsticks.predictors),
             group_names=self.table.names,
@@ -95,7 +95,8 @@ class FittedTable:
         """The content of summary.json."""
         from ebml_jax.tables.summary.measuring import summarised
 
-        return summarised(self.table, self.fit.predictor, self.measured, self.about)
+        factors = self.calibrated.calibration.errors_at(0).factors
+        return summarised(self.table, self.fit.predictor, factors, self.measured, self.about)
 
     @functools.cached_property
     def report(self) -> tuple[dict[str, float], str, dict[str, bytes]]:

@@ -133,9 +133,11 @@ class TableEvaluator:
         errors |= {"nll": self.nll(predicted, tasks), "flagged": at_most(p_values, ALPHA).astype(float)}
         residuals = None
         if not labels.classes:
-            residuals = labels.residuals(predicted.mean, predicted.std, *query)
-            widths = self.answerer.answer.judge.calibration.by_size.at(support.size).width(LEVEL)
-            errors["coverage"] = coverage(residuals, widths)
+            calibration = self.answerer.answer.judge.calibration
+            residuals = calibration.errors_at(support.size).scores(
+                labels, predicted.mean, predicted.std, query
+            )
+            errors["coverage"] = coverage(residuals, calibration.of_scores.at(support.size).width(LEVEL))
         return TaskFigures(
             groups=group,
             families=np.full(len(group), family),

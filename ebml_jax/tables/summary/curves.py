@@ -83,6 +83,8 @@ class Curves:
     posteriors: list[SharedPosterior]
     x: np.ndarray
     """The inputs of the training rows, in the data's own units."""
+    factors: np.ndarray
+    """(width,): what calibration multiplies the means of a task without labels by."""
 
     @property
     def schema(self) -> Schema:
@@ -130,7 +132,7 @@ class Curves:
         return means.mean(0)[0, 0], np.sqrt((stds**2).mean(0) + means[:, 0].var(0))[0]
 
     def expected(self, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-        return self.schema.decode_targets(self.schema.labels.expected(mean, std))
+        return self.schema.decode_targets(self.factors * self.schema.labels.expected(mean, std))
 
 
 def grid_of(column: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -24,9 +24,9 @@ Record = dict[str, Any]
 
 
 def summarised(
-    table: SplitTable, predictor: Predictor, measured: Measurements, about: Sequence[str]
+    table: SplitTable, predictor: Predictor, factors: np.ndarray, measured: Measurements, about: Sequence[str]
 ) -> Record:
-    """A trained learner has no effects, variances or curves."""
+    """A trained learner has no effects, variances or curves. `factors` are those of `ErrorShape`."""
     stored = {
         "about": [*about, *(note for note in table.notes if not note.startswith("Tasks:"))],
         "verdict": verdict(measured),
@@ -40,7 +40,7 @@ def summarised(
     schema, posteriors = table.schema, SharedPosterior.of_each_z(table, predictor)
     places = {column.name: place for place, column in enumerate(schema.inputs)}
     ranked = [places[each.input] for each in measured.importances]
-    curves = list(map(Curves(predictor, posteriors, table.held.rows.x).of, ranked[:MOST_CURVES]))
+    curves = list(map(Curves(predictor, posteriors, table.held.rows.x, factors).of, ranked[:MOST_CURVES]))
     return stored | {
         "effects": [record for curve in curves for record in _effects(schema, curve)],
         "variances": list(_variances(table, predictor, posteriors, ranked)),
