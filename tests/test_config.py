@@ -10,7 +10,7 @@ from ebml_jax.cli import keys
 from ebml_jax.config import bundled_configs, flatten, read_config
 from ebml_jax.errors import UserError, require_extra
 from ebml_jax.learners import LEARNERS
-from ebml_jax.migrations.former_settings import from_stored
+from ebml_jax.migrations.former_settings import UNLISTED_KEYS, from_stored
 from tests.small import ROOT
 
 
@@ -38,7 +38,7 @@ def test_show_lists_the_main_keys_unless_all_are_asked_for(capsys):
         return set(re.findall(r"^(\S+) = ", capsys.readouterr().out, re.MULTILINE))
 
     assert {"data.target", "train.steps"} < shown() <= set(keys.MAIN_KEYS)
-    assert shown("--all") == flatten(read_config("table")).keys()
+    assert shown("--all") == flatten(read_config("table")).keys() - UNLISTED_KEYS
     assert set(keys.MAIN_KEYS) <= {key for name in bundled_configs() for key in flatten(read_config(name))}
 
 

@@ -117,7 +117,8 @@ def test_another_word_is_refused_with_the_way_to_declare_it():
         with pytest.raises(UserError, match="set data.missing to 'lost'"):
             stored(frame)
         assert names(stored(frame, missing="lost")[0]) == ["week", "dose"]
-    assert isinstance(trained(["1", "2", "3", "A", "B"]).inputs[0], Categorical)
+    for levels in ("123AB", [*"ABCDEFGH", *map(str, range(14))], ["missing", "unknown"]):
+        assert isinstance(trained(list(levels)).inputs[0], Categorical)
 
 
 @pytest.mark.parametrize("separator", "\t, ")

@@ -29,6 +29,7 @@ from ebml_jax.tables.reading.units import NotNumbers
 from ebml_jax.tables.reading.values import LETTER, NO_NUMBER, present, sample
 
 FEW_VALUES = 12
+FEW_LETTERS = 5
 FEW_TIMES = 4
 """So few times of day are shifts or sessions, and a category."""
 SKEWED = 1.5
@@ -68,7 +69,8 @@ def kind_of(sheet: Sheet, name: str) -> type[Column]:
 
 def _without_marks(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Without what would be a missing number. Beside a few numbers, a letter is one more category."""
-    cells = cells.filter(~matches(cells, NO_NUMBER))
+    is_mark = matches(cells, NO_NUMBER)
+    cells = cells if is_mark.all() else cells.filter(~is_mark)
     others = cells.filter(~matches(cells, LETTER))
     return others if len(others.unique()) > FEW_VALUES else cells
 
@@ -125,12 +127,13 @@ def _as_category(
 
 
 def _has_lettered_levels(sheet: Sheet, name: str) -> bool:
-    """Whether it is like 1, 2, 3, A and B, where the letters are as common as the few whole numbers."""
+    """Whether it is like 1, 2, A and B, with common letters, or like wards, with many different ones."""
     cells = sample(sheet, name)
-    is_letter = matches(cells, LETTER)
-    if not is_letter.any() or not matches(cells.filter(~is_letter), r"^\d$").all():
+    if not (is_letter := matches(cells, LETTER)).any():
         return False
-    return bool(is_letter.mean() >= 1 / FEW_VALUES)
+    if len(cells.filter(is_letter).unique()) > FEW_LETTERS:
+        return bool(matches(cells.filter(~is_letter), r"^\d\d?$").all())
+    return bool(is_letter.mean() >= 1 / FEW_VALUES and matches(cells.filter(~is_letter), r"^\d$").all())
 
 
 def _are_labels(sheet: Sheet, name: str) -> bool:
