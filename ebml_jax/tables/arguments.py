@@ -117,10 +117,8 @@ def _labels(schema: Schema, given: Any) -> tuple[np.ndarray, np.ndarray]:
         )
     else:
         array = _shaped(targets, given, name, object)
-        has_codes = any(target.spelling and target.spelling.codes for target in targets)
-        if not (
-            has_codes or _has_text(array) or any(getattr(target, "declared", False) for target in targets)
-        ):
+        is_spelled = any(each.spelling and (each.spelling.codes or _has_text(array)) for each in targets)
+        if not (is_spelled or any(getattr(target, "declared", False) for target in targets)):
             with contextlib.suppress(TypeError, ValueError):
                 return array.astype(float), np.zeros(array.shape)
         frame, shape = _as_frame(targets, array), array.shape
@@ -140,7 +138,7 @@ def _values(schema: Schema, given: Any, name: str) -> np.ndarray:
         return _from_frame(schema, given if given.ndim == 2 else given.to_frame(columns[0].name), name)
     numeric = all(isinstance(c, Numeric) or (isinstance(c, Cyclic) and not c.clock) for c in columns)
     # Text such as 250.000 is no number until it is read by the spelling of training.
-    if numeric and not _has_text(given):
+    if numeric and not (columns[0].spelling and _has_text(given)):
         array = _shaped(columns, given, name, float)
         require_usable(columns, array, name)
         return array
