@@ -27,8 +27,8 @@ Peers = Mapping[str, Callable[[Design, pd.DataFrame], Peer]]
 def measure(
     problem: Problem, training: pd.DataFrame, new: pd.DataFrame, forecast: bool, peers: Peers
 ) -> dict[str, float]:
-    """Each model's MSE on the same rows of the `new` episodes, and its seconds to fit."""
-    truth, began = new[problem.target], time.perf_counter()
+    """Each model's MSE on the same rows of the `new` episodes, and its CPU seconds to fit."""
+    truth, began = new[problem.target], time.process_time()
     model = ebml_jax.fit(
         training,
         task=problem.task,
@@ -36,7 +36,7 @@ def measure(
         time=problem.slope if forecast else "",
         settings={"data.categorical": ",".join(problem.inputs[len(problem.numbers) :])},
     )
-    seconds = {OURS: time.perf_counter() - began}
+    seconds = {OURS: time.process_time() - began}
     ours, unlabelled = (
         model.predict_table(new.assign(**{problem.target: labels}), task="episode", known=False)
         for labels in (truth.where(new.given), np.nan)
@@ -44,9 +44,9 @@ def measure(
 
     guesses, design = {OURS: ours.prediction}, Design(training, problem)
     for title, fit in peers.items():
-        began = time.perf_counter()
+        began = time.process_time()
         peer = fit(design, training)
-        seconds[title] = time.perf_counter() - began
+        seconds[title] = time.process_time() - began
         guesses[title] = design.predict(peer, new)
 
     def mean_over_tasks(values: pd.Series) -> float:
@@ -80,7 +80,7 @@ def summary(records: pd.DataFrame) -> pd.DataFrame:
 
 
 def markdown(table: pd.DataFrame) -> str:
-    """Each model's cell has its relative error, and its seconds to fit in brackets."""
+    """Each model's cell has its relative error, and its CPU seconds to fit in brackets."""
     titles = [name.removeprefix("MSE of ") for name in table.filter(like="MSE of ")]
     lines = [["Table", *titles, *map(str.capitalize, SHARES)], ["---"] * (1 + len(titles) + len(SHARES))]
     for name, row in table.iterrows():
