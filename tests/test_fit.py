@@ -44,6 +44,7 @@ def test_counts_are_forecast_from_early_weeks_from_bounds_and_from_no_label(tmp_
     old, new = (rows.assign(y=GENERATOR.poisson(np.exp(rows.level))) for rows in (shops(60), shops(48)))
     model, metrics = fitted(old.drop(columns="level"), tmp_path, time="week")
     assert metrics["id/mse"] < 0.9 * metrics["id/mse_mixed_model"]
+    assert 0.2 < metrics["id/r2_pooled"] < 1 and metrics["id/r2_pooled"] > metrics["id/r2_pooled_task_mean"]
     assert "the better of two mixed models" in (tmp_path / "report.html").read_text()
     early, unlabelled = (
         model.predict_table(new.assign(y=new.y.where(new.week < weeks)), adapt="never")[new.week >= 4]

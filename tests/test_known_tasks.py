@@ -1,5 +1,6 @@
 """Known tasks, updates, weights, draws and the summary, on linear data whose mixed model is the truth."""
 
+import json
 import logging
 import pickle
 
@@ -236,3 +237,12 @@ def test_new_tasks_under_old_names_get_a_warning(model, caplog):
     assert "reuse names" not in caplog.text
     model.predict_table(herds(20, 7).assign(herd=TRAINING.herd[:160].to_numpy()))
     assert "new tasks that reuse names, pass known=False" in caplog.text
+
+
+def test_tasks_with_two_queries_get_no_correlation_within_tasks(model, tmp_path):
+    model.save(tmp_path)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert "id/r2" not in metrics
+    assert metrics["id/r2_pooled"] == pytest.approx(1 - metrics["id/mse"] / TRAINING.milk.var(), abs=0.03)
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("The fitted curves") < page.index("Effects") and "from 80 test tasks" in page

@@ -18,6 +18,7 @@ MEANINGS = {
     "nll": "Negative log-likelihood of a query; under the data energy, if there is one",
     "nll_head": "Negative log-likelihood under the learner's Gaussian head",
     "r2": "Squared correlation of predictions and targets within a task",
+    "r2_pooled": "Share of the variance of all labels that the predictions explain",
     "r2_median": "Its median over tasks",
     "coverage": "Share of the targets inside their 90% intervals",
     "flagged": "Share of the tasks flagged at α = 0.05; on ID tasks, the false alarms",
@@ -149,7 +150,11 @@ def _comparison(measured: Measurements) -> Table | None:
     )
     if not names:
         return None
-    keys = [f"{split}/{name}" for split in measured.main_figures for name in (error, "r2", "accuracy")]
+    keys = [
+        f"{split}/{name}"
+        for split in measured.main_figures
+        for name in (error, "r2_pooled", "r2", "accuracy")
+    ]
     keys = [key for key in keys if key in found]
     rows = [[measured.settings["learner.name"], *(figure(found, key) for key in keys)]]
     rows += [[name, *(figure(found, f"{key}_{name}") for key in keys)] for name in names]

@@ -102,9 +102,11 @@ class TableAnswerer:
         return solved
 
     def in_blocks(self, support: RowSets, far_off: np.ndarray, x: np.ndarray, kin: Any, adapt: str) -> Solved:
-        answer, starts = self.answer.given(kin), range(0, x.shape[1], QUERIES_AT_ONCE)
+        # Each block solves the support set again, so the time is linear only if a block is as long.
+        answer, size = self.answer.given(kin), max(QUERIES_AT_ONCE, support.mask.shape[1])
         blocks = [
-            answer.solve(support, far_off, x[:, start : start + QUERIES_AT_ONCE], adapt) for start in starts
+            answer.solve(support, far_off, x[:, start : start + size], adapt)
+            for start in range(0, x.shape[1], size)
         ]
         belief, ignorance = joined([(block.belief, block.ignorance) for block in blocks], axis=-2)
         return blocks[0]._replace(belief=belief, ignorance=ignorance)

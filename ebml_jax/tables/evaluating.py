@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # They import SciPy's optimisers, which a fit without a repor
 
 STREAMS = ("validation", "test", "ood")
 """Each split is drawn by random numbers of its own."""
+FEWEST_TO_CORRELATE = 4
 
 
 class Judged(NamedTuple):
@@ -125,11 +126,23 @@ class TableEvaluator:
         is_exact = (self.schema.layout.relation(x) == 0).all(-1)
         return masked_mean(labels.nll(predicted.mean, predicted.std, x, y) + change * is_exact, mask, -1)
 
+    def errors_of(self, expected: np.ndarray, tasks: Episodes) -> dict[str, np.ndarray]:
+        """A correlation within a task of few queries says nothing, so small tasks get only the pooled R²."""
+        errors, query = self.errors(expected, tasks.query), tasks.query
+        if "r2" not in errors:
+            return errors
+        labels = self.schema.decode_targets(self.schema.labels.of(query.y).astype(float))
+        centre = masked_mean(labels, query.mask[..., None], 1).mean(0)
+        variance = masked_mean(((labels - centre) ** 2).mean(-1), query.mask, 1).mean()
+        if np.quantile(query.size, 0.1) < FEWEST_TO_CORRELATE:
+            del errors["r2"]
+        return errors | {"r2_pooled": 1 - errors["mse"] / max(variance, 1e-300)}
+
     def figures(self, tasks: Episodes, judged: Judged, family: str) -> TaskFigures:
         """Without adaptation."""
         (support, query, group), labels, decode = tasks, self.schema.labels, self.schema.decode_targets
         predicted, p_values = self.predicted(tasks, judged.verdict), judged.verdict.p_value
-        errors = self.errors(predicted.expected, query)
+        errors = self.errors_of(predicted.expected, tasks)
         errors |= {"nll": self.nll(predicted, tasks), "flagged": at_most(p_values, ALPHA).astype(float)}
         residuals = None
         if not labels.classes:
@@ -160,7 +173,7 @@ class TableEvaluator:
             own.scores.update(self.scores(tasks, judged[split]))
             own.scores.update({title: detect(tasks) for title, detect in yardsticks.detectors.items()})
             for title, guess in yardsticks.predictors.items():
-                theirs = self.errors(guess(tasks), tasks.query)
+                theirs = self.errors_of(guess(tasks), tasks)
                 own.errors.update({f"{metric}_{title}": values for metric, values in theirs.items()})
             if self.settings.adapt:
                 always, auto = (
