@@ -157,6 +157,14 @@ def test_another_config_or_other_data_are_refused_and_nothing_is_lost(copy, rows
     assert contents(copy) == before
 
 
+def test_eval_refuses_the_same_labels_in_another_unit_even_without_the_stored_rows(copy, tmp_path, caplog):
+    (copy / "training_rows.npz").unlink()
+    assert ebml_jax.load(copy).summary().tasks.empty and "every task is taken to be new" in caplog.text
+    FARMS.assign(**{"yield": FARMS["yield"] * 1024}).to_csv(tmp_path / "grams.csv", index=False)
+    with pytest.raises(UserError, match="The training data differ"):
+        main.main(["eval", f"--workdir={copy}", f"--config.data.path={tmp_path / 'grams.csv'}"])
+
+
 def test_a_folder_that_is_in_use_or_holds_something_else_is_refused(table, copy):
     with Folder(copy).lock(), pytest.raises(UserError, match="Another run is using"):
         fit(table, copy)

@@ -37,6 +37,7 @@ from ebml_jax.serving.run_files import PROTOCOL as PROTOCOL
 from ebml_jax.serving.run_files import ROWS as ROWS
 from ebml_jax.serving.run_files import SUMMARY as SUMMARY
 from ebml_jax.tables.held_rows import HeldRows
+from ebml_jax.tables.rows import SplitTable
 
 FORMAT_VERSION = 3
 """3 adds the closed-form model for tables, checksums, and a folder for each trained member of a table."""
@@ -133,19 +134,24 @@ class Folder:
         if self.holds_run and self.read_stored().get("data") != fingerprint:
             raise self._other_data()
 
-    def require_same_rows(self, held: HeldRows | None) -> None:
+    def require_same_rows(self, table: SplitTable, may_be_updated: bool = False) -> None:
         """The fingerprint is of scaled and rounded numbers, so it misses a change of unit or of a name."""
-        if held is None or not (self.holds_run and (self.path / ROWS).exists()):
+        if not self.holds_run:
+            return
+        with self._reading():
+            old, new = _scaling(self.read_stored()["schema"]), _scaling(table.schema.to_json())
+        if not _are_close([old], [new], 1e-4):
+            raise self._other_data()
+        if (held := table.held) is None or not (self.path / ROWS).exists():
             return
         with self.arrays(ROWS, "copy it again, or fit again in a new --workdir") as arrays:
             stored = HeldRows.from_arrays(arrays)
         if stored.lengths.sum() > stored.fitted:
-            raise UserError(f"{self.path} holds rows that `update` added; fit in a new --workdir.")
-        is_same = (stored.columns, stored.paths) == (held.columns, held.paths) and all(
-            old.shape == new.shape and np.allclose(old, new, rtol=ROUNDING, atol=0, equal_nan=True)
-            for old, new in zip((stored.lengths, *stored.rows), (held.lengths, *held.rows), strict=True)
-        )
-        if not is_same:
+            if not may_be_updated:
+                raise UserError(f"{self.path} holds rows that `update` added; fit in a new --workdir.")
+        elif (stored.columns, stored.paths) != (held.columns, held.paths) or not _are_close(
+            [stored.lengths, *stored.rows], [held.lengths, *held.rows], ROUNDING
+        ):
             raise self._other_data()
 
     def keep_rows(self, held: HeldRows | None) -> None:
@@ -220,3 +226,16 @@ class Folder:
 
 def _is_file(path: epath.Path) -> bool:
     return path.exists() and not path.is_dir()
+
+
+def _scaling(schema: Mapping[str, Any]) -> np.ndarray:
+    """Each column's scale, and its centre added to that, since a centre near zero is all rounding error."""
+    columns = [column for column in (*schema["inputs"], *schema["targets"]) if "scale" in column]
+    return np.array([(column["scale"], abs(column["center"]) + column["scale"]) for column in columns])
+
+
+def _are_close(olds: list[np.ndarray], news: list[np.ndarray], share: float) -> bool:
+    return all(
+        old.shape == new.shape and np.allclose(old, new, rtol=share, atol=0, equal_nan=True)
+        for old, new in zip(olds, news, strict=True)
+    )

@@ -62,7 +62,7 @@ def _run_closed_form(config: ConfigDict, table: SplitTable, folder: Folder) -> d
     def require_same_run() -> None:
         folder.require_settings(flatten(config), PLACE_KEYS)
         folder.require_same_data(fingerprint(table.identity()))
-        folder.require_same_rows(table.held)
+        folder.require_same_rows(table)
 
     require_same_run()  # Before the lock, whose file would be left in a folder that is not ours.
     with folder.lock():
@@ -96,6 +96,7 @@ def in_memory(config: ConfigDict, rows: "Rows | None", passed: Collection[str]) 
 def evaluate(folder: Folder, config: ConfigDict, destination: Folder) -> dict[str, float]:
     """Calibrates and evaluates the model in `folder` again, and writes the results to `destination`."""
     config, table = _read(config, None, ())
+    folder.require_same_rows(table, may_be_updated=True)
     if config.learner.name != CLOSED_FORM:
         from ebml_jax.runs import trained_tables
 

@@ -80,7 +80,7 @@ def _trained(
     with (
         restoring_precision(),
         quick_tracing(),
-        claimed([(config, folder)], load_data, passed, lambda: folder.require_same_rows(table.held)) as (
+        claimed([(config, folder)], load_data, passed, lambda: folder.require_same_rows(table)) as (
             experiment,
         ),
     ):
