@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +19,7 @@ from ebml_jax.errors import UserError
 from ebml_jax.files import CHECKSUMS
 from ebml_jax.learners.deep_mixed import DeepMixed
 from ebml_jax.learners.profiles import recalls_labels
+from ebml_jax.numerics.compiling import LOCATIONS
 from ebml_jax.runs import closed_form, table_runs
 from ebml_jax.runs.folder import Folder
 from ebml_jax.runs.trained_models import TrainedModel
@@ -238,7 +240,11 @@ def test_what_is_handed_on_holds_no_row_name_or_path(table, finished, tmp_path):
     assert_same_answers(bare, ebml_jax.load(finished))
     assert not bare.predict_table(FARMS[:2].assign(**{"yield": np.nan})).labelled_rows.any()
     assert "Inputs:" in str(bare) and bare.summary().tasks.empty
-    bare.export(tmp_path / "model", adapt="never")
+    jax.config.update(LOCATIONS, 10)  # As outside the tests.
+    try:
+        ebml_jax.load(finished).export(tmp_path / "model", adapt="never")
+    finally:
+        jax.config.update(LOCATIONS, 0)
     assert exporting.IS_ARTIFACT(tmp_path / "model") and exporting.IS_DESCRIPTION(tmp_path / "model.json")
     for content in *contents(tmp_path).values(), pickle.dumps(bare):
         paths = table.parent, Path(ebml_jax.__file__).parent, Path(np.__file__).parent.parent

@@ -19,6 +19,7 @@ FORMER_FORMS = {
     "energy.prior.free_reads_latent": False,
     "energy.prior.cross_fitted": False,
     "data.ambiguous": False,
+    "data.former_reading": True,
     "data.published_rules": False,
     "data.rain_flags": False,
     "data.whole_domains": False,

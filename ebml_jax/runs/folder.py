@@ -21,21 +21,17 @@ from ebml_jax.config_keys import flatten
 from ebml_jax.errors import UserError, as_user_error, require_extra
 from ebml_jax.files import Checksums, as_npz
 from ebml_jax.serving.outputs import require_outside_runs
-from ebml_jax.serving.run_files import CALIBRATION as CALIBRATION
 from ebml_jax.serving.run_files import (
     CONFIG,
     EVALUATED,
     FILES,
+    MEMBERS,
     PARAMETERS,
     PRIVATE,
     RESULTS,
+    ROWS,
     TRAINING_FOLDERS,
 )
-from ebml_jax.serving.run_files import IMPORTANCE as IMPORTANCE
-from ebml_jax.serving.run_files import MEMBERS as MEMBERS
-from ebml_jax.serving.run_files import PROTOCOL as PROTOCOL
-from ebml_jax.serving.run_files import ROWS as ROWS
-from ebml_jax.serving.run_files import SUMMARY as SUMMARY
 from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.rows import SplitTable
 

@@ -114,12 +114,11 @@ class _TrainedTable(FittedTable):
             return super().model_files()
         forgetful = dataclasses.replace(predictor, trained=tuple(map(without_labels, predictor.trained)))
         settings = dataclasses.replace(self.evaluator.settings, task_energy=False)
-        wider = calibrate(
-            self.table, CrossFit(forgetful, self.fit.folds), settings, self.step
-        ).calibration.by_size
+        wider = calibrate(self.table, CrossFit(forgetful, self.fit.folds), settings, self.step).calibration
         own = self.calibrated.calibration
-        by_size = own.by_size._replace(widths=wider.widths, empty_widths=wider.empty_widths)
-        return {CALIBRATION_WITHOUT_ROWS: own._replace(by_size=by_size).to_bytes()} | super().model_files()
+        by_size = own.by_size._replace(widths=wider.by_size.widths, empty_widths=wider.by_size.empty_widths)
+        without_rows = own._replace(by_size=by_size, errors=wider.errors)
+        return {CALIBRATION_WITHOUT_ROWS: without_rows.to_bytes()} | super().model_files()
 
 
 def _fitted(config: ConfigDict, table: SplitTable, folder: Workdir) -> FittedTable:
