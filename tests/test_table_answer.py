@@ -105,8 +105,16 @@ def test_a_task_that_follows_its_inputs_in_another_way_gains_from_auto_with_enou
     assert truth.between(auto.lower, auto.upper)[asked].mean() > 0.8
 
 
-def test_rows_that_were_entered_twice_do_not_mislead_auto(farms_model):
-    asked = PLOT >= 5
+@pytest.mark.parametrize("labels", [2, 5])
+def test_always_costs_little_on_familiar_tasks_with_few_labels(farms_model, labels):
+    rows, asked = labelled(TRUTH.mask(labels - 1 <= PLOT)), labels <= PLOT
+    plain, always = (farms_model.predict_table(rows, adapt=when) for when in ("never", "always"))
+    assert error(always, asked=asked) < 1.8 * error(plain, asked=asked)
+
+
+@pytest.mark.parametrize("labels", [3, 5])
+def test_rows_that_were_entered_twice_do_not_mislead_auto(farms_model, labels):
+    asked = labels <= PLOT
     twice = pd.concat([labelled(TRUTH.mask(asked)), FARMS[~asked]], ignore_index=True)
     plain, auto = (farms_model.predict_table(twice, adapt=when)[: len(FARMS)] for when in ("never", "auto"))
     assert auto.is_ood.mean() > 0.5 and error(auto, asked=asked) < 1.05 * error(plain, asked=asked)
