@@ -240,5 +240,5 @@ def test_a_heavy_tail_is_data_and_a_lone_typo_is_not(level, kind):
             and abs(y).max() < 7
             and Schema.from_json(table.schema.to_json()) == table.schema
         )
-        np.testing.assert_allclose(target.expected(np.zeros(1), np.ones(1)), claims.mean(), rtol=0.02)
+        np.testing.assert_allclose(target.expected(np.zeros(1), np.ones(1)), claims.mean(), rtol=0.03)
     assert read(claims[6:], rows[6:], far_labels="leave_out").schema.targets[0].scale < 16

@@ -123,17 +123,19 @@ class Options:
         xp, shape = namespace(x), beliefs[0].samples.shape
         return stacked([each._replace(samples=xp.broadcast_to(each.samples, shape)) for each in beliefs])
 
-    def weighed(self, situation: Situation, x: Array) -> tuple[Array, Belief]:
+    def weighed(self, situation: Situation, x: Array, rescaled: Array) -> tuple[Array, Belief]:
         """The likeliest way of adapting, and the mixture of all options.
 
-        A task that is more likely familiar than not keeps its plain answer, and has the choice 0.
+        A task that is more likely familiar than not keeps its plain answer, and has the choice 0. A task whose
+        labels were `rescaled` is less likely so.
         """
         xp, support = namespace(x), situation.support
         suspicion = xp.where(support.mask, self.judge.left_out(support).energies.mean(0), -np.inf)
         stray = np.arange(support.mask.shape[1]) == suspicion.argmax(-1)[:, None]
         few, few_stray = self.trial_rows(situation, stray)
         has_copies = few.support.size <= (1 - COPIES_NOTICED) * support.size.clip(max=TRIAL_ROWS)
-        weights, widening = self.trial(few, few_stray, has_copies)
+        # Copied rows raise the alarm by themselves, so then it is no evidence against the plain answer.
+        weights, widening = self.trial(few, few_stray, np.log(ALPHA) * (1.0 * rescaled - has_copies))
         is_familiar = (weights[0] > 0.5) | (few.support.size < 2)
         plain_alone = (np.arange(len(weights)) == 0)[:, None]
         weights = xp.where(is_familiar, plain_alone, weights)[..., None, None]
@@ -208,8 +210,11 @@ class Options:
         held_out = map_fields(lambda part: part[..., own_copy, np.arange(rows), :], each)
         return held_out, support.mask & mask.any(-1)[own_copy]
 
-    def trial(self, few: Situation, stray: Array, has_copies: Array) -> tuple[Array, Array]:
-        """(options, tasks): each option's posterior chance, and how much wider its intervals must be."""
+    def trial(self, few: Situation, stray: Array, favour: Array) -> tuple[Array, Array]:
+        """(options, tasks): each option's posterior chance, and how much wider its intervals must be.
+
+        `favour` is added to the log prior of each task's plain answer.
+        """
         xp, labels, support = namespace(stray), self.judge.schema.labels, few.support
         each, scored = self.held_out(few, stray)
         y = few.units.shift + few.units.scale * clipped(few.unclipped, FURTHEST)
@@ -237,8 +242,7 @@ class Options:
         # Any of the rows might have been the stray one.
         log_prior = np.log([PRIOR_CHANCES[name] for name in options])[:, None]
         log_prior = log_prior - drops_stray * xp.log(support.size.clip(1))
-        # Copied rows raise the alarm by themselves, so then it is no evidence against the plain answer.
-        log_prior = log_prior - (np.arange(len(options)) == 0)[:, None] * has_copies * np.log(ALPHA)
+        log_prior = log_prior + (np.arange(len(options)) == 0)[:, None] * favour
         chances = softmax(log_evidence.mean(-1) + log_prior, axis=0)
 
         residuals = xp.nan_to_num(labels.residuals(each.mean, each.std, support.x, y, counted))

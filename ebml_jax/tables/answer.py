@@ -91,7 +91,7 @@ class TableAnswer:
         queries = layout.with_dense(x, situation.span.clip(layout.dense(x)))
         options = Options(self.judge, self.auto)
         if adapt == "auto" and self.auto.folds:
-            choice, belief = options.weighed(situation, queries)
+            choice, belief = options.weighed(situation, queries, (magnitude != 1).any((1, 2)))
         else:
             name = "none" if adapt == "never" else "with prior"
             choice, belief = OPTIONS.index(name), options.by_predictor(situation, queries, adapt != "never")
