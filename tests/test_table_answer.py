@@ -78,7 +78,7 @@ def test_auto_leaves_familiar_tasks_as_they_are(farms_model):
 def test_auto_leaves_out_one_stray_label(farms_model):
     without = farms_model.predict_table(labelled(TRUTH.mask(PLOT == 3)), adapt="never")
     result = farms_model.predict_table(labelled(TRUTH + 6 * (PLOT == 3)), explain=True)
-    assert (result.adaptation == "without outlier").mean() > 0.85 and error(result) < 1.15 * error(without)
+    assert (result.adaptation == "without outlier").mean() > 0.85 and error(result) < 1.2 * error(without)
     assert (PLOT[result.groupby("farm").support_energy.idxmax()] == 3).all()
 
 

@@ -126,8 +126,8 @@ class Options:
     def weighed(self, situation: Situation, x: Array, rescaled: Array) -> tuple[Array, Belief]:
         """The likeliest way of adapting, and the mixture of all options.
 
-        A task that is more likely familiar than not keeps its plain answer, and has the choice 0. A task whose
-        labels were `rescaled` is less likely so.
+        A task that is more likely familiar than not keeps its plain answer, and has the choice 0. One
+        whose labels were `rescaled` is less likely so.
         """
         xp, support = namespace(x), situation.support
         suspicion = xp.where(support.mask, self.judge.left_out(support).energies.mean(0), -np.inf)

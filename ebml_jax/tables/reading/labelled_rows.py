@@ -171,8 +171,8 @@ class LabelledRows:
         rows = np.concatenate([members for _, members in training])
         tasks = np.repeat(np.arange(len(training)), [len(members) for _, members in training])
         labels = zip(self.targets, self.y[rows].T, self.relations[rows].T, strict=True)
-        targets = tuple(fit_target(*each, tasks, self.target_kind == "auto") for each in labels)
-        targets = tuple(map(self._spelled, targets))
+        auto, former = self.target_kind == "auto", self.sheet.reading.former
+        targets = tuple(self._spelled(fit_target(*each, tasks, auto, former)) for each in labels)
         for target, values in zip(targets, self.y.T, strict=True):
             self.summaries[target.name] = summarise("target", target, values)
         inputs, features, useless, self.values = [], [], [], []

@@ -138,7 +138,12 @@ def _read_target(sheet: Sheet, target: Numeric) -> tuple[np.ndarray, np.ndarray]
 
 
 def fit_target(
-    target: Numeric, labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray, auto: bool
+    target: Numeric,
+    labels: np.ndarray,
+    relations: np.ndarray,
+    tasks: np.ndarray,
+    auto: bool,
+    former: bool = False,
 ) -> Numeric:
     """Scaled by these training labels. With `auto`, a plain number gets the kind that they suggest."""
     if not np.ptp(labels):
@@ -147,9 +152,9 @@ def fit_target(
             f"The target {target.name} is constant, {value}, in the training tasks; choose another."
         )
     if auto and type(target) is Numeric:
-        if (huge := _strewn_huge_labels(labels, tasks)).any():
+        if not former and (huge := _strewn_huge_labels(labels, tasks)).any():
             return _with_heavy_tail(target.name, labels, huge)
-        target = _kind_of_number(labels, relations, tasks)(target.name)
+        target = _kind_of_number(labels, relations, tasks, former)(target.name)
     if isinstance(target, YesNo):
         return target
     if isinstance(target, Count):
@@ -159,20 +164,24 @@ def fit_target(
     return Numeric.fit(target.name, labels, target=True)
 
 
-def _kind_of_number(labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray) -> type[Numeric]:
+def _kind_of_number(
+    labels: np.ndarray, relations: np.ndarray, tasks: np.ndarray, former: bool
+) -> type[Numeric]:
+    """With `former`, one of the kinds that formats 1 and 2 know."""
     if np.isin(labels, (0, 1)).all():
         return YesNo
-    if _is_proportion(labels):
+    if not former and _is_proportion(labels):
         return Proportion
     # Lower bounds cut off the tail that would show a skew.
     skew = np.inf if (relations > 0).any() else skewness(labels)
     zeros = labels == 0
     if Count("").fits(labels).all():
-        if zeros.mean() > MANY_ZEROS or (_pile_up(zeros) and zeros.sum() > 2 * np.sum(labels == 1)):
+        is_sparse = zeros.mean() > MANY_ZEROS or (_pile_up(zeros) and zeros.sum() > 2 * np.sum(labels == 1))
+        if is_sparse and not former:
             return SparseCount
         if skew > (SKEWED if labels.min() else 0):
             return Count
-    elif labels.min() == 0 and (skew > SKEWED or _pile_up(zeros)):
+    elif not former and labels.min() == 0 and (skew > SKEWED or _pile_up(zeros)):
         return Amount
     if labels.min() > 0 and skew > SKEWED:
         if (relations > 0).any():
