@@ -29,6 +29,8 @@ TRIAL_ROWS = 64
 """So many labelled rows weigh the options, and fit the task's own mean and process."""
 PRIOR_ROWS = 1
 """The noise that the plain answer expects counts as so many residuals, so a few lucky ones say little."""
+MOST_PRIOR_NOISE = 3.0
+"""That noise is at most so many times the spread of the task's labels, which may be in smaller units."""
 COPIES_NOTICED = 0.25
 """The share of a task's rows from which copies are taken to have raised its alarm."""
 STRAY_RANGE = 14.0
@@ -233,7 +235,10 @@ class Options:
         dropped = drops_stray[..., None] & stray & scored
         counted = scored & ~dropped
         count = counted.sum(-1)[..., None]
-        prior_squares = PRIOR_ROWS * masked_mean(expected_miss**2, scored[..., None], -2)
+        real = support.mask[..., None]
+        spread = masked_mean(((truth - masked_mean(truth, real, -2)[:, None]) / unit) ** 2, real, -2)
+        most = xp.where(labels.scalable.all() & (spread > 0), MOST_PRIOR_NOISE**2 * spread, np.inf)
+        prior_squares = PRIOR_ROWS * xp.minimum(masked_mean(expected_miss**2, scored[..., None], -2), most)
         squares = (counted[..., None] * misses**2).sum(-2) + prior_squares + 1e-30
         variance = squares / (count + PRIOR_ROWS)
         log_evidence = -(count + PRIOR_ROWS) / 2 * (xp.log(variance) + 1) - count / 2 * np.log(2 * np.pi)
