@@ -13,7 +13,9 @@ from ebml_jax.numerics.arrays import Array, joined, namespace
 from ebml_jax.tables.rows import RowSets
 
 
-def in_usual_magnitude(labels: Labels, support: RowSets, far_off: Array, limit: Array) -> tuple[RowSets, Array]:
+def in_usual_magnitude(
+    labels: Labels, support: RowSets, far_off: Array, limit: Array
+) -> tuple[RowSets, Array]:
     """The support sets with smaller labels, and the factors, (tasks, 1, width).
 
     One large label among others may be a slip, so it takes two beyond the `limit` of z, or the only one.
