@@ -130,7 +130,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         task: The name or position of the column of X that names each row's task. Nested tasks have a list,
             with the outermost first. With None, all rows of a call are one task.
         time: That of a column that orders each task's rows, to forecast its later rows from its earliest.
-        target_kind: "number", "positive" or "count"; by default the labels tell.
+        target_kind: "number", "positive", "count" or "proportion"; by default the labels tell.
         learner: A network to train in place of the default, such as "ebml_st_maml".
         adapt: Whether to adapt to the support set: "never", "always", or "auto" where it helps.
         settings: Other config keys, such as {"data.folds": 3}.

@@ -38,7 +38,7 @@ def fit(
             nothing is written or drawn until `save` is called.
         inputs: The columns to predict from; by default all the others.
         time: A column that orders each task's rows, to forecast its later rows from its earliest.
-        target_kind: "number", "positive", "count" or "class"; by default the labels tell.
+        target_kind: "number", "positive", "count", "proportion" or "class"; by default the labels tell.
         weights: A column of row weights. A row of weight w has 1/w of the noise variance, as in lme4.
         learner: A network to train in place of the default, such as "ebml_st_maml".
         settings: Other config keys, such as {"data.ignore": "notes"}.
