@@ -17,6 +17,7 @@ import pytest
 from etils import epath
 
 from ebml_jax import files, main
+from ebml_jax.data.images.grey_sets import tfds_builder
 from ebml_jax.errors import UserError
 from ebml_jax.files import Checksums, replacing
 from ebml_jax.report.measurements import hashed
@@ -163,3 +164,12 @@ def test_the_coordinator_binds_to_its_own_address_only_on_loopback(address, boun
     ):
         Runtime(coordinator=address, processes=2).start()
     assert initialize.call_args.kwargs["coordinator_bind_address"] == bound
+
+
+def test_the_newest_version_of_a_tfds_data_set_goes_by_its_numbers(tmp_path):
+    tfds = pytest.importorskip("tensorflow_datasets")
+    for version in "3.0.2", "3.0.10", "incomplete.a1_4.0.0":
+        (tmp_path / "digits" / version).mkdir(parents=True)
+        (tmp_path / "digits" / version / "dataset_info.json").touch()
+    with mock.patch.object(tfds, "builder_from_directory"), pytest.raises(UserError, match="3.0.10 must be"):
+        tfds_builder("digits", str(tmp_path), ())
