@@ -147,7 +147,7 @@ def of_nested(name: str, seed: int) -> dict[str, dict[str, float]]:
 
 def main(arguments: Sequence[str]) -> None:
     logging.getLogger("ebml_jax").setLevel(logging.ERROR)
-    records = {}
+    records: dict[tuple[str, str, int], dict[str, float]] = {}
     for name in arguments[1:] or [*FLAT, *NESTED]:
         if name not in PROBLEMS | NESTED:
             raise app.UsageError(

@@ -4,7 +4,7 @@ y ~ fixed + (random | outer) + (random | outer:inner)
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -69,7 +69,7 @@ def _profiled(groups: Sequence[Group], covariances: np.ndarray) -> tuple[float, 
         (group, linalg.cho_solve(factor, np.eye(len(group.y))))
         for group, factor in zip(groups, factors, strict=True)
     ]
-    normal = sum(
+    normal: Any = sum(
         group.fixed.T @ inverse @ np.column_stack([group.fixed, group.y]) for group, inverse in pairs
     )
     effects = np.linalg.lstsq(normal[:, :-1], normal[:, -1])[0]

@@ -130,7 +130,7 @@ class Call(NamedTuple):
         """Of the flags that were given, so that the others have the defaults of the Python call."""
         given = {name: self.options[name].value for name in names if self.options[name].present}
         return given | {
-            name: parse_shares(name, given[name]) for name in given.keys() & {"level", "quantiles"}
+            name: parse_shares(name, str(given[name])) for name in given.keys() & {"level", "quantiles"}
         }
 
 

@@ -86,5 +86,5 @@ def _messages_of(asked: Asked) -> list[Message]:
     parts = []
     for numbers, support, _ in TableAnswerer(answer).batches(supports):
         parts.append((np.array(numbers), process.messages(support)))
-    numbers, messages = joined(parts)
-    return [taken(messages, place) for place in np.argsort(numbers)]
+    order, messages = joined(parts)
+    return [taken(messages, place) for place in np.argsort(order)]

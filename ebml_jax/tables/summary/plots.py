@@ -11,6 +11,7 @@ from ebml_jax.columns.inputs import Categorical, Date
 from ebml_jax.columns.schema import Schema
 from ebml_jax.numerics.arrays import taken
 from ebml_jax.report.canvas import ID_COLOUR, OOD_COLOUR, STYLE, Plot, finish, panels
+from ebml_jax.tables.arguments import Arrays
 from ebml_jax.tables.summary.curves import with_each
 from ebml_jax.tables.summary.showing import Summary, as_shown
 
@@ -120,7 +121,7 @@ def _draw_tasks(axes: Axes, summary: Summary, place: int, output: int, grid: np.
     memory, column = summary.memory, summary.schema.inputs[place]
     if memory.held is None:
         return
-    paths, tasks, stretches = [], [], []
+    paths, tasks, stretches = [], list[Arrays](), []
     for number in np.random.default_rng(0).permutation(len(memory.held.paths))[: 5 * SHOWN_TASKS]:
         task = memory.task(number)
         own = task.queries[:, place]
