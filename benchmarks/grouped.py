@@ -107,7 +107,7 @@ def main(arguments: Sequence[str]) -> None:
     for name in names:
         problem, rows = PROBLEMS[name], load(name, options.data)
         supports = [RANDOM, FORECAST] if problem.ordered else [RANDOM]
-        for support, seed in itertools.product(supports, range(options.splits)):
+        for support, seed in itertools.product(supports, map(int, options.seeds)):
             for training, held_out in splits(rows, problem, seed):
                 new = episodes(held_out, problem, support == FORECAST, options.draws)
                 figures = measure(problem, training, new, support == FORECAST, peers)
@@ -123,7 +123,9 @@ if __name__ == "__main__":
     flags.DEFINE_string(
         "output", "runs/grouped", "The folder for grouped.csv, which has every fit's figures."
     )
-    flags.DEFINE_integer("splits", 3, "Ways to hold tasks out, with the seeds from 0.", lower_bound=1)
+    flags.DEFINE_list(
+        "seeds", ["3", "4", "5"], "Each holds out other tasks. Lower ones served in development."
+    )
     flags.DEFINE_integer("draws", 5, "Random support sets from each held-out task.", lower_bound=1)
     flags.DEFINE_bool("slow_peers", True, "Whether to fit GPBoost and pooled boosting too.")
     app.run(main)

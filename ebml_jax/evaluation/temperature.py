@@ -33,5 +33,5 @@ def fit_temperatures(
         support = examples._replace(mask=examples.mask & (np.arange(most * ways) < count * ways))
         predicted = predict(params, tasks._replace(support=support, query=query))
         usable = query.mask & np.isfinite(predicted).all(-1)
-        values.append(best_temperature(predicted[usable], query.y[usable]))
+        values.append(best_temperature(predicted[usable], np.asarray(query.y[usable])))
     return Temperatures(shots, np.array(values))

@@ -43,7 +43,8 @@ class Misses(NamedTuple):
         ends = labels.ends(query.y.astype(float), labels.layout.relation(query.x))
         expected, truth = labels.expected(mean, std), labels.of(query.y.astype(float))
         truth = truth + expected - labels.within_bounds(expected, query.x, truth)
-        return Misses(*((end - mean) / std for end in ends), expected, truth, query.mask)
+        lower, upper = ((end - mean) / std for end in ends)
+        return Misses(lower, upper, expected, truth, query.mask)
 
 
 class ErrorShape(NamedTuple):
