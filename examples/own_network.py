@@ -15,11 +15,11 @@ class Body(nn.Module):
         return nn.silu(nn.Dense(40)(nn.silu(nn.Dense(40)(x))))
 
 
-def sample_task(key, shift=0.0):
+def sample_task(key, frequency=1.0):
     curve_key, x_key = jax.random.split(key)
     amplitude, phase = jax.random.uniform(curve_key, (2,)) * jnp.array([4, jnp.pi])
     x = jax.random.uniform(x_key, (20, 1), minval=-5, maxval=5)
-    y = (1 + amplitude) * jnp.sin(x + phase) + shift
+    y = (1 + amplitude) * jnp.sin(frequency * x + phase)
     return Task(unpadded(x[:10], y[:10]), unpadded(x[10:], y[10:]))
 
 
@@ -44,8 +44,8 @@ for keys in jax.random.split(key, (3000, 16)):
     params, state = step(params, state, keys)
 
 model = ebml_jax.calibrate(method, params, sample_task)
-for name, shift in ("familiar", 0.0), ("shifted", 4.0):
-    support, query, *_ = sample_task(jax.random.key(1), shift)
+for name, frequency in ("familiar", 1.0), ("faster", 1.3):
+    support, query, *_ = sample_task(jax.random.key(1), frequency)
     plain, adapted = (model.predict(support.x, support.y, query.x, adapt=way) for way in ("never", "always"))
     before, after = (((each.mean - query.y) ** 2).mean() for each in (plain, adapted))
     print(f"A {name} task: p = {plain.ood_p_value:.3f}, MSE {before:.3f}, and {after:.3f} after Eq. 11.")

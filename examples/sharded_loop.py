@@ -37,12 +37,14 @@ def task_loss(params, key):
     return method.loss(params, loss_key, sample_task(task_key))[0]
 
 
+def batch_loss(params, keys):
+    return jax.vmap(task_loss, (None, 0))(params, keys).mean()
+
+
 # The keys are split, so each device draws and solves its own tasks. XLA then sums their gradients.
 @jax.jit(in_shardings=(whole, whole, split), out_shardings=whole)
 def step(params, state, keys):
-    loss, gradient = jax.value_and_grad(lambda params: jax.vmap(task_loss, (None, 0))(params, keys).mean())(
-        params
-    )
+    loss, gradient = jax.value_and_grad(batch_loss)(params, keys)
     updates, state = optimizer.update(gradient, state)
     return optax.apply_updates(params, updates), state, loss
 

@@ -72,10 +72,15 @@ def printed(name):
     return finish(start([sys.executable, f"examples/{name}.py"]))
 
 
-def test_an_own_network_flags_a_shifted_task_and_adapts_to_it():
+def test_an_own_network_flags_an_unfamiliar_task_and_adapts_to_it():
     familiar, shifted = (re.findall(r"\d+\.\d+", line) for line in printed("own_network").splitlines()[-2:])
     (familiar_p, error, _), (shifted_p, before, after) = np.array([familiar, shifted], float)
     assert familiar_p > 0.05 > shifted_p and error < 0.3 and after < before
+
+
+def test_the_page_for_researchers_opens_with_that_example():
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL)[0]
+    assert (ROOT / "examples" / "own_network.py").read_text().endswith(code)
 
 
 def test_the_sharded_loop_learns_on_two_devices():

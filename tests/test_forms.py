@@ -103,6 +103,14 @@ def test_plain_products_equal_numpys(left, right, batched):
     assert_close(jax.jit(product)(*operands), np.einsum(formula, *operands))
 
 
+@pytest.mark.parametrize("axes", [(0,), (0, 1), (2,)])
+def test_a_wide_sum_stands_apart_from_its_product_and_equals_numpys(axes):
+    left, right = np.random.default_rng(0).normal(size=(2, 3, 4, 16)).astype(np.float32)
+    total = with_plain_products(lambda left, right: (left * right).sum(axes))
+    assert "barrier" in str(jax.make_jaxpr(total)(left, right))
+    assert_close(jax.jit(total)(left, right), (left * right).sum(axes))
+
+
 def test_a_kernels_gradient_is_rewritten():
     slope = jax.grad(lambda kernel, x: (x @ kernel).sum())
     assert "barrier" in str(jax.make_jaxpr(with_plain_products(slope))(np.ones((3, 4)), np.ones((5, 3))))

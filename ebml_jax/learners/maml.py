@@ -154,7 +154,7 @@ class MAML(Learner):
         """The state whose φ is the head of `weights`."""
         if offsets is not None:
             # The offsets of all features add up, and together should move a prediction as far as one.
-            reach = 1 if self.network is None else len(weights["head"]["kernel"]) ** -0.5
+            reach = 1.0 if self.network is None else 1 / len(weights["head"]["kernel"])
             head = optax.tree.add_scale(weights["head"], reach, offsets.latent)
             weights = {**weights, "head": head, "film": offsets.weights}
         # The inner loss never moves the columns that give a Gaussian's width, so φ leaves them out.

@@ -21,7 +21,8 @@ class Forms(NamedTuple):
         own_solvers: Solve small systems by elimination, a loop turn for each pivot, and not by XLA.
         tunes_compiler: Whether programs get the options of `compiling`.
         convolves_patches: Differentiate a convolution as a product of patches and a matrix.
-        plain_products: Transpose a matrix before a product that sums over its rows, behind barriers.
+        plain_products: Transpose a matrix before a product that sums over its rows, and keep a wide sum apart
+            from what it sums, both behind barriers.
     """
 
     tasks_at_once: int
