@@ -60,6 +60,8 @@ BATCHED_FORMS = ("vmap", "compile", "compile_cpp", "cuda_graph")
 DEFAULT_BATCH = 32
 HEADLINE_BATCHES = (32, 256)
 TEST_BATCH = 256
+TEST_TASKS_AT_ONCE = {"ebml_cnp": 128, "maml": 16, "st_maml": 4}
+"""For each core of a CPU, so that their weights fit its cache. ST-MAML has 16 solutions for each task."""
 SEEDS = 64
 LOOP_STEPS = (10, 100)
 
@@ -133,6 +135,6 @@ def _rival_forms(case: Case) -> Sequence[str]:
         return list(TORCH_FORMS)
     if case.sweep == "batch" and case.batch == DEFAULT_BATCH:
         return ["loop", *BATCHED_FORMS]  # The loop's rate does not depend on the batch.
-    if case.sweep == "seeds":
-        return ["compile_loop", *BATCHED_FORMS]  # A loop over stacks of members that fit a cache.
+    if case.sweep in ("seeds", "test_time"):
+        return ["compile_loop", *BATCHED_FORMS]  # A loop over stacks of members, or tasks, that fit a cache.
     return BATCHED_FORMS if case.sweep in COMPARED_SWEEPS else ()

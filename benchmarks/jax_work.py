@@ -1,15 +1,17 @@
 """The work that is timed on ebml-jax's side."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from benchmarks.cases import Case
+from benchmarks.cases import TEST_TASKS_AT_ONCE, Case
 from benchmarks.timed_models import Work
 from ebml_jax.data import Source
 from ebml_jax.energy.params import Params
+from ebml_jax.numerics.compiling import usual
 from ebml_jax.numerics.keys import new_key
 from ebml_jax.task import Points
 from ebml_jax.training.mesh import TASKS, place
@@ -52,16 +54,22 @@ def _test_time(case: Case, trainer: Trainer, source: Source) -> Work:
     params, key = place(trainer.mesh, params), jax.random.key(0)
     tasks = jax.jit(jax.vmap(source.sample))(jax.random.split(new_key(0), case.batch))
 
-    def answer(params: Params, support: Points, x: jax.Array) -> jax.Array:
+    on_cpu = jax.default_backend() == "cpu"
+    at_once = TEST_TASKS_AT_ONCE[case.model] if on_cpu else case.batch
+
+    def answer(params: Params, task: tuple[Points, jax.Array]) -> jax.Array:
+        support, x = task
         if case.work == "score":
             return method.score(params, key, support)
         return method.predict(params, key, support, x, adapt=True).mean
 
+    def own_answers(params: Params, *own: Any) -> jax.Array:
+        return jax.lax.map(functools.partial(answer, params), own, batch_size=at_once)
+
     split = PartitionSpec(TASKS)
     specs: Any = {"in_specs": (PartitionSpec(), split, split), "out_specs": split, "check_vma": False}
-    answers = jax.jit(jax.shard_map(jax.vmap(answer, (None, 0, 0)), mesh=trainer.mesh, **specs))
+    answers = jax.jit(jax.shard_map(own_answers, mesh=trainer.mesh, **specs), compiler_options=usual())
     asked = jax.device_get((tasks.support, tasks.query.x))
-    on_cpu = jax.default_backend() == "cpu"
     asked = place(trainer.mesh, asked, TASKS) if on_cpu else asked
 
     def work(count: int) -> None:

@@ -1,6 +1,5 @@
 """The work that is timed on PyTorch's side."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from benchmarks.cases import Case
+from benchmarks.cases import TEST_TASKS_AT_ONCE, Case
 from benchmarks.pytorch import layers, tasks
 from benchmarks.pytorch.forms import replayed
 from benchmarks.pytorch.inference import TorchAdapter, TorchScorer
@@ -88,9 +87,18 @@ def _test_time(case: Case, method: Any, source: Any, params: Tree) -> Callable[[
         batch.x[:, shots:].contiguous(),
     )
     noise = torch.randn(method.samples, getattr(method.learner, "latent_size", 1))
-    compute: Callable[[], Any] = functools.partial(TorchScorer(method, case.form), params, noise, support)
-    if case.work == "adapt":
-        compute = functools.partial(TorchAdapter(method, case.form), params, noise, support, queries)
+    answer: Callable[..., Any] = (TorchAdapter if case.work == "adapt" else TorchScorer)(method, case.form)
+    asked = (support, queries) if case.work == "adapt" else (support,)
+    size = case.batch
+    if case.form == "compile_loop":
+        size = math.gcd(size, TEST_TASKS_AT_ONCE[case.model] * torch.get_num_threads())
+    rows = (operator.itemgetter(slice(start, start + size)) for start in range(0, case.batch, size))
+    parts = [pytree.tree_map(each, asked) for each in rows]
+
+    def answer_all() -> Any:
+        return [answer(params, noise, *part) for part in parts]
+
+    compute: Callable[[], Any] = answer_all
     if not on_gpu():
         return compute
     compute = replayed(compute) if case.form == "cuda_graph" else compute
