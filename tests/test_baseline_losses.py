@@ -120,7 +120,7 @@ def test_meta_sgd_moves_each_weight_at_its_own_rate_and_its_latent_is_the_head_o
 
 
 def test_offsets_move_mamls_head_and_scale_and_shift_its_hidden_units():
-    learner = LEARNERS["maml"](hidden=(2,), inner=InnerLoop(steps=0))
+    learner = LEARNERS["maml"](hidden=(2,), inner=InnerLoop(steps=0), head_rate=0.0)
     params, film = random_params(learner.init, TASK), [tuple(normal(2, 2))]
     offsets = Offsets(params["start"]["head"], film)
     predicted = jax.jit(
@@ -132,7 +132,7 @@ def test_offsets_move_mamls_head_and_scale_and_shift_its_hidden_units():
 
 def test_abml_infers_a_gaussian_over_the_weights_under_its_prior_and_hyperpriors():
     inner = InnerLoop(steps=2, rate=0.05, clip=0)
-    learner = LEARNERS["abml"](hidden=(2,), inner=inner, kl_weight=0.7, hyperprior_weight=0.02)
+    learner = LEARNERS["abml"](hidden=(2,), inner=inner, head_rate=0.0, kl_weight=0.7, hyperprior_weight=0.02)
     params = random_params(learner.init, TASK)
     params["log_std"] -= 1
     loss, _ = with_known_noise(learner.loss, params, KEY, padded(TASK))
