@@ -118,9 +118,10 @@ class _FewShot(BaseEstimator):
             table[self._task[0]] = "new"
         # The user's other columns might bear the names of results.
         table = table[[*self._task, *self.model_.inputs, *self.model_.targets]]
-        return self.model_.predict_table(table, adapt=self.adapt, level=level).iloc[
-            : len(queries), table.shape[1] :
-        ]
+        results = self.model_.predict_table(table, adapt=self.adapt, level=level)
+        results = results.iloc[: len(queries), table.shape[1] :]
+        # So might an input, and the result's name then has a prefix.
+        return results.set_axis(results.columns.str.replace(r"^(ebml_)+", "", regex=True), axis=1)
 
 
 class FewShotRegressor(RegressorMixin, _FewShot):

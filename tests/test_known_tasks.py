@@ -15,7 +15,7 @@ from ebml_jax.columns.inputs import Date
 from ebml_jax.errors import UserError
 from ebml_jax.sklearn import FewShotRegressor
 from ebml_jax.tables.held_rows import Labelled
-from ebml_jax.tables.summary.curves import Curve
+from ebml_jax.tables.summary.curves import Curve, period_between, with_each
 
 NOISE = 2.0
 
@@ -74,9 +74,31 @@ def test_rows_are_joined_as_multisets(passed, held):
         column = np.array(values, float)[:, None] / 3
         return Labelled(np.hstack([column, np.nan * column]), column, 0 * column, np.ones(len(values)))
 
-    joined = (3 * rows(passed).followed_by(rows(held)).y[:, 0]).round().tolist()
+    both = rows(passed).followed_by(rows(held), rows(passed).places_in(rows(held))) if held else rows(passed)
+    joined = (3 * both.y[:, 0]).round().tolist()
     assert joined[: len(passed)] == passed
     assert all(joined.count(value) == max(passed.count(value), held.count(value)) for value in range(4))
+
+
+def test_rows_that_went_through_single_precision_count_once(model):
+    again = TRAINING[:8].astype({"feed": "float32", "milk": "float32"})
+    assert set(model.predict_table(again).labelled_rows) == {8}
+
+
+def test_new_answers_of_yes_or_no_are_not_taken_for_the_old_ones(caplog):
+    def answers(seed):
+        treated, cured = np.random.default_rng(seed).integers(0, 2, (2, 96))
+        names = np.where(cured, "yes", "no")
+        return pd.DataFrame({"clinic": np.arange(96) // 8, "treated": treated, "cured": names})
+
+    old, new, quick = answers(0), answers(1), {"data.folds": 2, "eval.task_energy": False}
+    model = ebml_jax.fit(old, task="clinic", target="cured", settings=quick)
+    for passed, count in (new, 16), (old, 8), (old[::3], 8), (pd.concat([old, new]), 16):
+        assert set(model.predict_table(passed).labelled_rows) == {count}
+        assert set(model.update(passed).predict_table(old.assign(cured=None)).labelled_rows) == {count}
+    assert "32 rows equal ones that the model holds" in caplog.text
+    with pytest.raises(UserError, match="A class has no intervals"):
+        model.predict_table(new, level=[0.9, 0.5])
 
 
 def test_a_pickle_keeps_the_rows_and_a_model_to_hand_on_has_none(model):
@@ -230,6 +252,14 @@ def test_seasons_are_no_trend():
     )
     ((meaning, contrast),) = curve.contrasts()
     assert meaning == "per year" and curve.estimate(contrast)[0] == pytest.approx(0.1)
+
+
+def test_a_coarse_curve_over_dates_keeps_each_rows_weekday():
+    column, rows = Date("sown", 365.0, 200.0, (365.25, 7.0)), np.array([[3.0], [705.0], [np.nan]])
+    coarse, fine = np.linspace(0, 730, 120), np.arange(60.0)
+    assert period_between(column, coarse) == 7 and period_between(column, fine) == 0
+    days = with_each(rows, 0, coarse, 7)[..., 0]
+    assert (days[:, :2].round(6) % 7 == [3, 5]).all() and (abs(days - coarse[:, None]) <= 3.5).all()
 
 
 def test_new_tasks_under_old_names_get_a_warning(model, caplog):

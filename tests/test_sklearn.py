@@ -123,6 +123,13 @@ def test_classes_keep_their_spelling_and_support_reaches_only_its_own_task(least
         model.predict(X, support=(X[:1], ["b"]))
 
 
+def test_an_input_may_have_the_name_of_a_result():
+    X, y = farms()
+    X = X.rename(columns={"rain": "prediction"})
+    mean, std = FewShotRegressor("farm", **QUICK).fit(X, y).predict(X, return_std=True)
+    assert np.corrcoef(mean, y)[0, 1] > 0.9 and (std > 0).all()
+
+
 def test_mistakes_are_named(least_squares):
     X, y = farms()
     with pytest.raises(UserError, match="task is 'farm', and X has no such column; give its position"):

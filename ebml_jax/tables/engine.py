@@ -114,6 +114,7 @@ class Asked:
 
     def intervals(self, replies: Sequence[Reply], level: float) -> list[dict[str, Any]]:
         """Each task's forecast at another level."""
+        self._refuse_classes("intervals")
         require_options(level=level)
         return [
             taken(self.engine.answer.forecast(*taken((solved, question.queries), None), level), 0).decoded(
@@ -125,12 +126,15 @@ class Asked:
     def with_quantiles(
         self, results: Sequence[Prediction], replies: Sequence[Reply], shares: Sequence[float]
     ) -> list[Prediction]:
-        if self.schema.labels.classes:
-            raise UserError("A class has no quantiles; its probabilities say how sure the model is.")
+        self._refuse_classes("quantiles")
         return [
             dataclasses.replace(result, quantiles=quantiles_of(self.engine.answer, solved, shares))
             for result, solved in zip(results, self.solved(replies), strict=True)
         ]
+
+    def _refuse_classes(self, what: str) -> None:
+        if self.schema.labels.classes:
+            raise UserError(f"A class has no {what}; its probabilities say how sure the model is.")
 
     def with_energy(self, results: Sequence[Prediction], values: Any = None) -> list[Prediction]:
         schema = self.schema

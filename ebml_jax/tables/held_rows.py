@@ -14,6 +14,8 @@ from ebml_jax.tables.naming import TaskPath, loosely
 
 COMPARED_BITS = 32
 """Of a number's mantissa. Saving a table and reading it again may change the last few."""
+COMPARED_TASKS, COMPARED_ROWS = 200, 1_000
+"""So many tasks, and rows of each, show how often two different rows are equal."""
 REFIT_SHARE = 0.5
 """With so many more rows, a new fit would be clearly more precise."""
 
@@ -27,31 +29,50 @@ class Labelled(NamedTuple):
     weights: np.ndarray
     """NaN where none was given."""
 
-    def identities(self) -> list[bytes]:
-        """The same for two rows with the same inputs and labels."""
-        mantissas, exponents = np.frexp(np.hstack([self.x, self.y, self.relations], dtype=float))
-        rounded = np.ldexp(np.round(mantissas * 2.0**COMPARED_BITS), exponents - COMPARED_BITS)
-        # Adding zero makes one number of 0.0 and -0.0.
-        return [row.tobytes() for row in np.nan_to_num(rounded, nan=np.inf) + 0.0]
+    @property
+    def values(self) -> np.ndarray:
+        return np.hstack([self.x, self.y, self.relations], dtype=float)
 
-    def followed_by(self, others: "Labelled") -> "Labelled":
-        """These rows, and then those of the `others` that they do not repeat.
+    def places_in(self, others: "Labelled") -> np.ndarray:
+        """For each row, the place of one of the `others` with the same inputs and labels, or -1.
 
-        Each repeat cancels one row, so equal rows that were both measured both stay.
+        No place is given twice, so equal rows that were both measured stay two.
         """
         if not len(self.x):
-            return others
+            return np.zeros(0, int)
+        # A column may have passed through single precision on one side only.
+        own, theirs = self.values, others.values
+        single = _is_single(own) | _is_single(theirs)
         places = collections.defaultdict(list)
-        for place, identity in enumerate(others.identities()):
+        for place, identity in enumerate(_identities(theirs, single)):
             places[identity].append(place)
-        weights, kept = self.weights.copy(), np.ones(len(others.x), bool)
-        for row, identity in enumerate(self.identities()):
-            if places[identity]:
-                place = places[identity].pop()
-                kept[place] = False
-                if np.isnan(weights[row]):
-                    weights[row] = others.weights[place]
+        return np.array([places[each].pop() if places[each] else -1 for each in _identities(own, single)])
+
+    def followed_by(self, others: "Labelled", places: np.ndarray) -> "Labelled":
+        """These rows, and then the `others` but for those at the `places`, which these repeat."""
+        if not len(self.x):
+            return others
+        weights = np.where(np.isnan(self.weights) & (places >= 0), others.weights[places], self.weights)
+        kept = ~np.isin(np.arange(len(others.x)), places)
         return joined([self._replace(weights=weights), taken(others, kept)])
+
+
+def _in_single(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)
+
+
+def _is_single(values: np.ndarray) -> np.ndarray:
+    """Of each column, whether single precision holds it exactly."""
+    return ((_in_single(values) == values) | np.isnan(values)).all(0)
+
+
+def _identities(values: np.ndarray, single: np.ndarray) -> list[bytes]:
+    """The same for equal rows. The columns that are `single` are compared in that precision."""
+    mantissas, exponents = np.frexp(np.where(single, _in_single(values), values))
+    rounded = np.ldexp(np.round(mantissas * 2.0**COMPARED_BITS), exponents - COMPARED_BITS)
+    # Adding zero makes one number of 0.0 and -0.0.
+    return [row.tobytes() for row in np.nan_to_num(rounded, nan=np.inf) + 0.0]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -89,6 +110,15 @@ class HeldRows:
         for *outer, name in {path[:end] for path in self.paths for end in range(1, len(path) + 1)}:
             spellings[tuple(outer), loosely(name)].add(name)
         return dict(spellings)
+
+    @functools.cached_property
+    def coincidence(self) -> float:
+        """The chance that a new row equals a held one of its task: the share of those that equal another."""
+        counts: list[int] = []
+        for number in range(0, len(self.paths), -(-len(self.paths) // COMPARED_TASKS)):
+            values = taken(self.of(number), np.s_[:COMPARED_ROWS]).values
+            counts += collections.Counter(_identities(values, np.array(False))).values()
+        return 1 - counts.count(1) / sum(counts)
 
     def spelled_as_held(self, path: TaskPath) -> TaskPath:
         """A spreadsheet may have made 7 of 007. A name that could be either of two stays as it is."""

@@ -14,6 +14,9 @@ from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.naming import TaskPath, lineage, name_of
 from ebml_jax.tables.process.nesting import Message
 
+COINCIDENCE_MARGIN = 1.5
+"""Equal rows are taken for a coincidence up to this multiple of the number that chance gives."""
+
 _log = logging.getLogger(__name__)
 
 
@@ -38,13 +41,34 @@ class Memory:
             _log.warning(message, f"{len(changed):,}", *map(name_of, changed[0]))
         return found
 
-    def completed(self, path: TaskPath, task: Arrays) -> Arrays:
-        """With the task's training rows after those that were given."""
-        if self.held is None or path not in self.held.numbers:
-            return task
-        held = self.held.of(self.held.numbers[path])
-        task = with_carried_values(self.engines.schema, task, held.x)
-        return task._replace(support=task.support.followed_by(held))
+    def completed(self, paths: Sequence[TaskPath], tasks: Sequence[Arrays]) -> list[Arrays]:
+        """Each with its training rows after those that were given. A row that is passed again counts once."""
+        completed = list(tasks)
+        if self.held is None:
+            return completed
+        numbers = self.held.numbers
+        held = {task: self.held.of(numbers[path]) for task, path in enumerate(paths) if path in numbers}
+        for task, rows in held.items():
+            completed[task] = with_carried_values(self.engines.schema, tasks[task], rows.x)
+        places = {task: completed[task].support.places_in(rows) for task, rows in held.items()}
+        held_count = sum(len(held[task].x) for task in held if len(places[task]))
+        are_new = self._is_coincidence(np.concatenate([[], *places.values()]) >= 0, held_count)
+        for task, rows in held.items():
+            repeated = np.full_like(places[task], -1) if are_new else places[task]
+            support = completed[task].support.followed_by(rows, repeated)
+            completed[task] = completed[task]._replace(support=support)
+        return completed
+
+    def _is_coincidence(self, is_equal: np.ndarray, held_count: int) -> bool:
+        """Where inputs and labels take few values, as with yes and no, many new rows equal old ones.
+
+        Rows were passed again if all of them are held, if all that are held were given, or if more are equal
+        than chance explains.
+        """
+        assert self.held is not None
+        if (equal := is_equal.sum()) in (0, len(is_equal), held_count):
+            return False
+        return bool(equal <= COINCIDENCE_MARGIN * self.held.coincidence * len(is_equal))
 
     def task(self, number: int) -> Arrays:
         """One that is held, with its own rows as the queries."""

@@ -305,4 +305,4 @@ class Model(Saveable):
     ) -> tuple["TableOfTasks", Asked]:
         rows, memory = self._read(table, task), self._memory if known else Memory(self._engines, None)
         paths = memory.recognised(rows.tasks.paths)
-        return rows, memory.ask(paths, list(map(memory.completed, paths, rows.arrays())), adapt, seed)
+        return rows, memory.ask(paths, memory.completed(paths, rows.arrays()), adapt, seed)

@@ -45,6 +45,9 @@ def example_fits(evaluator: TableEvaluator) -> Plot | None:
             mean, lower, upper = (forecast[name][:, 0] for name in ("mean", "lower", "upper"))
             axes.plot(places, mean, color=ID_COLOUR, linewidth=1.3, label="prediction")
             axes.fill_between(places, lower, upper, color=ID_COLOUR, alpha=0.15, lw=0)
+            if not np.ptp(places):  # A line through one place would not show.
+                axes.plot(places, mean, "_", color=ID_COLOUR, markersize=9)
+                axes.vlines(places, lower, upper, color=ID_COLOUR, alpha=0.3, linewidth=4)
             for rows, label, style in (support, "support set", "ko"), (query, "queries", "kx"):
                 heights = schema.decode_targets(schema.labels.of(rows.y))[:, 0]
                 axes.plot(horizontal(rows.x, rows.y), heights, style, markersize=4, label=label)

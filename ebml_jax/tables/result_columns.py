@@ -57,13 +57,13 @@ class ResultColumns:
         columns: Columns = {}
         for place, share in enumerate(shares):
             columns |= self.by_target(
-                f"quantile_{share}", [result.quantiles[place] for result in self.results]
+                f"quantile_{share:.12g}", [result.quantiles[place] for result in self.results]
             )
         return columns
 
     def interval(self, level: float, forecasts: Sequence[Mapping[str, Any]]) -> Columns:
         lower, upper = ([forecast[end] for forecast in forecasts] for end in ("lower", "upper"))
-        return self.by_target(f"lower_{level}", lower) | self.by_target(f"upper_{level}", upper)
+        return self.by_target(f"lower_{level:.12g}", lower) | self.by_target(f"upper_{level:.12g}", upper)
 
     def each(self, name: str) -> list[np.ndarray]:
         return [getattr(result, name) for result in self.results]

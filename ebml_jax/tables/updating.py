@@ -39,9 +39,16 @@ def updated(memory: Memory, rows: TableOfTasks) -> HeldRows:
         raise UserError(
             f"In training the tasks were named by: {', '.join(before.columns)}; name as many columns."
         )
-    held = before.with_more(list(given), [memory.completed(*item).support for item in given.items()])
+    completed = memory.completed(list(given), list(given.values()))
+    held = before.with_more(list(given), [task.support for task in completed])
     added, new = held.lengths.sum() - before.lengths.sum(), len(held.paths) - len(before.paths)
     _log.info("Added %s rows, with %s new tasks.", f"{added:,}", f"{new:,}")
+    if repeated := rows.labelled.sum() - added:
+        said = f"{repeated:,} rows equal ones that the model holds, and count once"
+        if before.coincidence:
+            _log.warning("Warning: %s. If they are new, fit again with all the rows.", said)
+        else:
+            _log.info("%s.", said)
     if reason := held.outgrown() or _unfamiliar(memory, list(given.values())):
         _log.warning("Warning: a new fit is due, since %s.", reason)
     return held

@@ -20,6 +20,8 @@ from ebml_jax.tables.summary.posterior import SharedPosterior
 
 POINTS = 40
 """Of a curve. A date's has three times as many, for its seasons."""
+STEPS_IN_PERIOD = 4
+"""A curve needs so many to follow a week or a day."""
 BACKGROUND_ROWS = 32
 SAMPLED_ROWS = 640
 """The background rows are spread evenly over the predictions of so many."""
@@ -97,7 +99,8 @@ class Curves:
     def of(self, place: int) -> Curve:
         column = self.schema.inputs[place]
         values, shares = grid_of(column, self.x[:, place])
-        rows = with_each(self.background(place, values[shares.argmax()]), place, values)
+        period = period_between(column, values)
+        rows = with_each(self.background(place, values[shares.argmax()], period), place, values, period)
         x = self.schema.encode_inputs(rows.reshape(-1, rows.shape[-1]))
         mean, std = self.moments(x)
         expected = self.expected(mean, std)
@@ -117,11 +120,11 @@ class Curves:
                 errors.append(averaged(slopes * np.sqrt(doubts))[..., None])
         return Curve(column, values, shares, averaged(expected), np.concatenate(errors, -1))
 
-    def background(self, place: int, usual: float) -> np.ndarray:
+    def background(self, place: int, usual: float, period: float) -> np.ndarray:
         """A few rows that stand for all. They span the predictions, so their mean is near that of all."""
-        if self.x.shape[1] == 1:
+        if self.x.shape[1] == 1 and not period:
             return self.sample[:1]
-        (rows,) = with_each(self.sample, place, np.array([usual]))
+        (rows,) = with_each(self.sample, place, np.array([usual]), period)
         order = self.moments(self.schema.encode_inputs(rows))[0][:, -1].argsort()
         return rows[order[(2 * np.arange(BACKGROUND_ROWS) + 1) * len(rows) // (2 * BACKGROUND_ROWS)]]
 
@@ -152,8 +155,22 @@ def grid_of(column: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return grid, np.bincount(nearest, minlength=len(grid)) / len(known)
 
 
-def with_each(rows: np.ndarray, place: int, values: np.ndarray) -> np.ndarray:
-    """(values, rows, inputs): the rows with one input set to each value."""
+def period_between(column: Column, grid: np.ndarray) -> float:
+    """A date's week or day, if the grid is too coarse to follow it, or else zero.
+
+    A curve through a Monday, a Friday and a Tuesday would be jagged, so it is averaged over that period.
+    """
+    periods = column.periods if isinstance(column, Date) else ()
+    step = np.ptp(grid) / len(grid)
+    return max((period for period in periods if period < min(YEAR, STEPS_IN_PERIOD * step)), default=0.0)
+
+
+def with_each(rows: np.ndarray, place: int, values: np.ndarray, period: float = 0) -> np.ndarray:
+    """(values, rows, inputs): the rows with one input set to each value. They keep a `period`'s phase."""
     copies = np.repeat(rows[None].astype(float), len(values), axis=0)
     copies[..., place] = values[:, None]
+    if period:
+        copies[..., place] += np.nan_to_num(
+            (rows[:, place] - values[:, None] + period / 2) % period - period / 2
+        )
     return copies

@@ -12,7 +12,7 @@ from ebml_jax.columns.schema import Schema
 from ebml_jax.numerics.arrays import taken
 from ebml_jax.report.canvas import ID_COLOUR, OOD_COLOUR, STYLE, Plot, finish, panels
 from ebml_jax.tables.arguments import Arrays
-from ebml_jax.tables.summary.curves import with_each
+from ebml_jax.tables.summary.curves import period_between, with_each
 from ebml_jax.tables.summary.showing import Summary, as_shown
 
 SHOWN_ROWS = 2_000
@@ -127,7 +127,8 @@ def _draw_tasks(axes: Axes, summary: Summary, place: int, output: int, grid: np.
         own = task.queries[:, place]
         stretch = grid[(np.fmin.reduce(own) <= grid) & (grid <= np.fmax.reduce(own))]
         if len(stretch) > 1 and len(tasks) < SHOWN_TASKS:
-            queries = np.concatenate(with_each(task.queries[:: -(-len(own) // TASK_ROWS)], place, stretch))
+            rows = task.queries[:: -(-len(own) // TASK_ROWS)]
+            queries = np.concatenate(with_each(rows, place, stretch, period_between(column, grid)))
             paths.append(memory.held.paths[number])
             tasks.append(task._replace(queries=queries, query_weights=np.full(len(queries), np.nan)))
             stretches.append(stretch)
