@@ -130,17 +130,16 @@ def test_a_seed_of_a_table_equals_its_single_run(tmp_path):
     assert (tmp_path / "comparison.csv").read_text().splitlines()[1].split(",")[:2] == ["process", "2"]
 
 
-def test_a_new_seed_takes_the_steps_of_the_stored_ones_unless_those_differ(tmp_path):
+def test_members_that_differ_in_a_key_that_was_not_passed_are_refused(tmp_path):
     def runs(*steps):
         return [
-            (update(read_config("table"), {"train.steps": each}), Workdir(tmp_path / str(each)))
+            (update(read_config("sine"), {"train.steps": each}), Workdir(tmp_path / str(each)))
             for each in steps
         ]
 
-    _align(aligned := runs(0, 100), ["seed"])
-    assert [config.train.steps for config, _ in aligned] == [100, 100]
+    _align(runs(100, 200), ["seed", "train.steps"])
     with pytest.raises(UserError, match="differ in train.steps"):
-        _align(runs(0, 100, 200), ["seed"])
+        _align(runs(100, 200), ["seed"])
 
 
 def test_compare_takes_a_folder_of_members_and_names_one_without_results(swept, tmp_path, caplog):

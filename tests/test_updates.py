@@ -38,9 +38,10 @@ class Bowls(Method):
     def new_chains(self, params, key, task, batch_size):
         return jnp.zeros((2, batch_size, 1))
 
-    def losses(self, params, key, task, chain=None):
+    def loss(self, params, key, task, chain=None):
         learner, data_energy = (task[0] * (group["w"] ** 2).sum() / 2 for group in params[:2])
-        return {"learner": learner, "data_energy": data_energy}, chain + task[1]
+        parts = {"learner": learner, "data_energy": data_energy, "chain": chain + task[1]}
+        return learner + data_energy, parts
 
 
 def adamw(settings, factors):
