@@ -163,8 +163,6 @@ REGRESSION = {
     "weather": Run("weather_default", "ebml_cnp"),
     "weather_shift": Run("weather_shift", "ebml_cnp"),
     "drug": Run("drug_default", "ebml_deep_kernel"),
-    "table, weather": Run("weather_table", "ebml_deep_kernel"),
-    "table, assays": Run("assays", "ebml_deep_kernel"),
 }
 CURVES = Run("curves_default", "st_maml")
 SHIFTED = {name: REGRESSION[name] for name in ("sine", "curves_shift", "weather_shift")}
@@ -389,11 +387,7 @@ TABLES = {
     "calibration": Table(
         "Calibration on ID tasks, in percent",
         ["False alarms at α = 0.05", "Covered by 90% intervals"],
-        {
-            name: cells(run, ["id/flagged", "id/coverage"])
-            for name, run in REGRESSION.items()
-            if not name.startswith("table")  # benchmarks.held_out measures the default learner's.
-        },
+        {name: cells(run, ["id/flagged", "id/coverage"]) for name, run in REGRESSION.items()},
     ),
     "frozen_cnaps": Table(
         "Simple CNAPs on a frozen ResNet-18",
@@ -405,9 +399,9 @@ TABLES = {
         },
     ),
     "weather_table": beside_references(
-        "The weather files as a plain table", REGRESSION["table, weather"], (*SIMPLE, "gp")
+        "The weather files as a plain table", Run("weather_table", "ebml_deep_kernel"), (*SIMPLE, "gp")
     ),
-    "assays": beside_references("Unseen assays", REGRESSION["table, assays"], (*SIMPLE, "tanimoto_gp")),
+    "assays": beside_references("Unseen assays", Run("assays", "ebml_deep_kernel"), (*SIMPLE, "tanimoto_gp")),
     "molecules": Table(
         "Molecules under a shift in size",
         [*R2_COLUMNS, "Data energy AUROC %", "Energy Sum AUROC %"],

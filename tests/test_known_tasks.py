@@ -59,8 +59,9 @@ def test_a_known_task_is_predicted_from_its_training_rows_which_count_once(model
         both = model.predict_table(pd.concat([ASKED.drop(columns="n"), again]), explain=True)[: len(ASKED)]
         np.testing.assert_allclose(both.prediction, known.prediction, atol=0.02)
         assert set(both.labelled_rows) == {8}
-    by_hand = model.predict_table(pd.concat([ASKED, TRAINING]), known=False)[: len(ASKED)]
-    np.testing.assert_allclose(by_hand[["prediction", "upper"]], known[["prediction", "upper"]], atol=1e-4)
+    plain = model.predict_table(ASKED, adapt="never")
+    by_hand = model.predict_table(pd.concat([ASKED, TRAINING]), adapt="never", known=False)[: len(ASKED)]
+    np.testing.assert_allclose(by_hand[["prediction", "upper"]], plain[["prediction", "upper"]], atol=1e-4)
 
 
 def test_a_name_that_lost_its_leading_zeros_is_recognised_and_said_so(model, caplog):
@@ -276,3 +277,23 @@ def test_tasks_with_two_queries_get_no_correlation_within_tasks(model, tmp_path)
     assert metrics["id/r2_pooled"] == pytest.approx(1 - metrics["id/mse"] / TRAINING.milk.var(), abs=0.03)
     page = (tmp_path / "report.html").read_text()
     assert page.index("The fitted curves") < page.index("Effects") and "from 80 test tasks" in page
+
+
+def test_training_tasks_are_judged_as_strictly_as_new_ones(model):
+    assert model.summary().tasks.p_value.mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_treatment_of_whole_tasks_and_a_crossed_factor_are_estimated_as_a_mixed_model_would():
+    random, task = np.random.default_rng(0), np.arange(24).repeat(20)
+    rater, raters = random.integers(70, size=len(task)), 0.75 * random.normal(size=70)
+    own = task % 2 + random.normal(size=24)[task]
+    rows = pd.DataFrame({"task": task, "treated": task % 2, "rater": [f"rater {each}" for each in rater]})
+    rows["y"] = own + raters[rater] + 0.4 * random.normal(size=len(task))
+    summary = ebml_jax.fit(rows, task="task", target="y", settings={"eval.task_energy": False}).summary()
+    control, treated = own[::40], own[20::40]
+    error = np.sqrt((control.var(ddof=1) + treated.var(ddof=1)) / 12)
+    ((effect, lower, upper),) = summary.effects[["effect", "lower", "upper"]].to_numpy()
+    assert effect == pytest.approx(treated.mean() - control.mean(), abs=error / 3)
+    assert (upper - lower) / 2 / 1.96 == pytest.approx(error, rel=0.25)
+    found = summary.variances.set_index("source").variance[["between levels of rater", "noise"]]
+    np.testing.assert_allclose(found, [raters.var(), 0.16], rtol=0.35)

@@ -32,6 +32,8 @@ class Question(NamedTuple):
     """Those in which a large support set is judged, if random ones will not do."""
     kin: Any = None
     """What the labels of related tasks say of this one."""
+    judge: int = -1
+    """The member that was fitted without this task and alone may judge it, or -1 if none has seen it."""
 
 
 class Verdict(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from ebml_jax.errors import UserError
 from ebml_jax.inference.replies import ADAPTATIONS, EnergyForecast, Forecast, Question, Reply, Verdict
 from ebml_jax.numerics.arrays import Array, joined, logsumexp, map_fields, padded, stacked, taken
+from ebml_jax.tables.alarm.judging import Judge
 from ebml_jax.tables.answer import Solved, TableAnswer
 from ebml_jax.tables.predictor import EnergyReader
 from ebml_jax.tables.rows import RowSets
@@ -32,7 +33,7 @@ class TableAnswerer:
     def __call__(self, questions: Sequence[Question], adapt: str, level: float) -> list[Reply]:
         replies = {}
         for numbers, support, x in self.batches(questions):
-            verdict, evidence = self.answer.judge(support)
+            verdict, evidence = self.judge_of(questions[numbers[0]])(support)
             solved = self.solve(support, verdict, x, adapt, kin_of(questions, numbers))
             batch = Reply(
                 verdict, solved.adaptation, self.answer.forecast(solved, x, level), evidence, solved
@@ -53,6 +54,10 @@ class TableAnswerer:
                 )
         return [replies[number] for number in range(len(questions))]
 
+    def judge_of(self, question: Question) -> Judge:
+        """A member that was fitted to a task would find it too familiar."""
+        return self.answer.judge if question.judge < 0 else self.answer.judge.member(question.judge)
+
     def member(self, number: int) -> "TableAnswerer":
         judge = self.answer.judge.member(number)
         return TableAnswerer(dataclasses.replace(self.answer, judge=judge))
@@ -61,8 +66,8 @@ class TableAnswerer:
         """Tasks with equally many labels and about as many queries, with their numbers."""
         by_size = collections.defaultdict(list)
         for number, question in enumerate(questions):
-            by_size[len(question.x), len(question.queries).bit_length()].append(number)
-        for (labels, _), members in by_size.items():
+            by_size[len(question.x), len(question.queries).bit_length(), question.judge].append(number)
+        for (labels, *_), members in by_size.items():
             rows, queries = max(labels, 1), max(max(len(questions[number].queries) for number in members), 1)
             width = max(rows, questions[members[0]].x.shape[1])
             size = max(NUMBERS_AT_ONCE // ((rows + queries) * width), 1)
@@ -118,7 +123,7 @@ class TableAnswerer:
         for numbers, support, x in self.batches(questions):
             batch = self.energy_forecast(
                 support,
-                self.answer.judge(support)[0],
+                self.judge_of(questions[numbers[0]])(support)[0],
                 x,
                 adapt,
                 values[None, :, None],

@@ -86,6 +86,8 @@ class HeldRows:
     rows: Labelled
     fitted: int
     """How many of the rows the fit saw. The others came by `update`."""
+    folds: np.ndarray
+    """For each task, the member that was fitted without it, or -1 if there is no single such member."""
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -130,6 +132,9 @@ class HeldRows:
             held = (*held, min(spellings) if len(spellings) == 1 else name)
         return held
 
+    def fold_of(self, path: TaskPath) -> int:
+        return int(self.folds[self.numbers[path]]) if path in self.numbers else -1
+
     def of(self, number: int) -> Labelled:
         return taken(self.rows, slice(self.starts[number], self.starts[number] + self.lengths[number]))
 
@@ -139,6 +144,7 @@ class HeldRows:
         stays = np.array([path not in given for path in self.paths], bool)
         return dataclasses.replace(
             self,
+            folds=np.append(self.folds[stays], list(map(self.fold_of, given))),
             paths=[*(path for path in self.paths if path not in given), *given],
             lengths=np.append(self.lengths[stays], [len(task.x) for task in given.values()]),
             rows=joined([taken(self.rows, stays.repeat(self.lengths)), *given.values()]),
@@ -152,7 +158,7 @@ class HeldRows:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         names = json.dumps({"columns": self.columns, "tasks": self.paths})
-        counts = {"lengths": self.lengths, "fitted": np.array(self.fitted)}
+        counts = {"lengths": self.lengths, "folds": self.folds, "fitted": np.array(self.fitted)}
         return self.rows._asdict() | counts | {"names": np.frombuffer(names.encode(), np.uint8)}
 
     @staticmethod
@@ -162,5 +168,10 @@ class HeldRows:
             Labelled._make(map(arrays.__getitem__, Labelled._fields)),
         )
         return HeldRows(
-            names["columns"], list(map(tuple, names["tasks"])), arrays["lengths"], rows, int(arrays["fitted"])
+            names["columns"],
+            list(map(tuple, names["tasks"])),
+            arrays["lengths"],
+            rows,
+            int(arrays["fitted"]),
+            arrays["folds"],
         )

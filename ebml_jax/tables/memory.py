@@ -79,6 +79,9 @@ class Memory:
     def ask(self, paths: Sequence[TaskPath], tasks: Sequence[Arrays], adapt: str, seed: int = 0) -> Asked:
         """The tasks have been `completed`."""
         asked = self.engines.ask(tasks, adapt, seed)
+        if self.held is not None:
+            judged = zip(asked.questions, map(self.held.fold_of, paths), strict=True)
+            asked = dataclasses.replace(asked, questions=[each._replace(judge=fold) for each, fold in judged])
         if asked.engine.process is None or (nesting := asked.engine.process.prior.nesting).levels == 1:
             return asked
         relatives = self._relatives(paths)

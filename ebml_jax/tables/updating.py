@@ -12,6 +12,7 @@ from ebml_jax.tables.arguments import Arrays
 from ebml_jax.tables.explaining import is_beyond_chance
 from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.memory import Memory
+from ebml_jax.tables.reading.sheet import listed, plain_name
 from ebml_jax.tables.requests import TableOfTasks
 
 JUDGED_TASKS, JUDGED_ROWS = 40, 32
@@ -27,13 +28,22 @@ _log = logging.getLogger(__name__)
 def updated(memory: Memory, rows: TableOfTasks) -> HeldRows:
     if rows.schema.weights and not rows.has_weights:
         rows.sheet.find(rows.schema.weights)  # It raises the error for a missing column.
+    schema = rows.schema
+    used = [*(column.name for column in schema.columns), *rows.tasks.columns, schema.weights, schema.relation]
+    if others := [name for name in rows.sheet.names if plain_name(name) not in map(plain_name, used)]:
+        _log.warning("Warning: the model does not use %s, and so does not keep it.", listed(others))
     if not rows.labelled.any():
         raise UserError(f"{rows.sheet.source} has no labelled row, so there is nothing to add.")
     rows.sheet.warn(~rows.labelled, "the row has no label or no weight, and is not added")
     every = zip(memory.recognised(rows.tasks.paths), rows.arrays(), strict=True)
     given = {path: task for path, task in every if len(task.support.x)}
     before = memory.held or HeldRows(
-        rows.tasks.columns, [], np.zeros(0, int), taken(next(iter(given.values())).support, np.s_[:0]), 0
+        rows.tasks.columns,
+        [],
+        np.zeros(0, int),
+        taken(next(iter(given.values())).support, np.s_[:0]),
+        0,
+        np.zeros(0, int),
     )
     if before.paths and len(before.paths[0]) != len(next(iter(given))):
         raise UserError(

@@ -142,7 +142,8 @@ class TableRecipe:
         ]
         places, lengths = np.concatenate([own for _, own in known]), np.array([len(own) for _, own in known])
         paths = [tasks.paths[number] for number, _ in known]
-        held = HeldRows(tasks.columns, paths, lengths, rows.as_read(places), fitted=len(places))
+        members = np.full(len(known), -1) if folds is None else folds[[number for number, _ in known]]
+        held = HeldRows(tasks.columns, paths, lengths, rows.as_read(places), len(places), members)
         return split._replace(notes=(*split.notes, rows.extent(sets)), paths=tasks.paths, held=held)
 
     def reading(self) -> "Reading":

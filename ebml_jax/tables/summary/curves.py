@@ -41,6 +41,8 @@ class Curve(NamedTuple):
     """(values, outputs)."""
     errors: np.ndarray
     """(values, outputs, any): how far each prediction moves with independent standard normal variables."""
+    shrinkage: np.ndarray | float = 0.0
+    """(values, outputs): the part of each prediction that is due to the prior on the lines."""
 
     def estimate(self, contrast: np.ndarray) -> np.ndarray:
         """(3, outputs): a weighted sum of the predictions, and the ends of its 95% interval."""
@@ -108,17 +110,17 @@ class Curves:
         def averaged(each: np.ndarray) -> np.ndarray:
             return each.reshape(*rows.shape[:2], *each.shape[1:]).mean(1)
 
-        errors = []
+        errors, shrinkage = [], 0.0
         for z, posterior in enumerate(self.posteriors):
             slopes = (self.expected(mean + STEP * np.eye(mean.shape[1])[z], std) - expected) / STEP
-            errors.append(
-                averaged(slopes[:, :, None] * posterior.design(x)[:, None]) @ posterior.effects.root.T
-            )
+            design = averaged(slopes[:, :, None] * posterior.design(x)[:, None])
+            errors.append(design @ posterior.effects.root.T)
+            shrinkage += design @ posterior.shrinkage
             if isinstance(column, Levels):
                 features = posterior.prior.basis.features(self.schema.layout, x)
                 doubts = posterior.prior.shared.doubt(self.schema.layout, features)
                 errors.append(averaged(slopes * np.sqrt(doubts))[..., None])
-        return Curve(column, values, shares, averaged(expected), np.concatenate(errors, -1))
+        return Curve(column, values, shares, averaged(expected), np.concatenate(errors, -1), shrinkage)
 
     def background(self, place: int, usual: float, period: float) -> np.ndarray:
         """A few rows that stand for all. They span the predictions, so their mean is near that of all."""

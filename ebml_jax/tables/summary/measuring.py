@@ -61,6 +61,8 @@ def _outputs(schema: Schema) -> dict[int, str]:
 
 
 def _effects(schema: Schema, curve: Curve) -> Iterator[Record]:
+    # Shrinking helps a prediction, but it would understate the effect of a treatment.
+    curve = curve._replace(predictions=curve.predictions - curve.shrinkage)
     for meaning, contrast in curve.contrasts():
         estimates = curve.estimate(contrast)
         for place, target in _outputs(schema).items():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebml_jax.numerics.arrays import taken
+from ebml_jax.tables.process.basis import line_blocks
 from ebml_jax.tables.process.effects import Effects, Terms
 from ebml_jax.tables.process.model import Process
 from ebml_jax.tables.process.prior import Prior
@@ -13,6 +14,7 @@ from ebml_jax.tables.process.training import RowPlaces, Training, sampled
 from ebml_jax.tables.rows import SplitTable
 
 MOST_ROWS = 40_000
+WIDE_VARIANCE = 100.0
 
 
 class SharedPosterior(NamedTuple):
@@ -23,6 +25,9 @@ class SharedPosterior(NamedTuple):
     prior: Prior
     terms: Terms
     effects: Effects
+    """With next to no shrinkage of the lines, as a mixed model estimates its fixed effects."""
+    shrinkage: np.ndarray
+    """By how much the prior of the predictions draws each effect from there."""
 
     @staticmethod
     def of_each_z(table: SplitTable, process: Process) -> list["SharedPosterior"]:
@@ -35,9 +40,11 @@ class SharedPosterior(NamedTuple):
         def of(z: int, training: Training) -> SharedPosterior:
             prior = taken(process.prior, (0, z))
             terms = Terms.main(layout).extended(layout, product_scores(training, prior, tasks))
-            _, effects = fit_shared(training, prior, tasks, terms, terms.usual)
-            _, effects = fit_shared(training, prior, tasks, terms, effects.variances)
-            return SharedPosterior(training, tasks, prior, terms, effects)
+            _, shrunk = fit_shared(training, prior, tasks, terms, terms.usual)
+            is_line = np.arange(len(terms.usual)) <= line_blocks(layout).max()
+            free = terms._replace(usual=np.where(is_line, WIDE_VARIANCE, terms.usual))
+            _, effects = fit_shared(training, prior, tasks, free, free.usual)
+            return SharedPosterior(training, tasks, prior, terms, effects, shrunk.means - effects.means)
 
         return [of(z, training) for z, training in enumerate(Training.of_each_z(table))]
 

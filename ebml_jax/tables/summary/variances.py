@@ -9,7 +9,7 @@ import numpy as np
 from ebml_jax.columns.inputs import Categorical, Levels, Numeric
 from ebml_jax.columns.schema import Schema
 from ebml_jax.numerics.arrays import masked_mean
-from ebml_jax.tables.process.kernel import Rows, covariance
+from ebml_jax.tables.process.kernel import LEAST_NOISE, Rows, covariance
 from ebml_jax.tables.process.prior import Prior
 from ebml_jax.tables.process.training import ANCHORS, Batch
 from ebml_jax.tables.summary.posterior import SharedPosterior
@@ -65,17 +65,27 @@ def _of_member(
     scales = (np.exp(mixture.log_weights) * mixture.scales)[:, 0]
     linear, stds = rows.linear * scales.sum() ** 0.5, rows.stds * (scales @ mixture.freedoms) ** 0.5
     rows = rows._replace(linear=linear, stds=stds)
-    parts = _by_level(prior, rows, outer)
+    parts, unforeseeable = _by_level(prior, rows, outer), _unforeseeable(rows, mask)
+    parts["between tasks"] -= unforeseeable[..., None] * np.eye(mask.shape[1])
+    noise = rows.noise[..., 0] * (scales @ mixture.noises) + unforeseeable
     means = mask / mask.sum(-1, keepdims=True)
     between = {source: _variance_of_sum(matrices, means) for source, matrices in parts.items()}
     yield from (Variance(source, variance) for source, variance in between.items())
     yield Variance(
-        "within tasks", max(masked_mean(rows.variance, mask, -1).mean() - sum(between.values()), 0)
+        "within tasks",
+        max(masked_mean(rows.variance - unforeseeable, mask, -1).mean() - sum(between.values()), 0),
     )
-    yield Variance("noise", masked_mean(rows.noise[..., 0], mask, -1).mean() * (scales @ mixture.noises))
+    yield Variance("noise", masked_mean(noise, mask, -1).mean())
     for name, weights in slopes.items():
         for source, matrices in parts.items():
             yield Variance(f"slope of {name}, {source}", _variance_of_slope(matrices, weights), is_part=False)
+
+
+def _unforeseeable(rows: Rows, mask: np.ndarray) -> np.ndarray:
+    """The variance of each row's curve that no other row of its task shares, and so is noise."""
+    curves = rows._replace(linear=0 * rows.linear, stds=rows.stds * mask[..., None])
+    matrices = covariance(curves, curves) + LEAST_NOISE * rows.variance.mean() * np.eye(mask.shape[1])
+    return 1 / np.linalg.inv(matrices).diagonal(axis1=1, axis2=2)
 
 
 def _by_level(prior: Prior, rows: Rows, outer: Sequence[str]) -> dict[str, np.ndarray]:
