@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import importlib
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -174,8 +173,7 @@ class Experiment:
         def choose(model: Params) -> Params:
             return self.evaluator.choose(with_memory(model), count)
 
-        prepare = functools.partial(importlib.import_module, "ebml_jax.report.outputs")
-        return Loop(self.trainer, train, validate, folder, self.splits.stream, choose, with_memory, prepare)
+        return Loop(self.trainer, train, validate, folder, self.splits.stream, choose, with_memory)
 
     def memory(self) -> dict[str, Any]:
         """The parts of ψ that the learner reads off the training rows, if the data are finite."""

@@ -1,13 +1,12 @@
 """The loop around the compiled steps: feeding, resuming, validating, saving and stopping."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -79,8 +78,6 @@ class Loop:
     """Picks one of the learner's variants."""
     with_memory: Callable[[Params], Params] = lambda params: params
     """Adds what `choose` does, so that each process knows the shapes of a stored model."""
-    prepare: Callable[[], Any] = lambda: None
-    """What else can be done while the step compiles."""
 
     def __post_init__(self) -> None:
         trainer, self.settings = self.trainer, self.trainer.settings
@@ -102,11 +99,9 @@ class Loop:
         with deferred_signals() as signals:
             courses = [self.resume(member) for member in members]
             if going := [course for course in courses if course.goes_on]:
-                with self.compiling(courses):
-                    from ebml_jax.training.progress import Progress  # tensorboardX imports PyTorch if it can.
+                from ebml_jax.training.progress import Progress  # tensorboardX imports PyTorch if it can.
 
-                    progress = Progress({course.folder: course.step for course in going}, self.settings.steps)
-                    self.prepare()
+                progress = Progress({course.folder: course.step for course in going}, self.settings.steps)
                 with contextlib.closing(progress):
                     self.train(courses, progress, signals)
             stalled = any(course.step < self.settings.steps and not course.failure for course in courses)
@@ -166,29 +161,17 @@ class Loop:
             progress.record(course.folder, course.logbook.history[-1])
             course.goes_on = not course.logbook.stalled() and not last
 
-    def call(self, courses: Sequence[Course], until: int) -> tuple[jax.stages.Wrapped, tuple]:
-        """The program that takes the courses to a step, and its arguments."""
-        source = self.feed.at(min((course.step for course in courses if course.goes_on), default=0))
-        if not self.together:
-            counts = np.int32(until), np.int32(self.settings.steps)
-            return self.trainer.advance, place(self.trainer.mesh, (courses[0].state, source, *counts))
-        states = self.together.stack([course.state for course in courses])
-        limits = np.array([until * course.goes_on for course in courses])
-        return self.together.program, self.together.arguments(states, source, limits, self.settings.steps)
-
-    @contextlib.contextmanager
-    def compiling(self, courses: Sequence[Course]) -> Iterator[None]:
-        """XLA leaves Python free while it compiles, and JAX keeps the result for the first `advance`."""
-        program, arguments = self.call(courses, 0)
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            compiled = thread.submit(program.lower(*arguments).compile)
-            yield
-            compiled.result()
+    def arguments(self, course: Course, until: int) -> tuple:
+        counts = np.int32(until), np.int32(self.settings.steps)
+        return place(self.trainer.mesh, (course.state, self.feed.at(course.step), *counts))
 
     def advance(self, courses: Sequence[Course], until: int) -> list[TrainState]:
-        program, arguments = self.call(courses, until)
-        reached = jax.block_until_ready(program(*arguments))
-        return self.together.unstack(reached) if self.together else [reached]
+        if not self.together:
+            return [jax.block_until_ready(self.trainer.advance(*self.arguments(courses[0], until)))]
+        states = self.together.stack([course.state for course in courses])
+        source = self.feed.at(min((course.step for course in courses if course.goes_on), default=0))
+        limits = np.array([until * course.goes_on for course in courses])
+        return self.together.unstack(self.together.advance(states, source, limits, self.settings.steps))
 
     def profile(self, courses: Sequence[Course], until: int) -> None:
         """Traces a few steps, whose result is dropped."""

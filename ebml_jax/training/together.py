@@ -44,12 +44,9 @@ class Together:
 
     def advance(self, states: TrainState, source: Source, until: ArrayLike, steps: int) -> TrainState:
         """`Trainer.advance` for each member. `until` is one step, or one for each."""
-        return self.program(*self.arguments(states, source, until, steps))
-
-    def arguments(self, states: TrainState, source: Source, until: ArrayLike, steps: int) -> tuple:
         limits = np.full(self._count, until, np.int32)
         own = place(self.mesh, (states, limits, self._scales), MEMBERS)
-        return own, *place(self.mesh, (source, np.int32(steps)))
+        return self._advance(own, *place(self.mesh, (source, np.int32(steps))))
 
     def _members_at_once(self, states: TrainState, source: Source) -> int:
         """One, if the user or the size of a task limits the micro-batch, or a step needs a real branch."""
@@ -63,7 +60,7 @@ class Together:
         return max(size for size in range(1, room + 1) if len(states.step) % size == 0)
 
     @functools.cached_property
-    def program(self) -> jax.stages.Wrapped:
+    def _advance(self) -> jax.stages.Wrapped:
         trainer = self._trainer
 
         def run(own: tuple[TrainState, Count, Params], source: Source, steps: Count) -> TrainState:
