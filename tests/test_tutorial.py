@@ -192,3 +192,15 @@ def test_predicting_imports_no_jax(folder, tmp_path):
     code += "print(sorted({'jax', 'flax', 'matplotlib', 'sklearn'} & sys.modules.keys()))"
     assert finish(start([sys.executable, "-c", code])).endswith("[]\n")
     assert (tmp_path / "out.csv").read_text() == (folder / "predicted.csv").read_text()
+
+
+def test_the_readmes_examples_run_as_pasted(folder, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    few_farms = pd.read_csv(folder / "farms.csv", dtype={"farm": str}).query("farm < '025'")
+    (small := folder / "readme").mkdir()
+    few_farms.to_csv(small / "farms.csv", index=False)
+    (small / "new_farms.csv").write_bytes((folder / "new_farms.csv").read_bytes())
+    for code in blocks:
+        run_block("python", code, small)
+    printed = capsys.readouterr().out
+    assert "between tasks" in printed and np.isfinite(np.array(printed.split()[-2:], float)).all()

@@ -12,6 +12,7 @@ from ebml_jax.columns.schema import Schema
 from ebml_jax.errors import UserError
 from ebml_jax.inference.replies import LEVEL, EnergyForecast, Question, Reply
 from ebml_jax.numerics.arrays import Array, taken
+from ebml_jax.numerics.threads import one_blas_thread
 from ebml_jax.serving.results import Prediction, require_options, result_fields, warn_of_few_tasks
 from ebml_jax.tables.answer import Solved, TableAnswer
 from ebml_jax.tables.answerer import TableAnswerer, kin_of
@@ -92,7 +93,8 @@ class Asked:
         if (largest := max(len(question.x) for question in self.questions)) > self.engine.most_support:
             message = "Warning: a task has %d labelled rows; this learner predicts from a random %d."
             _log.warning(message, largest, self.engine.most_support)
-        return self.engine.answerer(self.questions, self.adapt, level)
+        with one_blas_thread():
+            return self.engine.answerer(self.questions, self.adapt, level)
 
     def predictions(self, replies: Sequence[Reply], place: Place, alpha: float) -> list[Prediction]:
         """They warn of what is unusual."""

@@ -56,7 +56,7 @@ class Events:
     """One run's scalars for TensorBoard."""
 
     def __init__(self, folder: epath.Path, start: int) -> None:
-        self._folder, self._writes = str(folder / "events"), is_leader()
+        self._folder, self._writes = folder, is_leader()
         self._events: EventsWriter | None = None
         # This mark hides what a killed run logged after its last checkpoint.
         self._write(step=start + 1, session_log=SessionLog(status=SessionLog.START))
@@ -77,7 +77,9 @@ class Events:
             return
         try:
             # `SummaryWriter` would write in a thread, where nothing can catch a full disk.
-            self._events = self._events or EventsWriter(self._folder)
+            if self._events is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._events = EventsWriter(str(self._folder / "events"))
             self._events.write_event(Event(wall_time=time.time(), **fields))
             self._events.flush()
         except Exception as error:  # A bucket's client has errors of its own, which are not `OSError`.

@@ -82,9 +82,13 @@ def warn_of_shared_names(
         if not is_named_so and (not is_text or has_word(name, OCCASION_WORDS)):
             continue
         levels, groups = distinct(sheet.text(name))
-        if not is_named_so and np.count_nonzero(np.diff(groups)) >= len(levels):
+        of_rows = tasks.astype(np.int64) * len(levels) + groups
+        pairs = np.unique(of_rows)
+        is_listed_so = np.count_nonzero(np.diff(groups)) < len(levels) and np.count_nonzero(
+            np.diff(of_rows)
+        ) < len(pairs)
+        if not (is_named_so or is_listed_so):
             continue
-        pairs = np.unique(tasks.astype(np.int64) * len(levels) + groups)
         shared = int((np.bincount(pairs // len(levels)) > 1).sum())
         if shared >= max(2, (tasks.max() + 1) / 4) and len(sheet) >= 2 * len(pairs):
             problem = (
