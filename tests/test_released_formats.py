@@ -81,7 +81,9 @@ def test_it_evaluates_the_same(expected):
 
 def assert_agrees_within_noise(metrics, released):
     """A table's test tasks are drawn in another way than they were."""
-    assert {key for key in released if not any(name in key for name in NOT_OF_TABLES)} <= metrics.keys()
+    # Tasks with few queries have a pooled R² in place of the correlations within each.
+    gone = NOT_OF_TABLES if "id/r2" in metrics else (*NOT_OF_TABLES, "/r2")
+    assert {key for key in released if not any(name in key for name in gone)} <= metrics.keys()
     for key in {"id/mse", "id/brier", "id/nll"} & released.keys():
         assert abs(metrics[key] - released[key]) < metrics[f"{key}_ci95"] + released[f"{key}_ci95"]
 
