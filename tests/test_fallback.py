@@ -31,7 +31,7 @@ def test_the_tasks_mean_and_its_gaussian_process_are_the_bayesian_ones():
     ]:
         gram, cross = np.split(task_models.CONSTANT + (1 - noise) * kernel.astype(float), [6])
         precision = np.linalg.inv(gram + noise * np.eye(6))
-        scale = (task_models.PRIOR_STDS[1] ** 2 + y @ precision @ y) / 6
+        scale = (task_models.LEAST_PRIOR_STD**2 + y @ precision @ y) / 6
         left = task_models.CONSTANT + (1 - noise) * variance[6:] + noise - (cross @ precision * cross).sum(1)
         log_evidence = np.linalg.slogdet(precision)[1] / 2 - 3 * np.log(scale)
         fits.append((log_evidence, support.y.mean() + cross @ precision @ y, scale * left))

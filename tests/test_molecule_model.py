@@ -77,8 +77,13 @@ def test_the_process_has_the_mixtures_moments_in_the_tasks_units(task):
 def test_a_profile_holds_the_standardised_labels_of_the_tasks_that_a_member_trained_on():
     packed = np.array([[3, 7], [200, 0], [3, 7], [9, 9], [3, 7], [1, 1]], np.uint8)
     y, tasks = np.array([[1.0], [3], [8], [2], [8]]), np.array([0, 0, 1, 1, 1])
-    rows = TrainingRows(packed[:5].astype(np.float32), y, tasks, np.array([[True, True], [False, True]]))
-    found = jax.vmap(profiles.profiles, (0, None))(profiles.remember(rows, 16), np.unpackbits(packed, axis=1))
+    members = (
+        TrainingRows(packed[:5].astype(np.float32), y, tasks, used)
+        for used in np.array([[True, True], [False, True]])
+    )
+    found = np.stack(
+        [profiles.profiles(profiles.remember(rows, 16), np.unpackbits(packed, axis=1)) for rows in members]
+    )
     labels = np.array([[-1 / 1.1, 2 / (8**0.5 + 0.1)], [0, 2 / (8**0.5 + 0.1)]])
     assert_close(found[:, 0, :2], labels / np.sqrt(1 + (labels**2).sum(-1, keepdims=True)))
     assert found[0, 1].any() and not (found[1, 1].any() or found[:, 5].any() or found[..., 2:].any())

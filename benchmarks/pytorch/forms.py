@@ -24,7 +24,7 @@ def in_form(form: str, function: Callable[..., Any]) -> Callable[..., Any]:
             # function, which may change its arguments.
             graph = make_fx(lambda *given: function(*given))(*pytree.tree_map(torch.clone, arguments))
             # With this wrapper, C++ calls the kernels in place of Python.
-            options = {"cpp_wrapper": form == "compile_cpp"}
+            options: dict[str, Any] = {"cpp_wrapper": form == "compile_cpp"}
             program = torch.compile(graph, dynamic=False, fullgraph=True, options=options)
         return program(*arguments)
 

@@ -18,10 +18,11 @@ from ebml_jax.energy.solution import Solution, Warp
 from ebml_jax.energy.units import as_warp, measured_units
 from ebml_jax.errors import UserError
 from ebml_jax.learners import Learner
+from ebml_jax.learners.base import TaskState
 from ebml_jax.numerics.keys import as_own_key
 from ebml_jax.numerics.products import with_plain_products
 from ebml_jax.settings import derived
-from ebml_jax.task import Key, Points, Scalar, Task, require_points, traced_once
+from ebml_jax.task import Key, Points, PyTree, Scalar, Task, require_points, traced_once
 
 UNITS, CHAIN = "units", "chain"
 
@@ -147,7 +148,11 @@ class Method:
     @traced_once
     def _infer(self, params: Params, key: Key, support: Points) -> Solution:
         units = self.units(params, support)
-        solutions = with_plain_products(lambda *given: self.learner.solutions(*given, self.samples))
+
+        @with_plain_products
+        def solutions(weights: PyTree, key: Key, points: Points) -> TaskState:
+            return self.learner.solutions(weights, key, points, self.samples)
+
         return Solution(solutions(params.learner, key, units.points(support)), units)
 
     def solve(self, params: Params, key: Key, support: Points, like_adapted: bool = False) -> Solution:

@@ -73,7 +73,8 @@ class TableAnswerer:
             size = max(NUMBERS_AT_ONCE // ((rows + queries) * width), 1)
             for start in range(0, len(members), size):
                 tasks = [questions[number] for number in members[start : start + size]]
-                x, y = (np.stack([padded(task[part], rows) for task in tasks]) for part in range(2))
+                x = np.stack([padded(task.x, rows) for task in tasks])
+                y = np.stack([padded(task.y, rows) for task in tasks])
                 support = RowSets(x, y, np.full(y.shape[:2], labels > 0))
                 yield (
                     members[start : start + size],

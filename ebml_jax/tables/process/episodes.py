@@ -7,6 +7,7 @@ import numpy as np
 
 from ebml_jax.columns.targets import Transformed
 from ebml_jax.numerics.arrays import joined, taken
+from ebml_jax.numerics.truncation import truncated
 from ebml_jax.tables.process import descent
 from ebml_jax.tables.process.correction import Belief, Predicted, record_of
 from ebml_jax.tables.process.network import Network
@@ -103,10 +104,13 @@ def _errors(training: Training, places: np.ndarray, belief: Belief) -> tuple[np.
     target, std, step = training.target, np.sqrt(belief.variance), 1e-4
     expected = target.expected(belief.mean, std)
     slopes = (target.expected(belief.mean + step, std) - expected) / step
-    # A bound says too little of its error.
-    usable = (slopes > 1e-9) & ~training.layout.relation(training.x[places]).any(-1)
-    y = training.y[places]
+    usable, y = slopes > 1e-9, training.y[places]
     labels = target.predictable(y) if isinstance(target, Transformed) else y
+    if training.layout.relations:
+        # Without its bounds a table would seem to have a ceiling, so each counts as what it makes expected.
+        _, mean, variance = truncated(belief.mean, std, training.lower[places], training.upper[places])
+        is_bound = training.layout.relation(training.x[places]).any(-1)
+        labels = np.where(is_bound, target.expected(mean, np.sqrt(variance + 1e-12)), labels)
     return (labels - expected) / np.where(usable, slopes, 1), slopes * usable
 
 
