@@ -78,7 +78,8 @@ class Events:
         try:
             # `SummaryWriter` would write in a thread, where nothing can catch a full disk.
             if self._events is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
+                if "://" not in str(self._folder):  # A bucket has no folders to make.
+                    self._folder.mkdir(parents=True, exist_ok=True)
                 self._events = EventsWriter(str(self._folder / "events"))
             self._events.write_event(Event(wall_time=time.time(), **fields))
             self._events.flush()
