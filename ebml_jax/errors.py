@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import math
+import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
@@ -61,3 +62,8 @@ def require_layers(section: str, **layers: tuple[int, ...]) -> None:
 def require_share(name: str, value: float) -> None:
     if not 0 < value < 1:
         raise UserError(f"{name} is {value}; it must lie between 0 and 1, as 0.05 stands for 5%.")
+
+
+def printable(text: str) -> str:
+    """A line break or a terminal's control code in the user's text must not act."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)

@@ -1,6 +1,5 @@
 """How a config's data would be read, without training."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ from ml_collections import ConfigDict
 from ebml_jax.config import build_data, build_inference
 from ebml_jax.config_keys import AUTOMATIC
 from ebml_jax.data.table import Table
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, printable
 
 if TYPE_CHECKING:
     from ebml_jax.tables.reading.summaries import Summary
@@ -46,8 +45,7 @@ def _aligned(summaries: Mapping[str, "Summary"]) -> Iterator[str]:
     lines = [("Column", "Role", "Type", "Missing", "Values")]
     for name, (role, kind, missing, values) in summaries.items():
         lines.append((name, role, kind, "" if missing is None else f"{missing:,}", values))
-    # A line break or a terminal's control code in a cell must not act.
-    shown = [[re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text) for text in line] for line in lines]
+    shown = [list(map(printable, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     for line in shown:
         yield "  ".join(map(str.ljust, line, widths)).rstrip()

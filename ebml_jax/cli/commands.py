@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from absl import flags
 
 from ebml_jax.cli.overrides import parse_overrides, parse_seeds, parse_shares, parse_sweep
-from ebml_jax.errors import UserError, require_choice
+from ebml_jax.errors import UserError, printable, require_choice
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -272,8 +272,7 @@ def importance(call: Call) -> None:
     if call.options.output:
         _write(table, call.output())
     else:
-        # A terminal's control code in a column's name must not act.
-        shown = table.assign(input=table.input.str.replace(r"[\x00-\x1f\x7f-\x9f]", " ", regex=True))
+        shown = table.assign(input=table.input.map(printable))
         print(shown.to_string(index=False, float_format="{:.3f}".format))
 
 

@@ -16,9 +16,14 @@ def name_of(path: TaskPath) -> str:
     return " / ".join(path)
 
 
+def plain_name(name: str) -> str:
+    """Without quotes, letter case or spare spaces."""
+    return " ".join(name.strip().strip('"').split()).casefold()
+
+
 def loosely(name: str) -> str:
     """The same for names that a spreadsheet or a typist may have made of one, such as 001, 1 and 1.0."""
-    plain = " ".join(unicodedata.normalize("NFKC", name).strip().strip('"').split()).casefold()
+    plain = plain_name(unicodedata.normalize("NFKC", name))
     return re.sub(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", plain)
 
 

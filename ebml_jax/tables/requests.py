@@ -16,12 +16,13 @@ from ebml_jax.errors import UserError
 from ebml_jax.numerics.arrays import taken
 from ebml_jax.tables.arguments import Arrays
 from ebml_jax.tables.held_rows import Labelled
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.carrying import with_carried
 from ebml_jax.tables.reading.columns import read_inputs
 from ebml_jax.tables.reading.frames import FRAME, as_pandas, read_parquet
 from ebml_jax.tables.reading.labelled_rows import rows_by_task
 from ebml_jax.tables.reading.new_rows import read_new_labels, read_new_rows
-from ebml_jax.tables.reading.sheet import Sheet, plain_name
+from ebml_jax.tables.reading.sheet import Sheet
 from ebml_jax.tables.reading.sources import PARQUET, Rows
 from ebml_jax.tables.reading.tasks import Tasks, task_names
 from ebml_jax.tables.reading.weights import read_weights

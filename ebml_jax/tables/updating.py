@@ -12,7 +12,8 @@ from ebml_jax.tables.arguments import Arrays
 from ebml_jax.tables.explaining import is_beyond_chance
 from ebml_jax.tables.held_rows import HeldRows
 from ebml_jax.tables.memory import Memory
-from ebml_jax.tables.reading.sheet import listed, plain_name
+from ebml_jax.tables.naming import plain_name
+from ebml_jax.tables.reading.sheet import listed
 from ebml_jax.tables.requests import TableOfTasks
 
 JUDGED_TASKS, JUDGED_ROWS = 40, 32

@@ -11,17 +11,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ebml_jax.errors import UserError
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
 from ebml_jax.tables.reading.limits import require_size
-from ebml_jax.tables.reading.sheet import (
-    UNNAMED,
-    Origin,
-    Reading,
-    Sheet,
-    matches,
-    plain_name,
-    require_columns,
-)
+from ebml_jax.tables.reading.sheet import UNNAMED, Origin, Reading, Sheet, matches, require_columns
 
 SEPARATORS = ",;\t|"
 LONGEST_HEADER = 2**17 - 1

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from ebml_jax.tables.reading.sheet import UNNAMED, Sheet, plain_name
+from ebml_jax.tables.naming import plain_name
+from ebml_jax.tables.reading.sheet import UNNAMED, Sheet
 
 HEADER_WITHIN_LINES = 50
 MOST_DESCRIBING_ROWS = 8

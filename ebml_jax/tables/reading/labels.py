@@ -14,12 +14,13 @@ from ebml_jax.columns.inputs import Categorical, Numeric, skewness
 from ebml_jax.columns.targets import Classes, Count, HeavyTailed, Positive, Transformed, YesNo
 from ebml_jax.columns.warped import Amount, Proportion, SparseCount, top_of
 from ebml_jax.errors import UserError
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.categories import report_spellings, told_apart_by_case
 from ebml_jax.tables.reading.codes import without_label_codes
 from ebml_jax.tables.reading.columns import kind_of
 from ebml_jax.tables.reading.far_labels import far_labels
 from ebml_jax.tables.reading.numbers import LOOKS_NUMERIC, read_numbers
-from ebml_jax.tables.reading.sheet import Sheet, matches, plain_name
+from ebml_jax.tables.reading.sheet import Sheet, matches
 from ebml_jax.tables.reading.values import sample
 
 RELATION = r"^[\x22']?([<>]=?|[≤≥=~])[\x22']?\s*"

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.codes import sizes_of
-from ebml_jax.tables.reading.sheet import Sheet, matches, plain_name
+from ebml_jax.tables.reading.sheet import Sheet, matches
 from ebml_jax.tables.reading.units import UNIT, NotNumbers, as_shown, in_trained_unit, misfit, without_unit
 from ebml_jax.tables.reading.values import present, quantities, sample
 

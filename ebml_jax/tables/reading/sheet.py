@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from ebml_jax.columns.spelling import Spelling
 from ebml_jax.errors import UserError
 from ebml_jax.settings import as_names
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.limits import require_size
 
 UNNAMED = "Unnamed: "
@@ -236,10 +237,6 @@ class Sheet:
 
 def listed(items: Sequence[str], most: int = 10) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
-
-
-def plain_name(name: str) -> str:
-    return " ".join(name.strip().strip('"').split()).casefold()
 
 
 def has_word(name: str, words: str) -> bool:

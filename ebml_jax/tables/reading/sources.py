@@ -13,19 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ebml_jax.errors import UserError
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.delimited import count_lines, find_header, read_delimited
 from ebml_jax.tables.reading.frames import as_pandas, frame_sheet, read_parquet
 from ebml_jax.tables.reading.headers import Header
 from ebml_jax.tables.reading.limits import MOST_FILES, require_size
-from ebml_jax.tables.reading.sheet import (
-    NoSuchColumn,
-    Reading,
-    Sheet,
-    as_text,
-    listed,
-    plain_name,
-    require_columns,
-)
+from ebml_jax.tables.reading.sheet import NoSuchColumn, Reading, Sheet, as_text, listed, require_columns
 from ebml_jax.tables.reading.structures import read_structures
 from ebml_jax.tables.reading.workbooks import read_workbook
 

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from ebml_jax.errors import UserError, require_extra
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.limits import require_size
-from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_columns
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, require_columns
 
 
 def read_structures(path: Path, reading: Reading) -> Sheet:

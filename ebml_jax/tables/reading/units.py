@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from ebml_jax.columns.spelling import Spelling
 from ebml_jax.errors import UserError
-from ebml_jax.tables.reading.sheet import Sheet, joined, matches, plain_name
+from ebml_jax.tables.naming import plain_name
+from ebml_jax.tables.reading.sheet import Sheet, joined, matches
 
 UNIT = r"\s?[%‰]|\s?°[a-zA-Z]?| [^\s\d+\-]\S{0,7}|[a-zµ]{2,4}(?:/[a-zA-Zµ]+)?"
 STORED_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?")

@@ -13,9 +13,10 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from ebml_jax.errors import UserError
+from ebml_jax.tables.naming import plain_name
 from ebml_jax.tables.reading.cell_formats import signs_of_columns, uncomputed
 from ebml_jax.tables.reading.headers import HEADER_WITHIN_LINES, Header, best_header, data_rows
-from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, plain_name, require_columns, written
+from ebml_jax.tables.reading.sheet import Origin, Reading, Sheet, require_columns, written
 
 MOST_UNPACKED_BYTES = 2**28
 MOST_SHEET_CELLS = 10_000_000

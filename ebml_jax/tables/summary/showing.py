@@ -12,7 +12,7 @@ import pandas as pd
 
 from ebml_jax.columns.inputs import Categorical, Date
 from ebml_jax.columns.schema import Column, Schema
-from ebml_jax.errors import UserError
+from ebml_jax.errors import UserError, printable
 from ebml_jax.tables.memory import Memory
 from ebml_jax.tables.reading.sheet import find_column
 from ebml_jax.tables.summary.tasks import held_tasks
@@ -147,13 +147,8 @@ def _as_text(column: str, value: Any) -> str:
     )
 
 
-def _inert(text: str) -> str:
-    """A line break or a terminal's control code in the user's text must not act."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
-
-
 def _filled(text: str) -> str:
-    return textwrap.fill(_inert(text), WIDTH)
+    return textwrap.fill(printable(text), WIDTH)
 
 
 def _aligned(cells: Sequence[Sequence[str]]) -> str:
@@ -162,5 +157,5 @@ def _aligned(cells: Sequence[Sequence[str]]) -> str:
     for column in zip(*cells, strict=True):
         is_numeric = all(re.fullmatch(r"[-+\d.,e%]*", cell) for cell in column[1:])
         align, width = str.rjust if is_numeric else str.ljust, max(map(len, column))
-        columns.append([align(_inert(cell), width) for cell in column])
+        columns.append([align(printable(cell), width) for cell in column])
     return "\n".join("  " + "  ".join(row).rstrip() for row in zip(*columns, strict=True))
